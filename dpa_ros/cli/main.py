@@ -1,0 +1,41 @@
+"""The `dpa` command. Each subcommand is a module here with `add_arguments(parser)` and `run(args) -> int`."""
+
+from __future__ import annotations
+
+import argparse
+import importlib
+import logging
+import sys
+from collections.abc import Callable, Sequence
+
+from dpa_ros import __version__
+from dpa_ros.errors import DpaError
+
+COMMANDS: tuple[str, ...] = ()
+
+
+def run_command(command: Callable[[], int]) -> int:
+    """Runs a command with logging on, and turns curable errors and Ctrl-C into one line and an exit code."""
+    logging.basicConfig(format="%(message)s")
+    logging.getLogger("dpa_ros").setLevel(logging.INFO)
+    try:
+        return command()
+    except (DpaError, OSError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="dpa", description="Diffusion Policy for ROS 2, on its own kernels.")
+    parser.add_argument("--version", action="version", version=__version__)
+    subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
+    for name in COMMANDS:
+        module = importlib.import_module(f"dpa_ros.cli.{name}")
+        summary = (module.__doc__ or "").partition("\n")[0]
+        subparser = subparsers.add_parser(name, help=summary, description=module.__doc__)
+        module.add_arguments(subparser)
+        subparser.set_defaults(run=module.run)
+    args = parser.parse_args(argv)
+    return run_command(lambda: args.run(args))

@@ -1,0 +1,22 @@
+"""What every engine offers."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Protocol
+
+import numpy as np
+
+
+class Engine(Protocol):
+    """Made from (model, schedule, device); raises `EngineUnavailableError` there if it cannot run."""
+
+    name: str
+
+    def run(self, observation: Mapping[str, np.ndarray], noise: np.ndarray, committed: np.ndarray) -> np.ndarray:
+        """Returns a new float32 array (horizon, action_dim), in robot units.
+
+        The caller has checked the arguments: contiguous uint8 frames and float32 vectors, float32 noise
+        (1 + draws, horizon, channels), and normalised float32 committed actions (n, action_dim), n >= 0.
+        """
+        ...

@@ -1,0 +1,50 @@
+"""Choosing a device and an engine, and saying why a faster one was passed over."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import torch
+
+from dpa_ros.engine.base import Engine
+from dpa_ros.engine.eager import EagerEngine
+from dpa_ros.errors import EngineUnavailableError, InputError
+from dpa_ros.model.diffusion_policy import DiffusionPolicy
+from dpa_ros.model.schedule import Schedule
+
+# Fastest first.
+ENGINES: dict[str, Callable[[DiffusionPolicy, Schedule, torch.device], Engine]] = {
+    "eager": EagerEngine,
+}
+
+
+def resolve_device(name: str) -> torch.device:
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    kind, _, index = name.partition(":")
+    if name == "cpu":
+        return torch.device("cpu")
+    if kind != "cuda" or not (name == "cuda" or index.isdecimal()):
+        raise InputError(f"device {name!r} is unknown; use auto, cpu, cuda or cuda:N")
+    if int(index or 0) >= torch.cuda.device_count():
+        raise InputError(f"device {name!r} is not there: torch sees {torch.cuda.device_count()} GPUs; use auto or cpu")
+    return torch.device("cuda", int(index) if index else torch.cuda.current_device())
+
+
+def make_engine(name: str, model: DiffusionPolicy, schedule: Schedule, device: torch.device) -> Engine:
+    """The engine of that name, or `EngineUnavailableError`."""
+    if name not in ENGINES:
+        raise InputError(f"engine {name!r} is unknown; use one of {', '.join(ENGINES)}")
+    return ENGINES[name](model, schedule, device)
+
+
+def fastest_engine(model: DiffusionPolicy, schedule: Schedule, device: torch.device) -> tuple[Engine, str]:
+    """The first engine that can run here, and why it is not a faster one ("" if there is none)."""
+    passed_over: dict[str, list[str]] = {}
+    for name in ENGINES:
+        try:
+            engine = make_engine(name, model, schedule, device)
+            break
+        except EngineUnavailableError as error:
+            passed_over.setdefault(" ".join(str(error).split()), []).append(name)
+    return engine, "; ".join(f"not {' or '.join(names)}: {why}" for why, names in passed_over.items())

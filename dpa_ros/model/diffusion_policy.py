@@ -1,0 +1,80 @@
+"""DiffusionPolicy-C: observations to features, then noise to actions. One class serves every checkpoint."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from dpa_ros.model.encoder import Encoder, preprocess
+from dpa_ros.model.schedule import Schedule
+from dpa_ros.model.unet import Unet
+from dpa_ros.spec import ImageInput, PolicySpec
+
+
+class Affine(nn.Module):
+    """Statistics from the spec, as buffers that follow the model's device but stay out of its weights."""
+
+    scale: Tensor
+    offset: Tensor
+
+    def __init__(self, scale: Sequence[float], offset: Sequence[float]) -> None:
+        super().__init__()
+        for name, values in (("scale", scale), ("offset", offset)):
+            # An explicit device keeps them real when the weights are first built on "meta".
+            self.register_buffer(name, torch.tensor(values, dtype=torch.float32, device="cpu"), persistent=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x.to(self.scale.dtype) * self.scale + self.offset
+
+
+class DiffusionPolicy(nn.Module):
+    def __init__(self, spec: PolicySpec) -> None:
+        super().__init__()
+        self.spec = spec
+        self.normalisers = nn.ModuleList(Affine(item.scale, item.offset) for item in spec.inputs)
+        self.encoders = nn.ModuleList(Encoder(encoder) for encoder in spec.encoders)
+        self.unet = Unet(spec.unet, spec.channels, spec.conditioning_size)
+        self.unnormalise = Affine(spec.action.scale, spec.action.offset)
+
+    def features(self, observation: Mapping[str, Tensor]) -> Tensor:
+        """Raw inputs, each (B, obs_steps, ...), to (B, obs_steps, step_features)."""
+        parts = []
+        for item, normaliser in zip(self.spec.inputs, self.normalisers, strict=True):
+            values = observation[item.name]
+            if isinstance(item, ImageInput):
+                assert isinstance(normaliser, Affine)
+                images = preprocess(values.flatten(0, 1), item, normaliser.scale, normaliser.offset)
+                parts.append(self.encoders[item.encoder](images).unflatten(0, values.shape[:2]))
+            else:
+                parts.append(normaliser(values))
+        return torch.cat(parts, dim=-1)
+
+    def denoise(self, features: Tensor, noise: Tensor, schedule: Schedule, committed: Tensor | None = None) -> Tensor:
+        """Runs the sampler, and returns normalised actions (B, horizon, action_dim).
+
+        `noise` is (B, 1 + draws, horizon, channels). `committed` is (B, n, action_dim), normalised.
+        """
+        spec = self.spec
+        conditioning = features.flatten(1)[:, : spec.conditioning_size]
+        start = noise[:, 0]
+        count = 0 if committed is None else committed.shape[1]
+        held = (slice(None), slice(spec.first_action, spec.first_action + count), slice(spec.action_dim))
+        x, clean = start.clone(), torch.zeros_like(start)
+        for index, (timestep, step) in enumerate(zip(schedule.timesteps, schedule.steps, strict=True)):
+            if spec.inpaint:
+                x[:, : spec.obs_steps, spec.action_dim :] = features
+            if committed is not None:
+                x[held] = step.known_signal * committed + step.known_noise * start[held]
+            y = self.unet(x, torch.full((len(x),), timestep, device=x.device), conditioning)
+            x, clean = step.apply(x, y, clean, noise[:, index + 1] if step.next_noise else None)
+        if committed is not None:
+            x[held] = committed
+        return x[:, :, : spec.action_dim]
+
+    def forward(
+        self, observation: Mapping[str, Tensor], noise: Tensor, schedule: Schedule, committed: Tensor | None = None
+    ) -> Tensor:
+        """Actions over the whole horizon, in robot units."""
+        return self.unnormalise(self.denoise(self.features(observation), noise, schedule, committed))

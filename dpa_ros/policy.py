@@ -1,0 +1,148 @@
+"""`load_policy` and `Policy`: a spec, a model and an engine behind `predict()`."""
+
+from __future__ import annotations
+
+import logging
+import os
+from collections.abc import Mapping
+from dataclasses import replace
+
+import numpy as np
+
+from dpa_ros.checkpoint import load_model
+from dpa_ros.engine.select import fastest_engine, make_engine, resolve_device
+from dpa_ros.errors import InputError
+from dpa_ros.model.diffusion_policy import DiffusionPolicy
+from dpa_ros.model.schedule import make_schedule
+from dpa_ros.spec import ImageInput, VectorInput
+
+logger = logging.getLogger(__name__)
+
+
+def load_policy(
+    source: str | os.PathLike[str] = "pusht",
+    accelerated: bool = True,
+    device: str = "auto",
+    sampler: str | None = None,
+    steps: int | None = None,
+    seed: int | None = None,
+    *,
+    engine: str | None = None,
+) -> Policy:
+    """Loads a checkpoint and readies an engine for it.
+
+    Args:
+        source: A name (`pusht` is the bundled policy), a path or a hub id.
+        accelerated: Take the fastest engine that can run here; if false, `eager`.
+        device: `auto`, `cpu`, `cuda` or `cuda:N`.
+        sampler: `ddpm`, `ddim` or `dpm++`; None keeps the checkpoint's.
+        steps: Denoising steps per chunk; None keeps the checkpoint's.
+        seed: Seeds the noise; None takes a fresh seed.
+        engine: Insist on this engine, and raise if it cannot run.
+    """
+    return Policy(load_model(source), accelerated, device, sampler, steps, seed, engine=engine)
+
+
+class Policy:
+    """Turns observations into action chunks. Use it from one thread at a time."""
+
+    def __init__(
+        self,
+        model: DiffusionPolicy,
+        accelerated: bool = True,
+        device: str = "auto",
+        sampler: str | None = None,
+        steps: int | None = None,
+        seed: int | None = None,
+        *,
+        engine: str | None = None,
+    ) -> None:
+        stored = model.spec.sampler
+        chosen = replace(stored, kind=sampler or stored.kind, steps=stored.steps if steps is None else steps)
+        self.spec = replace(model.spec, sampler=chosen)
+        self._seed = seed
+        self.reset()
+        self._no_actions = np.empty((0, self.spec.action_dim), np.float32)
+
+        schedule, target = make_schedule(chosen), resolve_device(str(device))
+        if engine is not None:
+            self._engine, reason = make_engine(engine, model, schedule, target), ""
+        elif accelerated:
+            self._engine, reason = fastest_engine(model, schedule, target)
+        else:
+            self._engine, reason = make_engine("eager", model, schedule, target), "accelerated is false"
+        level = logging.WARNING if reason and accelerated else logging.INFO
+        logger.log(level, "Running the %s engine%s", self.engine_name, f" ({reason})" if reason else "")
+
+    @property
+    def engine_name(self) -> str:
+        return self._engine.name
+
+    def reset(self, seed: int | None = None) -> None:
+        """Restarts the noise from `seed`, or from the seed that the policy was loaded with."""
+        seed = self._seed if seed is None else seed
+        try:
+            self._random = np.random.default_rng(seed)
+        except (TypeError, ValueError):
+            raise InputError(f"the seed must be a whole number from 0 up, not {seed!r}") from None
+
+    def predict(
+        self,
+        observation: Mapping[str, np.ndarray],
+        noise: np.ndarray | None = None,
+        committed: np.ndarray | None = None,
+        *,
+        whole_horizon: bool = False,
+    ) -> np.ndarray:
+        """Returns a new float32 array (action_steps, action_dim), in robot units.
+
+        Args:
+            observation: Each input by name, oldest first: uint8 RGB (obs_steps, H, W, 3) or floats (obs_steps, n).
+            noise: `spec.noise_shape`: the starting sample, then each of the sampler's draws. None draws it.
+            committed: (n, action_dim) leading actions that the robot is bound to. They come back unchanged.
+            whole_horizon: Return `spec.future_steps` rows, to the end of the horizon.
+        """
+        spec = self.spec
+        inputs = {item.name: self._checked_input(item, observation) for item in spec.inputs}
+        held = self._no_actions
+        if committed is not None and np.size(committed):
+            committed = _checked_floats("committed", committed, (*np.shape(committed)[:1], spec.action_dim))
+            if len(committed) > spec.future_steps:
+                raise InputError(f"committed has {len(committed)} actions, but the horizon holds {spec.future_steps}")
+            held = spec.action.normalise(committed).astype(np.float32)
+        if noise is None:
+            noise = self._random.standard_normal(spec.noise_shape, dtype=np.float32)
+        else:
+            noise = _checked_floats("noise", noise, spec.noise_shape)
+
+        actions = self._engine.run(inputs, noise, held)[spec.first_action :]
+        if len(held):
+            actions[: len(held)] = committed  # exactly, not through normalising and back
+        return actions if whole_horizon else actions[: spec.action_steps]
+
+    def _checked_input(self, item: ImageInput | VectorInput, observation: Mapping[str, np.ndarray]) -> np.ndarray:
+        if item.name not in observation:
+            needed = [entry.name for entry in self.spec.inputs]
+            raise InputError(f"the observation lacks {item.name!r}: it has {list(observation)} and needs {needed}")
+        shape = (self.spec.obs_steps, *item.shape)
+        if isinstance(item, VectorInput):
+            return _checked_floats(f"input {item.name!r}", observation[item.name], shape)
+        frames = np.ascontiguousarray(observation[item.name])
+        if frames.dtype != np.uint8 or frames.shape != shape:
+            raise InputError(
+                f"input {item.name!r} is {frames.dtype} {frames.shape}; pass uint8 RGB frames {shape}, "
+                "that is (observation steps, height, width, 3)"
+            )
+        return frames
+
+
+def _checked_floats(name: str, values: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    try:
+        array = np.ascontiguousarray(values, np.float32)
+    except (TypeError, ValueError):
+        raise InputError(f"{name} must be an array of numbers with shape {shape}") from None
+    if array.shape != shape:
+        raise InputError(f"{name} has shape {array.shape}; pass {shape}")
+    if not np.isfinite(array).all():
+        raise InputError(f"{name} holds NaN or infinity; pass finite values")
+    return array

@@ -1,0 +1,325 @@
+"""What a policy takes and gives: shapes, statistics and sampler settings.
+
+Every spec checks itself when it is made, so code that holds one can trust it, and a config that
+claims absurd sizes is refused before a tensor is allocated.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from dpa_ros.errors import InputError
+
+SAMPLERS = ("ddpm", "ddim", "dpm++")
+PREDICTIONS = ("epsilon", "sample", "v_prediction")
+BETA_SCHEDULES = ("squaredcos_cap_v2", "linear", "scaled_linear")
+RESNET_DEPTHS = (18, 34, 50)
+# Every checkpoint family gives the UNet's last conv block 8 groups, whatever its config says.
+FINAL_GROUPS = 8
+NORM_EPSILON = 1e-5
+
+MAX_INPUTS = 64
+MAX_IMAGE_SIDE = 4096
+MAX_VECTOR_SIZE = 8192
+MAX_WIDTH = 8192
+MAX_LEVELS = 8
+MAX_KERNEL_SIZE = 15
+MAX_HORIZON = 1024
+MAX_OBS_STEPS = 64
+MAX_TRAIN_STEPS = 10_000
+
+
+def _check_int(name: str, value: object, low: int, high: int) -> None:
+    if isinstance(value, bool) or not isinstance(value, int) or not low <= value <= high:
+        raise InputError(f"{name} must be a whole number from {low} to {high}, not {value!r}")
+
+
+def _check_choice(name: str, value: object, choices: Sequence[object]) -> None:
+    if value not in choices:
+        raise InputError(f"{name} {value!r} is not supported; use one of {', '.join(map(str, choices))}")
+
+
+def _is_finite(value: object) -> bool:
+    return isinstance(value, (int, float)) and not isinstance(value, bool) and math.isfinite(value)
+
+
+def _check_numbers(name: str, values: Sequence[float], count: int) -> None:
+    if len(values) != count:
+        raise InputError(f"{name} has {len(values)} values but needs {count}")
+    if not all(map(_is_finite, values)):
+        raise InputError(f"{name} must hold finite numbers only")
+
+
+def _check_sides(name: str, sides: Sequence[int]) -> None:
+    if len(sides) != 2:
+        raise InputError(f"{name} must be (height, width), not {sides!r}")
+    for side in sides:
+        _check_int(f"each side of {name}", side, 1, MAX_IMAGE_SIDE)
+
+
+def _check_statistics(name: str, owner: VectorInput | ActionSpec) -> None:
+    _check_int(f"the size of {name}", owner.size, 1, MAX_VECTOR_SIZE)
+    if (owner.low is None) != (owner.high is None):
+        raise InputError(f"the range of {name} needs both low and high")
+    for field in ("scale", "offset", "low", "high"):
+        if (values := getattr(owner, field)) is not None:
+            _check_numbers(f"the {field} of {name}", values, owner.size)
+
+
+@dataclass(frozen=True)
+class VectorInput:
+    """A low-dimensional input: normalised = raw * scale + offset.
+
+    A value that never moved in training has a scale of 0, so that sensor noise cannot reach the model.
+    `low` and `high` are the raw range seen in training, where the checkpoint tells it.
+    """
+
+    name: str
+    scale: tuple[float, ...]
+    offset: tuple[float, ...]
+    low: tuple[float, ...] | None = None
+    high: tuple[float, ...] | None = None
+
+    def __post_init__(self) -> None:
+        _check_statistics(f"input {self.name!r}", self)
+
+    @property
+    def size(self) -> int:
+        return len(self.scale)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (self.size,)
+
+
+@dataclass(frozen=True)
+class ImageInput:
+    """A camera: normalised = pixel / 255 * scale + offset, then a bilinear resize, then a centre crop."""
+
+    name: str
+    size: tuple[int, int]
+    encoder: int = 0  # index into PolicySpec.encoders; cameras with one index share weights
+    scale: tuple[float, ...] = (1.0, 1.0, 1.0)
+    offset: tuple[float, ...] = (0.0, 0.0, 0.0)
+    resize: tuple[int, int] | None = None
+    antialias: bool = False
+    crop: tuple[int, int] | None = None
+
+    def __post_init__(self) -> None:
+        for field in ("size", "resize", "crop"):
+            if (sides := getattr(self, field)) is not None:
+                _check_sides(f"the {field} of camera {self.name!r}", sides)
+        _check_int(f"the encoder of camera {self.name!r}", self.encoder, 0, MAX_INPUTS - 1)
+        _check_numbers(f"the scale of camera {self.name!r}", self.scale, 3)
+        _check_numbers(f"the offset of camera {self.name!r}", self.offset, 3)
+        if any(crop > side for crop, side in zip(self.cropped_size, self.resized_size, strict=True)):
+            raise InputError(
+                f"the crop {self.crop} of camera {self.name!r} is larger than its image {self.resized_size}; "
+                "use a smaller crop, or none"
+            )
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (*self.size, 3)
+
+    @property
+    def resized_size(self) -> tuple[int, int]:
+        return self.resize or self.size
+
+    @property
+    def cropped_size(self) -> tuple[int, int]:
+        return self.crop or self.resized_size
+
+    @property
+    def crop_origin(self) -> tuple[int, int]:
+        """Top and left of the centre crop. Halves round to even, as they did in training."""
+        (height, width), (crop_height, crop_width) = self.resized_size, self.cropped_size
+        return round((height - crop_height) / 2), round((width - crop_width) / 2)
+
+
+@dataclass(frozen=True)
+class ActionSpec:
+    """The output: raw = normalised * scale + offset. `low` and `high` are as for `VectorInput`."""
+
+    scale: tuple[float, ...]
+    offset: tuple[float, ...]
+    low: tuple[float, ...] | None = None
+    high: tuple[float, ...] | None = None
+
+    def __post_init__(self) -> None:
+        _check_statistics("the action", self)
+
+    @property
+    def size(self) -> int:
+        return len(self.scale)
+
+    def normalise(self, actions: np.ndarray) -> np.ndarray:
+        """Raw actions (..., size) in the model's units, as float64."""
+        raw, scale = np.asarray(actions, np.float64), np.array(self.scale)
+        if self.low is not None:
+            # A joint that never moved has a scale near 0, which would blow up any rounding.
+            raw = np.where(np.equal(self.low, np.array(self.high)), self.low, raw)
+        return np.divide(raw - self.offset, scale, out=np.zeros_like(raw), where=scale != 0)
+
+
+@dataclass(frozen=True)
+class EncoderSpec:
+    """A ResNet, followed by a keypoint head or, with `keypoints=None`, by an average."""
+
+    depth: int = 18
+    width: int = 64  # channels of the first layer
+    norm: str = "group"  # GroupNorm has 16 channels a group
+    keypoints: int | None = None
+
+    def __post_init__(self) -> None:
+        _check_choice("the ResNet depth", self.depth, RESNET_DEPTHS)
+        _check_choice("the ResNet width", self.width, (16, 32, 48, 64))
+        _check_choice("the ResNet norm", self.norm, ("group", "batch"))
+        if self.keypoints is not None:
+            _check_int("the number of keypoints", self.keypoints, 1, 1024)
+
+    @property
+    def channels(self) -> int:
+        return self.width * (32 if self.depth >= 50 else 8)
+
+    @property
+    def features(self) -> int:
+        return self.channels if self.keypoints is None else 2 * self.keypoints
+
+
+@dataclass(frozen=True)
+class UnetSpec:
+    widths: tuple[int, ...] = (256, 512, 1024)
+    kernel_size: int = 5
+    groups: int = 8
+    time_size: int = 256
+    film_scale: bool = True
+
+    def __post_init__(self) -> None:
+        _check_int("the number of UNet levels", len(self.widths), 1, MAX_LEVELS)
+        _check_int("the UNet's kernel size", self.kernel_size, 1, MAX_KERNEL_SIZE)
+        _check_int("the UNet's group count", self.groups, 1, MAX_WIDTH)
+        _check_int("the timestep embedding's size", self.time_size, 4, 4096)
+        if self.kernel_size % 2 == 0:
+            raise InputError(f"the UNet's kernel size must be odd, not {self.kernel_size}")
+        if self.time_size % 2:
+            raise InputError(f"the timestep embedding's size must be even, not {self.time_size}")
+        for width in self.widths:
+            _check_int("each UNet width", width, 1, MAX_WIDTH)
+            if width % self.groups:
+                raise InputError(f"the UNet width {width} cannot be split into {self.groups} groups")
+        if self.widths[0] % FINAL_GROUPS:
+            raise InputError(f"the first UNet width must be a multiple of {FINAL_GROUPS}, not {self.widths[0]}")
+
+
+@dataclass(frozen=True)
+class SamplerSpec:
+    kind: str = "ddpm"
+    steps: int = 100
+    train_steps: int = 100
+    prediction: str = "epsilon"
+    beta_schedule: str = "squaredcos_cap_v2"
+    beta_start: float = 1e-4
+    beta_end: float = 0.02
+    clip: float | None = 1.0  # bound on the clean estimate
+
+    def __post_init__(self) -> None:
+        _check_choice("the sampler", self.kind, SAMPLERS)
+        _check_choice("the prediction type", self.prediction, PREDICTIONS)
+        _check_choice("the beta schedule", self.beta_schedule, BETA_SCHEDULES)
+        _check_int("the number of training steps", self.train_steps, 1, MAX_TRAIN_STEPS)
+        _check_int("the number of sampling steps", self.steps, 1, MAX_TRAIN_STEPS)
+        if self.steps > self.train_steps:
+            raise InputError(
+                f"{self.steps} sampling steps are more than the {self.train_steps} training steps; "
+                f"use at most {self.train_steps}"
+            )
+        if not all(_is_finite(beta) and 0 < beta < 1 for beta in (self.beta_start, self.beta_end)):
+            raise InputError("beta_start and beta_end must lie between 0 and 1")
+        if self.clip is not None and not (_is_finite(self.clip) and self.clip > 0):
+            raise InputError(f"the clip range must be a positive number, not {self.clip!r}")
+
+    @property
+    def draws(self) -> int:
+        """How often the sampler draws noise after the starting sample."""
+        return self.steps - 1 if self.kind == "ddpm" else 0
+
+
+@dataclass(frozen=True)
+class PolicySpec:
+    inputs: tuple[ImageInput | VectorInput, ...]  # in the order in which their features are joined
+    action: ActionSpec
+    encoders: tuple[EncoderSpec, ...] = ()
+    unet: UnetSpec = UnetSpec()
+    sampler: SamplerSpec = SamplerSpec()
+    obs_steps: int = 2
+    horizon: int = 16
+    action_steps: int = 8
+    first_action: int = 1  # the row of the horizon that is executed first
+    inpaint: bool = False  # features are written into the sample, in place of conditioning
+
+    def __post_init__(self) -> None:
+        _check_int("the number of inputs", len(self.inputs), 1, MAX_INPUTS)
+        names = [item.name for item in self.inputs]
+        if not all(isinstance(name, str) and name for name in names) or len(set(names)) < len(names):
+            raise InputError(f"each input needs a name of its own, but they are {names}")
+        if {camera.encoder for camera in self.cameras} != set(range(len(self.encoders))):
+            raise InputError("every camera needs an encoder, and every encoder a camera")
+        _check_int("the horizon", self.horizon, 1, MAX_HORIZON)
+        _check_int("the number of observation steps", self.obs_steps, 1, MAX_OBS_STEPS)
+        _check_int("the number of action steps", self.action_steps, 1, MAX_HORIZON)
+        _check_int("the first executed row", self.first_action, 0, MAX_HORIZON)
+        if self.first_action + self.action_steps > self.horizon:
+            raise InputError(
+                f"{self.action_steps} action steps from row {self.first_action} do not fit a horizon of {self.horizon}"
+            )
+        if self.inpaint and self.obs_steps > self.horizon:
+            raise InputError(f"{self.obs_steps} inpainted observations do not fit a horizon of {self.horizon}")
+        levels = len(self.unet.widths)
+        if self.horizon % 2 ** (levels - 1):
+            raise InputError(
+                f"a UNet of {levels} levels halves the horizon {levels - 1} times, which {self.horizon} does not "
+                f"allow; use a multiple of {2 ** (levels - 1)}"
+            )
+
+    @property
+    def cameras(self) -> tuple[ImageInput, ...]:
+        return tuple(item for item in self.inputs if isinstance(item, ImageInput))
+
+    @property
+    def vectors(self) -> tuple[VectorInput, ...]:
+        return tuple(item for item in self.inputs if isinstance(item, VectorInput))
+
+    @property
+    def action_dim(self) -> int:
+        return self.action.size
+
+    def feature_size(self, item: ImageInput | VectorInput) -> int:
+        return item.size if isinstance(item, VectorInput) else self.encoders[item.encoder].features
+
+    @property
+    def step_features(self) -> int:
+        """Length of the feature vector that one observation step yields."""
+        return sum(map(self.feature_size, self.inputs))
+
+    @property
+    def conditioning_size(self) -> int:
+        return 0 if self.inpaint else self.obs_steps * self.step_features
+
+    @property
+    def channels(self) -> int:
+        """Channels of the sample that the UNet denoises."""
+        return self.action_dim + (self.step_features if self.inpaint else 0)
+
+    @property
+    def noise_shape(self) -> tuple[int, int, int]:
+        return 1 + self.sampler.draws, self.horizon, self.channels
+
+    @property
+    def future_steps(self) -> int:
+        """Rows from the first executed one to the end of the horizon."""
+        return self.horizon - self.first_action

@@ -1,0 +1,79 @@
+"""Small seeded specs, models and inputs for tests."""
+
+import numpy as np
+import torch
+
+from dpa_ros.model.diffusion_policy import DiffusionPolicy
+from dpa_ros.spec import ActionSpec, EncoderSpec, ImageInput, PolicySpec, SamplerSpec, UnetSpec, VectorInput
+
+
+def vector(name, size):
+    return VectorInput(name, scale=(0.5,) * size, offset=(0.1,) * size)
+
+
+def small_spec(**changes):
+    """A state-only policy, unless `changes` say otherwise."""
+    fields = {
+        "inputs": (vector("state", 5),),
+        "action": ActionSpec(scale=(2.0, 3.0), offset=(1.0, -1.0)),
+        "unet": UnetSpec(widths=(16, 32), time_size=16),
+        "sampler": SamplerSpec("ddim", steps=3, prediction="v_prediction"),
+    }
+    return PolicySpec(**fields | changes)
+
+
+def small_pusht_spec(**changes):
+    """Takes and gives what the bundled policy does."""
+    fields = {
+        "inputs": (ImageInput("image", (96, 96), crop=(84, 84)), VectorInput("agent_pos", (1 / 256,) * 2, (-1.0,) * 2)),
+        "action": ActionSpec((256.0,) * 2, (256.0,) * 2, low=(0.0,) * 2, high=(512.0,) * 2),
+        "encoders": (EncoderSpec(width=16, keypoints=8),),
+    }
+    return small_spec(**fields | changes)
+
+
+def random_spec(seed):
+    """A state-only policy with awkward but legal sizes."""
+    rng = np.random.default_rng(seed)
+
+    def pick(*options):
+        return options[rng.integers(len(options))]
+
+    levels, groups, action_dim = pick(1, 2, 3, 3, 4), pick(1, 2, 3, 4, 8, 8), pick(1, 2, 7, 14)
+    first = 8 * pick(1, 2, 4, 5) * (3 if groups == 3 else 1)
+    widths = (first, *(groups * pick(3, 4, 8, 10, 16) for _ in range(levels - 1)))
+    horizon = 2 ** (levels - 1) * pick(2, 3, 4, 5, 9)
+    return PolicySpec(
+        inputs=(vector("state", pick(1, 5, 20)),),
+        action=ActionSpec(tuple(rng.uniform(0.5, 2, action_dim).tolist()), tuple(rng.normal(size=action_dim).tolist())),
+        unet=UnetSpec(widths, pick(1, 3, 5, 5, 7), groups, pick(8, 32), pick(True, True, False)),
+        sampler=SamplerSpec(pick("ddpm", "ddim", "dpm++"), pick(1, 2, 3), prediction=pick("sample", "v_prediction")),
+        obs_steps=pick(1, 2),
+        horizon=horizon,
+        action_steps=horizon // 2,
+        first_action=pick(0, 1),
+        inpaint=pick(False, False, True),
+    )
+
+
+def random_model(spec, seed=0):
+    """Norm layers get random parameters too: their defaults of 1 and 0 would hide mistakes."""
+    with torch.random.fork_rng(devices=[]), torch.no_grad():
+        torch.manual_seed(seed)
+        model = DiffusionPolicy(spec)
+        for name, tensor in model.state_dict().items():
+            if name.endswith(("norm.weight", "norm.running_var")):
+                tensor.uniform_(0.6, 1.4)
+            elif name.endswith(("norm.bias", "norm.running_mean")):
+                tensor.normal_(0, 0.2)
+    return model.eval().requires_grad_(False)
+
+
+def random_observation(spec, seed=0):
+    rng = np.random.default_rng(seed)
+    frames = {item.name: rng.integers(0, 256, (spec.obs_steps, *item.shape), np.uint8) for item in spec.cameras}
+    return frames | {item.name: rng.standard_normal((spec.obs_steps, item.size), np.float32) for item in spec.vectors}
+
+
+def random_noise(spec, seed=0):
+    return np.random.default_rng(seed).standard_normal(spec.noise_shape, np.float32)
