@@ -1,0 +1,94 @@
+"""The package's layers: a module imports only from the rows above its own."""
+
+import ast
+import subprocess
+import sys
+from pathlib import Path
+from xml.etree import ElementTree
+
+import pytest
+
+import dpa_ros
+
+PACKAGE = Path(dpa_ros.__file__).parent
+ROWS = [
+    {"errors"},
+    {"files"},
+    {"spec"},
+    {"sim", "control", "model"},
+    {"checkpoint"},
+    {"engine"},
+    {"policy"},
+    {"train", "evaluate"},
+    {"bench"},
+    {"ros"},
+    {"cli"},
+    {"__init__", "__main__"},
+]
+ROW_OF = {part: index for index, row in enumerate(ROWS) for part in row}
+MODULES = sorted(PACKAGE.rglob("*.py"))
+
+
+def part_of(path):
+    return path.relative_to(PACKAGE).parts[0].removesuffix(".py")
+
+
+def imports(path):
+    """Dotted names that a file imports anywhere, inside functions too."""
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            assert not node.level, f"{path} has a relative import, which hides its layer"
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+def importers_of(is_wanted):
+    return {part_of(path) for path in MODULES if any(is_wanted(name.split(".")[0]) for name in imports(path))}
+
+
+def test_every_part_has_a_row():
+    assert {part_of(path) for path in MODULES} == set(ROW_OF)
+
+
+def test_modules_import_only_from_rows_above():
+    wrong = []
+    for path in MODULES:
+        own = part_of(path)
+        for name in imports(path):
+            top, part, *_ = [*name.split("."), ""]
+            if top == "dpa_ros" and part in ROW_OF and part != own and ROW_OF[part] >= ROW_OF[own]:
+                wrong.append(f"{path.relative_to(PACKAGE)} imports {name}")
+    assert wrong == []
+
+
+def test_only_ros_imports_ros():
+    assert importers_of(lambda name: name == "rclpy" or name.endswith(("_msgs", "_srvs", "_interfaces"))) == {"ros"}
+
+
+def test_the_light_parts_need_no_torch():
+    assert not importers_of(lambda name: name == "torch") & {"errors", "files", "spec", "sim", "control"}
+
+
+@pytest.mark.parametrize("library", ["torchvision", "diffusers", "pygame", "shapely", "cv_bridge", "lerobot", "dill"])
+def test_heavy_libraries_are_not_used_at_run_time(library):
+    assert importers_of(lambda name: name == library) == set()
+
+
+@pytest.mark.parametrize("command", ["main", "unet_bench"])
+def test_help_loads_neither_torch_nor_ros(command):
+    script = (
+        f"import sys; from dpa_ros.cli.{command} import main\n"
+        "try: main(['--help'])\n"
+        "except SystemExit: print('loaded:', sorted({'torch', 'rclpy'} & set(sys.modules)))"
+    )
+    output = subprocess.check_output([sys.executable, "-c", script], cwd=PACKAGE.parent, text=True)
+    assert output.splitlines()[-1] == "loaded: []"
+
+
+def test_the_manifest_has_the_version_and_every_ros_dependency():
+    manifest = ElementTree.parse(Path(__file__).parents[1] / "package.xml").getroot()
+    assert manifest.findtext("version") == dpa_ros.__version__
+    used = {name.split(".")[0] for path in MODULES for name in imports(path)}
+    messages = {name for name in used if name.endswith(("_msgs", "_srvs", "_interfaces"))}
+    assert messages <= {element.text for element in manifest.iter("exec_depend")}
