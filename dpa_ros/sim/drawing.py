@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from functools import cache
 
 import cv2
@@ -13,24 +14,38 @@ IMAGE_SIZE = 96
 
 _WALL = (211, 211, 211)
 _GOAL = (144, 238, 144)
-_BLOCK_EDGE, _BLOCK_FILL = (119, 136, 153), (142, 163, 183)
+_BLOCK_EDGE, _BLOCK_FILL = (119, 136, 153), (143, 163, 184)
 _PUSHER_RIM, _PUSHER_FILL = (65, 105, 225), (78, 126, 255)
 _CHUNK_START, _CHUNK_END = (220, 40, 40), (255, 190, 60)
 _TEXT = (60, 60, 60)
 _RIM_WIDTH = 4
 _EDGE_WIDTH = 3
+_REACH = PUSHER_RADIUS + 1  # no paint lands farther than this from a point of the outline
 
 
 def draw_image(state: np.ndarray, size: int = IMAGE_SIZE) -> np.ndarray:
     """What a policy sees, (size, size, 3). The resize does not smooth, since the recorded frames were not smoothed."""
-    return cv2.resize(_draw_field(state), (size, size), interpolation=cv2.INTER_LINEAR)
+    # The resize treats each tile of the field on its own, so only the tiles with a body in them are drawn.
+    tiles = math.gcd(FIELD_SIZE, size)
+    large, small = FIELD_SIZE // tiles, size // tiles
+    points, image = _outline(state), _small_background(size).copy()
+    xs, ys = points.T.tolist()
+    left, top = (max((min(values) - _REACH) // large, 0) for values in (xs, ys))
+    right, bottom = (min((max(values) + _REACH) // large + 1, tiles) for values in (xs, ys))
+    if left < right and top < bottom:
+        patch = _background()[top * large : bottom * large, left * large : right * large].copy()
+        _draw_bodies(patch, points - np.array([left * large, top * large], np.int32))
+        shrunk = cv2.resize(patch, ((right - left) * small, (bottom - top) * small), interpolation=cv2.INTER_LINEAR)
+        image[top * small : bottom * small, left * small : right * small] = shrunk
+    return image
 
 
 def draw_picture(
     state: np.ndarray, chunk: np.ndarray | None = None, caption: str = "", size: int = FIELD_SIZE
 ) -> np.ndarray:
     """For people, (size, size, 3): the field, the targets (n, 2) still to come from red to yellow, and a caption."""
-    picture = _draw_field(state)
+    picture = _background().copy()
+    _draw_bodies(picture, _outline(state))
     if chunk is not None and len(chunk):
         points = _pixels(np.nan_to_num(chunk))
         colours = np.linspace(_CHUNK_START, _CHUNK_END, len(points))
@@ -42,15 +57,24 @@ def draw_picture(
     return cv2.resize(picture, (size, size), interpolation=cv2.INTER_AREA)
 
 
-def _draw_field(state: np.ndarray) -> np.ndarray:
-    field = _background().copy()
-    centre = _pixels(state[:2]).tolist()
-    cv2.circle(field, centre, PUSHER_RADIUS, _PUSHER_RIM, cv2.FILLED)
-    cv2.circle(field, centre, PUSHER_RADIUS - _RIM_WIDTH, _PUSHER_FILL, cv2.FILLED)
-    for corners in _pixels(to_field(BLOCK_RECTANGLES, state[2:])):
-        cv2.fillConvexPoly(field, corners, _BLOCK_FILL)
-        cv2.polylines(field, [corners], True, _BLOCK_EDGE, _EDGE_WIDTH)
-    return field
+def _outline(state: np.ndarray) -> np.ndarray:
+    """The pusher's centre, then the block's eight corners, in pixels."""
+    return _pixels(np.concatenate([state[None, :2], to_field(BLOCK_RECTANGLES.reshape(8, 2), state[2:].tolist())]))
+
+
+def _draw_bodies(canvas: np.ndarray, outline: np.ndarray) -> None:
+    # The recorded discs are an even number of pixels across, so these are given in half pixels.
+    centre = [2 * value - 1 for value in outline[0].tolist()]
+    for radius, colour in ((PUSHER_RADIUS, _PUSHER_RIM), (PUSHER_RADIUS - _RIM_WIDTH, _PUSHER_FILL)):
+        cv2.circle(canvas, centre, 2 * radius - 1, colour, cv2.FILLED, shift=1)
+    for corners in (outline[1:5], outline[5:]):
+        cv2.fillConvexPoly(canvas, corners, _BLOCK_FILL)
+        cv2.polylines(canvas, [corners], True, _BLOCK_EDGE, _EDGE_WIDTH)
+
+
+@cache
+def _small_background(size: int) -> np.ndarray:
+    return cv2.resize(_background(), (size, size), interpolation=cv2.INTER_LINEAR)
 
 
 @cache
