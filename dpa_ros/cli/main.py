@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from dpa_ros import __version__
 from dpa_ros.errors import DpaError
 
-COMMANDS: tuple[str, ...] = ()
+COMMANDS: tuple[str, ...] = ("train",)
 
 
 def run_command(command: Callable[[], int]) -> int:

@@ -1,0 +1,78 @@
+"""Train a PushT policy from demonstrations.
+
+Writes a native checkpoint with the moving average of the weights, in fp16. After an interruption,
+the same command goes on from the last save.
+"""
+
+from __future__ import annotations
+
+import argparse
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from dpa_ros.errors import DpaError, InputError
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("data", type=Path, help="the published pusht.zip or its .zarr folder, or an .npz (state, action, episode_ends)")
+    add("out", type=Path, help="the checkpoint folder to write")
+    budget = parser.add_mutually_exclusive_group().add_argument
+    budget("--updates", type=int, default=22_000, metavar="N", help="train for N updates (default: %(default)s)")
+    budget("--minutes", type=float, metavar="M", help="train for M minutes, with the learning rate fitted to them")
+    add("--batch-size", type=int, default=256, metavar="N", help="samples in an update (default: %(default)s)")
+    add("--seed", type=int, default=0, help="seeds the weights and the batches (default: %(default)s)")
+    add("--device", default="auto", help="auto, cpu, cuda or cuda:N (default: %(default)s)")
+    add("--save-every", type=float, default=60, metavar="S", help="seconds between saves (default: %(default)s)")
+    add("--overwrite", action="store_true", help="start again, and replace the checkpoint in OUT")
+
+
+def run(args: argparse.Namespace) -> int:
+    from dpa_ros.train.demos import load_demos
+    from dpa_ros.train.recipe import Settings
+
+    settings = Settings(args.updates, args.minutes, args.batch_size, args.seed)
+    if not args.save_every >= 0:
+        raise InputError(f"--save-every must be 0 or more seconds, not {args.save_every}")
+    demos, out = load_demos(args.data.expanduser()), args.out.expanduser()
+
+    import torch
+
+    from dpa_ros.engine.select import resolve_device
+    from dpa_ros.train.loop import train
+
+    device = resolve_device(args.device)
+    try:
+        with _stop_on_signal() as stop:
+            outcome = train(
+                demos, out, settings, device, overwrite=args.overwrite, save_every=args.save_every, stop=stop
+            )
+    except torch.cuda.OutOfMemoryError:
+        raise DpaError("the GPU ran out of memory; use a smaller --batch-size, or fewer episodes") from None
+    if not outcome.finished:
+        how = "the command without --overwrite" if args.overwrite else "the same command"
+        print(f"Stopped and saved after {outcome.updates} updates; run {how} to go on")
+        return 130
+    print(f"Wrote {out} after {outcome.updates} updates in {outcome.seconds:.0f} s")
+    return 0
+
+
+@contextmanager
+def _stop_on_signal() -> Iterator[threading.Event]:
+    """The first Ctrl-C or SIGTERM lets the update end and be saved; a second one does not wait."""
+    stop = threading.Event()
+
+    def request_stop(*_: object) -> None:
+        if stop.is_set():
+            raise KeyboardInterrupt
+        stop.set()
+
+    previous = {number: signal.signal(number, request_stop) for number in (signal.SIGINT, signal.SIGTERM)}
+    try:
+        yield stop
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)

@@ -1,0 +1,89 @@
+"""The model, its optimizer and its moving average, and one update of all three."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Mapping
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.optim.swa_utils import get_ema_multi_avg_fn
+
+from dpa_ros.model.diffusion_policy import DiffusionPolicy
+from dpa_ros.model.schedule import signal_powers
+from dpa_ros.spec import PolicySpec
+from dpa_ros.train import recipe
+from dpa_ros.train.batches import Batches
+from dpa_ros.train.graphed import Graphed
+
+_OPTIMIZER_STATE = ("step", "exp_avg", "exp_avg_sq")
+
+
+class Learner:
+    def __init__(self, spec: PolicySpec, batches: Batches, seed: int, device: torch.device) -> None:
+        on_gpu = device.type == "cuda"
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(seed)
+            self._model = DiffusionPolicy(spec).to(device)
+        self.average = copy.deepcopy(self._model).requires_grad_(False).eval()
+        self._weights: list[Tensor] = list(self._model.parameters())
+        self._averages: list[Tensor] = list(self.average.parameters())
+        # As a tensor, the learning rate can change between replays of a graph.
+        self._optimizer = torch.optim.AdamW(
+            self._weights,
+            lr=torch.zeros((), device=device),
+            betas=recipe.BETAS,
+            weight_decay=recipe.WEIGHT_DECAY,
+            fused=on_gpu,
+            capturable=on_gpu,
+        )
+        self._batches = batches
+        self._powers = signal_powers(spec.sampler).to(device)
+        self._bfloat16 = on_gpu and torch.cuda.get_device_capability(device)[0] >= 8
+        self._loss_sum, self._losses = torch.zeros((), device=device), 0
+        self._descend: Callable[[], None] = Graphed(self._gradient_step) if on_gpu else self._gradient_step
+
+    def update(self, number: int, progress: float) -> None:
+        """Queues update `number`, counted from 0, without waiting for the device."""
+        self._batches.draw(number)
+        self._optimizer.param_groups[0]["lr"].fill_(recipe.learning_rate(number, progress))
+        self._descend()
+        self._losses += 1
+        get_ema_multi_avg_fn(recipe.ema_decay(number))(self._averages, self._weights, None)
+
+    def take_loss(self) -> float:
+        """The mean loss since the last call. Waits for the device."""
+        loss, self._losses = self._loss_sum.item() / self._losses, 0
+        self._loss_sum.zero_()
+        return loss
+
+    def state(self) -> dict[str, Tensor]:
+        tensors = {}
+        for (name, weight), average in zip(self._model.named_parameters(), self._averages, strict=True):
+            tensors |= {f"weight.{name}": weight, f"average.{name}": average}
+            tensors |= {f"{part}.{name}": self._optimizer.state[weight][part] for part in _OPTIMIZER_STATE}
+        return {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
+
+    def restore(self, tensors: Mapping[str, Tensor]) -> None:
+        """Takes up what `state` gave, before the first update."""
+        names = [name for name, _ in self._model.named_parameters()]
+        self._model.load_state_dict({name: tensors[f"weight.{name}"] for name in names})
+        self.average.load_state_dict({name: tensors[f"average.{name}"] for name in names})
+        moments = [{part: tensors[f"{part}.{name}"].clone() for part in _OPTIMIZER_STATE} for name in names]
+        self._optimizer.load_state_dict(self._optimizer.state_dict() | {"state": dict(enumerate(moments))})
+
+    def _gradient_step(self) -> None:
+        observation, actions = self._batches.gather()
+        timesteps, noise = self._batches.timesteps, self._batches.noise
+        power = self._powers[timesteps][:, None, None]
+        signal_share, noise_share = power.sqrt(), (1 - power).sqrt()
+        self._optimizer.zero_grad(set_to_none=True)
+        with torch.autocast(actions.device.type, torch.bfloat16, enabled=self._bfloat16, cache_enabled=False):
+            conditioning = self._model.features(observation).flatten(1)
+            velocity = self._model.unet(signal_share * actions + noise_share * noise, timesteps, conditioning)
+        loss = F.mse_loss(velocity.float(), signal_share * noise - noise_share * actions)
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(self._weights, recipe.MAX_GRADIENT_NORM)
+        self._optimizer.step()
+        self._loss_sum += loss.detach()

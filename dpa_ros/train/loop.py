@@ -1,0 +1,101 @@
+"""A whole training: updates until the budget is spent, with checkpoints on the way."""
+
+from __future__ import annotations
+
+import logging
+import math
+import threading
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from tqdm.contrib.logging import logging_redirect_tqdm
+
+from dpa_ros.checkpoint.native import check_destination, save_native
+from dpa_ros.errors import DpaError
+from dpa_ros.progress import progress_bar
+from dpa_ros.train.batches import Batches
+from dpa_ros.train.demos import Demos
+from dpa_ros.train.learner import Learner
+from dpa_ros.train.recipe import Settings, pusht_spec
+from dpa_ros.train.resume import ResumeFile
+
+logger = logging.getLogger(__name__)
+
+_GPU_UPDATES_AT_ONCE = 25  # queued between two looks at the loss, since each look lets the GPU run dry
+_BAR = "{l_bar}{bar}| {elapsed}<{remaining}{postfix}"
+
+
+@dataclass(frozen=True)
+class Outcome:
+    finished: bool
+    updates: int
+    seconds: float
+
+
+def train(
+    demos: Demos,
+    folder: Path,
+    settings: Settings,
+    device: torch.device,
+    *,
+    overwrite: bool = False,
+    save_every: float = 60.0,
+    stop: threading.Event | None = None,
+) -> Outcome:
+    """Trains into the native checkpoint `folder`, going on from an interrupted training unless `overwrite` is set.
+
+    Saves every `save_every` seconds, and when `stop` is set, which ends the training early.
+    """
+    folder = folder.resolve()
+    identity = {"data": demos.fingerprint(), "batch size": settings.batch_size, "seed": settings.seed}
+    resume = ResumeFile(folder, identity)
+    resuming = resume.path.exists() and not overwrite
+    check_destination(folder, overwrite=overwrite or resuming)
+    updates, seconds = resume.counters() if resuming else (0, 0.0)
+
+    learner = _make_learner(demos, settings, device)
+    if resuming:
+        resume.restore(learner)
+        logger.info("Resuming after %d updates, from %s", updates, resume.path)
+    at_once = _GPU_UPDATES_AT_ONCE if device.type == "cuda" else 1
+    start, next_save, stopped = time.monotonic() - seconds, 0.0, False
+    progress = settings.progress(updates, seconds)
+    with progress_bar(total=1.0, initial=progress, desc="Training", bar_format=_BAR) as bar, logging_redirect_tqdm():
+        while progress < 1 and not stopped:
+            for _ in range(at_once):
+                learner.update(updates, progress)
+                updates += 1
+                if (progress := settings.progress(updates, time.monotonic() - start)) == 1:
+                    break
+            loss, seconds = learner.take_loss(), time.monotonic() - start
+            if not math.isfinite(loss):
+                raise DpaError(f"the loss became {loss} by update {updates}; start again with another --seed")
+            bar.set_postfix_str(f"update {updates}, loss {loss:.4f}", refresh=False)
+            bar.update(progress - bar.n)
+            stopped = stop is not None and stop.is_set()
+            # The first save comes at once, so that a folder that cannot be written costs no training.
+            if progress < 1 and (stopped or seconds >= next_save):
+                resume.save(learner, updates, seconds)
+                save_native(learner.average, folder, dtype=torch.float16, overwrite=True)
+                next_save = time.monotonic() - start + save_every
+    if progress == 1:
+        save_native(learner.average, folder, dtype=torch.float16, overwrite=True)
+        resume.path.unlink(missing_ok=True)
+    return Outcome(progress == 1, updates, seconds)
+
+
+def _make_learner(demos: Demos, settings: Settings, device: torch.device) -> Learner:
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+        torch.backends.cudnn.benchmark = True
+    logger.info("Preparing %d episodes (%d steps) and their mirror images", len(demos.episode_ends), len(demos.state))
+    demos = demos.with_mirror_images()
+    spec = pusht_spec(demos)
+    batches = Batches(demos, spec, settings.batch_size, settings.seed, device)
+    learner = Learner(spec, batches, settings.seed, device)
+    millions = sum(weight.numel() for weight in learner.average.parameters()) / 1e6
+    where = torch.cuda.get_device_name(device) if device.type == "cuda" else "the CPU, which is far slower than a GPU"
+    logger.info("Training %.1f M parameters with %d samples on %s", millions, len(batches), where)
+    return learner

@@ -1,0 +1,75 @@
+"""The bundled policy's shape, and the schedules that it is trained with."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from dpa_ros.errors import InputError
+from dpa_ros.sim.drawing import IMAGE_SIZE
+from dpa_ros.sim.geometry import FIELD_SIZE
+from dpa_ros.spec import ActionSpec, EncoderSpec, ImageInput, PolicySpec, SamplerSpec, UnetSpec, VectorInput
+from dpa_ros.train.demos import Demos
+
+BETAS = (0.95, 0.999)
+WEIGHT_DECAY = 1e-3
+MAX_GRADIENT_NORM = 1.0
+MAX_BATCH_SIZE = 4096
+_PEAK_LEARNING_RATE = 1e-3
+_WARM_UP_UPDATES = 300
+_MAX_EMA_DECAY = 0.999
+
+
+@dataclass(frozen=True)
+class Settings:
+    """With `minutes`, training lasts that long however many updates fit, and `updates` is not used."""
+
+    updates: int = 22_000
+    minutes: float | None = None
+    batch_size: int = 256
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        if self.updates < 1:
+            raise InputError(f"the number of updates must be at least 1, not {self.updates}")
+        if self.minutes is not None and not 0 < self.minutes < math.inf:
+            raise InputError(f"the number of minutes must be above 0, not {self.minutes}")
+        if not 1 <= self.batch_size <= MAX_BATCH_SIZE:
+            raise InputError(f"the batch size must be from 1 to {MAX_BATCH_SIZE}, not {self.batch_size}")
+        if not 0 <= self.seed < 2**63:
+            raise InputError(f"the seed must be a whole number from 0 to 2^63 - 1, not {self.seed}")
+
+    def progress(self, updates: int, seconds: float) -> float:
+        """The share of the training that is done, from 0 to 1."""
+        return min(updates / self.updates if self.minutes is None else seconds / (60 * self.minutes), 1.0)
+
+
+def pusht_spec(demos: Demos) -> PolicySpec:
+    """7.7 M parameters: a half-width ResNet-18 and a quarter-width UNet. Every input is scaled to [-1, 1]."""
+
+    def extent(points: np.ndarray) -> tuple[tuple[float, ...], tuple[float, ...]]:
+        return tuple(points.min(axis=0).tolist()), tuple(points.max(axis=0).tolist())
+
+    half = FIELD_SIZE / 2
+    return PolicySpec(
+        inputs=(
+            ImageInput("image", (IMAGE_SIZE, IMAGE_SIZE), scale=(2.0,) * 3, offset=(-1.0,) * 3, crop=(84, 84)),
+            VectorInput("agent_pos", (1 / half,) * 2, (-1.0,) * 2, *extent(demos.state[:, :2])),
+        ),
+        action=ActionSpec((half,) * 2, (half,) * 2, *extent(demos.action)),
+        encoders=(EncoderSpec(depth=18, width=32, keypoints=32),),
+        unet=UnetSpec(widths=(64, 128, 256), time_size=128),
+        sampler=SamplerSpec("ddim", steps=10, prediction="v_prediction"),
+    )
+
+
+def learning_rate(updates: int, progress: float) -> float:
+    """A linear warm-up, and a cosine that reaches 0 as the training ends."""
+    return _PEAK_LEARNING_RATE * min((updates + 1) / _WARM_UP_UPDATES, 1.0) * (1 + math.cos(math.pi * progress)) / 2
+
+
+def ema_decay(updates: int) -> float:
+    """Starts at 0, so that the average forgets the random weights that it began with."""
+    return min(1 - (updates + 1) ** -0.75, _MAX_EMA_DECAY)

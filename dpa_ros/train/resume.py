@@ -1,0 +1,55 @@
+"""The file that lets an interrupted training go on: weights, optimizer and counters, beside the checkpoint."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import load_file, save_file
+
+from dpa_ros.errors import InputError
+from dpa_ros.files import written_aside
+from dpa_ros.train.learner import Learner
+
+FORMAT_VERSION = 1
+_CURE = "delete it or pass --overwrite to start again"
+
+
+class ResumeFile:
+    """`identity` holds what must not change between the parts of one training."""
+
+    def __init__(self, checkpoint: Path, identity: Mapping[str, object]) -> None:
+        self.path = checkpoint.with_name(f"{checkpoint.name}.resume.safetensors")
+        self._identity = {"format version": FORMAT_VERSION, **identity}
+
+    def save(self, learner: Learner, updates: int, seconds: float) -> None:
+        header = {"training": json.dumps({**self._identity, "updates": updates, "seconds": seconds})}
+        try:
+            with written_aside(self.path) as aside:
+                save_file(learner.state(), aside, header)
+        except SafetensorError as error:
+            raise OSError(f"cannot write {self.path}: {error}") from None
+
+    def counters(self) -> tuple[int, float]:
+        """The updates and seconds so far. Refuses the file of another training."""
+        try:
+            with safe_open(self.path, "pt") as file:
+                header = json.loads(file.metadata()["training"])
+            counters = int(header["updates"]), float(header["seconds"])
+        except (SafetensorError, KeyError, TypeError, ValueError) as error:
+            raise InputError(f"cannot resume from {self.path} ({error}); {_CURE}") from None
+        for name, value in self._identity.items():
+            if header.get(name) != value:
+                raise InputError(
+                    f"{self.path} is from a training with {name} {header.get(name)}, not {value}; "
+                    f"repeat its settings to go on, or {_CURE}"
+                )
+        return counters
+
+    def restore(self, learner: Learner) -> None:
+        try:
+            learner.restore(load_file(self.path))
+        except (SafetensorError, KeyError, RuntimeError):
+            raise InputError(f"cannot resume from {self.path}: its tensors do not fit the model; {_CURE}") from None
