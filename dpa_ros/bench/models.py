@@ -1,0 +1,90 @@
+"""The policies that are timed: the usual sizes with seeded weights, and any policy's UNet on its own."""
+
+from __future__ import annotations
+
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import nn
+
+from dpa_ros.bench.settings import MODEL_SIZES
+from dpa_ros.model.diffusion_policy import DiffusionPolicy
+from dpa_ros.spec import MAX_VECTOR_SIZE, ActionSpec, EncoderSpec, ImageInput, PolicySpec, UnetSpec, VectorInput
+
+
+def standard_model(name: str) -> DiffusionPolicy:
+    """The notebook's PushT policy (ResNet-18 on two 96x96 frames, conditioning 1028) with that size of UNet."""
+    widths, horizon = MODEL_SIZES[name]
+    spec = PolicySpec(
+        inputs=(ImageInput("image", (96, 96)), _unscaled_input("agent_pos", 2)),
+        action=_unscaled_action(2),
+        encoders=(EncoderSpec(),),
+        unet=UnetSpec(widths),
+        horizon=horizon,
+    )
+    model = _without_weights(spec)
+    # PyTorch's own initialisation takes seconds for the wide UNet, on one thread.
+    layers = {name: layer for name, layer in model.named_modules() if hasattr(layer, "weight")}
+    with ThreadPoolExecutor() as pool:
+        drawn = pool.map(_draw_weights, layers.values(), range(len(layers)))
+        weights = {f"{name}.{key}": part[key] for name, part in zip(layers, drawn, strict=True) for key in part}
+    model.load_state_dict(weights, assign=True)
+    return model.requires_grad_(False)
+
+
+def unet_alone(model: DiffusionPolicy) -> DiffusionPolicy:
+    """A policy with the same UNet that takes features as they are, and gives actions in the UNet's units."""
+    features = model.spec.step_features
+    starts = range(0, features, MAX_VECTOR_SIZE)
+    inputs = tuple(_unscaled_input(f"features_{start}", min(features - start, MAX_VECTOR_SIZE)) for start in starts)
+    spec = replace(model.spec, inputs=inputs, encoders=(), action=_unscaled_action(model.spec.action_dim))
+    return with_unet(spec, model.unet)
+
+
+def with_unet(spec: PolicySpec, unet: nn.Module) -> DiffusionPolicy:
+    """A policy with no cameras, around this UNet or a stand-in for one."""
+    model = _without_weights(spec)
+    model.add_module("unet", unet)
+    return model
+
+
+def seeded_observation(spec: PolicySpec) -> dict[str, np.ndarray]:
+    """Random frames, and vectors from -1 to 1 or, where it is known, from the range seen in training."""
+    random = np.random.default_rng(0)
+    observation: dict[str, np.ndarray] = {}
+    for item in spec.inputs:
+        shape = (spec.obs_steps, *item.shape)
+        if isinstance(item, ImageInput):
+            observation[item.name] = random.integers(0, 256, shape, np.uint8)
+        else:
+            observation[item.name] = random.uniform(item.low or -1, item.high or 1, shape).astype(np.float32)
+    return observation
+
+
+def _without_weights(spec: PolicySpec) -> DiffusionPolicy:
+    with torch.device("meta"):
+        return DiffusionPolicy(spec).eval()
+
+
+def _draw_weights(layer: nn.Module, seed: int) -> dict[str, torch.Tensor]:
+    """Uniform within 1 / sqrt(fan-in), as PyTorch draws them; around 1 for a norm's weight."""
+    random = np.random.default_rng(seed)
+    is_norm = isinstance(layer, nn.GroupNorm)
+    bound = 0.2 if is_norm else layer.get_parameter("weight").shape[1:].numel() ** -0.5
+    weights = {}
+    for name, parameter in layer.named_parameters():
+        values = random.random(tuple(parameter.shape), np.float32)
+        values *= 2 * bound
+        values += (is_norm and name == "weight") - bound
+        weights[name] = torch.from_numpy(values)
+    return weights
+
+
+def _unscaled_input(name: str, size: int) -> VectorInput:
+    return VectorInput(name, (1.0,) * size, (0.0,) * size)
+
+
+def _unscaled_action(size: int) -> ActionSpec:
+    return ActionSpec((1.0,) * size, (0.0,) * size)

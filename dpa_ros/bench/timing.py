@@ -1,0 +1,96 @@
+"""Timing calls, and the yardsticks that a time is held against."""
+
+from __future__ import annotations
+
+import math
+import os
+import platform
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeVar
+
+import numpy as np
+import torch
+from tqdm import tqdm
+
+Result = TypeVar("Result")
+
+FEWEST_CALLS = 3  # a time limit never leaves a median with less
+WARM_UP_SECONDS = 0.2  # an idle GPU takes a while to raise its clock
+
+
+@dataclass(frozen=True)
+class Timing:
+    median: float  # seconds
+    p99: float
+    count: int
+
+    @classmethod
+    def of(cls, seconds: np.ndarray) -> Timing:
+        return cls(float(np.median(seconds)), float(np.percentile(seconds, 99)), len(seconds))
+
+
+def warm_up(call: Callable[[], object]) -> None:
+    end = time.perf_counter() + WARM_UP_SECONDS
+    while time.perf_counter() < end:
+        call()
+
+
+def time_calls(
+    call: Callable[[], Result],
+    count: int,
+    *,
+    time_limit: float = math.inf,
+    after: Callable[[Result], object] | None = None,
+    label: str = "",
+) -> Timing:
+    """Times `count` calls, or as many as fit `time_limit`. `call` must wait for its device; `after` is not timed."""
+    seconds = []
+    end = time.perf_counter() + time_limit
+    for _ in tqdm(range(count), label, leave=False, delay=1, disable=None):
+        start = time.perf_counter()
+        result = call()
+        stop = time.perf_counter()
+        seconds.append(stop - start)
+        if after is not None:
+            after(result)
+        if stop > end and len(seconds) >= FEWEST_CALLS:
+            break
+    return Timing.of(np.array(seconds))
+
+
+def relative_error(values: np.ndarray, exact: np.ndarray) -> float:
+    """The norm of the difference over the norm of `exact`."""
+    return float(np.linalg.norm(np.asarray(values, np.float64) - exact) / np.linalg.norm(exact))
+
+
+def memory_bandwidth(device: torch.device) -> float:
+    """Bytes a second: the better of a sum and a copy over a buffer that is larger than any cache."""
+    # Repeats hide the cost of launching and waiting, which is a tenth of one pass on a fast GPU.
+    size, repeats = (2**30, 10) if device.type == "cuda" else (2**29, 1)
+    buffer = torch.ones(size // 4, device=device)
+    source, target = buffer.chunk(2)
+
+    def seconds(operation: Callable[[], object]) -> float:
+        def run() -> None:
+            for _ in range(repeats):
+                operation()
+            if device.type == "cuda":
+                torch.cuda.synchronize(device)
+
+        warm_up(run)
+        return time_calls(run, 5).median / repeats
+
+    return size / min(seconds(buffer.sum), seconds(lambda: target.copy_(source)))
+
+
+def describe_hardware(device: torch.device) -> str:
+    """For example `NVIDIA H200, torch 2.11.0`."""
+    if device.type == "cuda":
+        return f"{torch.cuda.get_device_name(device)}, torch {torch.__version__}"
+    info = Path("/proc/cpuinfo")
+    lines = info.read_text().splitlines() if info.exists() else []
+    name = next((line.partition(":")[2].strip() for line in lines if line.startswith("model name")), platform.machine())
+    return f"{name}, {torch.get_num_threads()} threads on {os.cpu_count()} CPUs, torch {torch.__version__}"
