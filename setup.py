@@ -55,7 +55,7 @@ setup(
             "ros-trajectory-msgs",
         ],
         "plot": ["matplotlib"],
-        "zarr": ["zarr"],
+        "train": ["zarr"],
         "peers": ["onnx", "onnxruntime"],
         "test": ["diffusers", "matplotlib", "onnx", "onnxruntime", "pytest", "zarr"],
         "lint": ["mypy", "ruff", "types-PyYAML", "types-tqdm"],

@@ -13,7 +13,7 @@ import dpa_ros
 PACKAGE = Path(dpa_ros.__file__).parent
 ROWS = [
     {"errors"},
-    {"files"},
+    {"files", "progress"},
     {"spec"},
     {"sim", "control", "model"},
     {"checkpoint"},

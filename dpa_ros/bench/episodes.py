@@ -1,0 +1,63 @@
+"""policy-eval: closed-loop PushT episodes on every engine, with the same seeds and noise."""
+
+from __future__ import annotations
+
+from dataclasses import asdict
+from functools import partial
+
+import numpy as np
+from tqdm import tqdm
+
+from dpa_ros.bench.lineup import Lineup, add_speed_ups
+from dpa_ros.bench.models import seeded_observation
+from dpa_ros.bench.report import Column, Report, Row, format_seconds, format_yes_no
+from dpa_ros.bench.timing import Timing, describe_hardware
+from dpa_ros.evaluate.episodes import TimedEpisode, run_episodes
+from dpa_ros.model.diffusion_policy import DiffusionPolicy
+from dpa_ros.policy import Policy
+from dpa_ros.sim.inputs import match_inputs
+from dpa_ros.sim.score import summary_line
+
+COLUMNS = (
+    Column("seed", "seed"),
+    Column("engine", "engine"),
+    Column("score", "score", "{:.3f}".format),
+    Column("success", "success", format_yes_no),
+    Column("steps", "steps"),
+    Column("median_seconds", "per chunk", format_seconds),
+    Column("speed_up", "speed-up", "{:.1f}x".format),
+)
+
+
+def bench_episodes(lineup: Lineup) -> Report:
+    report = Report("policy-eval", "PushT in closed loop", describe_hardware(lineup.device), COLUMNS)
+    [(name, model)] = lineup.models()
+    match_inputs(model.spec)  # refuses another robot's policy before any engine is built
+    attempts = {engine: lineup.attempt(engine, partial(_play, lineup, model, engine)) for engine in lineup.engines}
+    played = {engine: episodes for engine, episodes in attempts.items() if episodes}
+    for same_seed in zip(*played.values(), strict=True):
+        rows = [_row(name, engine, episode) for engine, episode in zip(played, same_seed, strict=True)]
+        add_speed_ups(rows)
+        report.rows += rows
+    for engine, episodes in played.items():
+        timing = Timing.of(np.concatenate([episode.chunk_seconds for episode in episodes]))
+        report.notes.append(
+            f"{engine}: {summary_line([episode.result for episode in episodes])}, "
+            f"{format_seconds(timing.median)} per chunk (p99 {format_seconds(timing.p99)})"
+        )
+    if len(played) > 1:
+        report.notes.append("Rounding sends single episodes apart. `dpa eval` compares engines over enough of them.")
+    return report
+
+
+def _play(lineup: Lineup, model: DiffusionPolicy, engine: str) -> list[TimedEpisode]:
+    settings = lineup.settings
+    policy = Policy(model, True, str(lineup.device), settings.sampler, settings.steps, settings.seed, engine=engine)
+    policy.predict(seeded_observation(model.spec))  # the first chunk pays for loading kernels
+    episodes = run_episodes(policy, range(settings.seed, settings.seed + settings.count))
+    return list(tqdm(episodes, engine, settings.count, leave=False, disable=None))
+
+
+def _row(model: str, engine: str, episode: TimedEpisode) -> Row:
+    median = Timing.of(np.array(episode.chunk_seconds)).median
+    return {"model": model, "engine": engine, **asdict(episode.result), "median_seconds": median}

@@ -1,0 +1,122 @@
+"""latency-eval: the time of a whole `predict()`, numpy in to numpy out, and whether it stays the same."""
+
+from __future__ import annotations
+
+import os
+import time
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from dpa_ros.bench.lineup import Lineup, add_speed_ups
+from dpa_ros.bench.models import seeded_observation
+from dpa_ros.bench.report import Column, Report, Row, format_megabytes, format_seconds, format_yes_no
+from dpa_ros.bench.timing import describe_hardware, time_calls, warm_up
+from dpa_ros.model.diffusion_policy import DiffusionPolicy
+from dpa_ros.policy import Policy
+
+STANDARD_SAMPLERS = (("ddim", 10), ("ddpm", 100))
+COLUMNS = (
+    Column("model", "model"),
+    Column("sampler", "sampler"),
+    Column("steps", "steps"),
+    Column("engine", "engine"),
+    Column("ready_seconds", "ready", format_seconds),
+    Column("evals", "evals"),
+    Column("median_seconds", "median", format_seconds),
+    Column("p99_seconds", "p99", format_seconds),
+    Column("p99_over_median", "p99/median", "{:.2f}".format),
+    Column("speed_up", "speed-up", "{:.1f}x".format),
+    Column("same_bits", "same bits", format_yes_no),
+    Column("host_growth_bytes", "RAM growth", format_megabytes),
+    Column("gpu_growth_bytes", "GPU growth", format_megabytes),
+    Column("gpu_bytes", "GPU memory", format_megabytes),
+    Column("gpu_budget_bytes", "budget", format_megabytes),
+)
+
+
+def bench_latency(lineup: Lineup) -> Report:
+    settings = lineup.settings
+    report = Report("latency-eval", "Time per chunk, through predict()", describe_hardware(lineup.device), COLUMNS)
+    is_chosen = settings.checkpoint or settings.sampler or settings.steps is not None
+    samplers = ((settings.sampler, settings.steps),) if is_chosen else STANDARD_SAMPLERS
+    context_bytes = _gpu_bytes(lineup.device)
+    for name, model in lineup.models():
+        groups: list[list[Row]] = [[] for _ in samplers]
+        # Eager comes last, so that the library code which it loads onto the GPU is not counted against the others.
+        for engine in lineup.engines:
+            for rows, (sampler, steps) in zip(groups, samplers, strict=True):
+                if row := lineup.attempt(
+                    engine, partial(_measure, lineup, model, engine, sampler, steps, context_bytes)
+                ):
+                    rows.append({"model": name, **row})
+        for rows in groups:
+            add_speed_ups(rows)
+            report.rows += rows
+    for row in report.rows:
+        if not row["same_bits"]:
+            report.failures.append(f"{row['engine']} gave different actions, or NaN, for the same input and noise")
+    report.notes.append("Ready runs from weights in memory to the first chunk. Growth is over the timed chunks.")
+    if lineup.device.type == "cuda":
+        report.notes.append(
+            "GPU memory is what the device has in use beyond the CUDA context, so other programs disturb it. "
+            "Its budget is 1.5 times the fp16 weights plus 256 MB."
+        )
+    return report
+
+
+def _measure(
+    lineup: Lineup, model: DiffusionPolicy, engine: str, sampler: str | None, steps: int | None, context_bytes: int
+) -> Row:
+    device, observation = lineup.device, seeded_observation(model.spec)
+    start = time.perf_counter()
+    policy = Policy(model, device=str(device), sampler=sampler, steps=steps, seed=0, engine=engine)
+    predict = partial(policy.predict, observation)
+    first = predict()
+    ready_seconds = time.perf_counter() - start
+
+    different = 0
+
+    def compare(actions: np.ndarray) -> None:
+        nonlocal different
+        different += not np.array_equal(actions, first)
+        policy.reset()  # so drawing the noise is timed, and yet it is the same each time
+
+    warm_up(predict)
+    policy.reset()
+    host_before, gpu_before = _host_bytes(), _gpu_bytes(device)
+    timing = time_calls(
+        predict, lineup.settings.count, time_limit=lineup.time_limit(engine), after=compare, label=engine
+    )
+    row: Row = {
+        "engine": engine,
+        "sampler": policy.spec.sampler.kind,
+        "steps": policy.spec.sampler.steps,
+        "ready_seconds": ready_seconds,
+        "evals": timing.count,
+        "median_seconds": timing.median,
+        "p99_seconds": timing.p99,
+        "p99_over_median": timing.p99 / timing.median,
+        "same_bits": not different,
+        "host_growth_bytes": _host_bytes() - host_before,
+    }
+    if device.type == "cuda":
+        gpu_after, half_weights = _gpu_bytes(device), 2 * sum(weight.numel() for weight in model.parameters())
+        row["gpu_growth_bytes"] = gpu_after - gpu_before
+        row["gpu_bytes"] = gpu_after - context_bytes
+        row["gpu_budget_bytes"] = int(1.5 * half_weights + 256e6)
+    return row
+
+
+def _host_bytes() -> int:
+    return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+
+
+def _gpu_bytes(device: torch.device) -> int:
+    """Asks the driver, since torch's own count leaves out graphs and the libraries' code."""
+    if device.type != "cuda":
+        return 0
+    free, total = torch.cuda.mem_get_info(device)
+    return total - free

@@ -1,0 +1,59 @@
+"""What `unet_bench` is asked to measure. No torch here, so that `--help` and a mistake answer at once."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from dpa_ros.errors import InputError
+
+DEFAULT_EVALS = {"inference-eval": 100, "latency-eval": 100, "policy-eval": 5}
+MAX_EVALS = 1_000_000
+# The UNet's widths, and the horizon.
+MODEL_SIZES = {
+    "reference": ((256, 512, 1024), 16),
+    "wide": ((512, 1024, 2048), 16),
+    "long": ((512, 1024, 2048), 64),
+}
+# By the type of device that they run on.
+PEERS = {"cuda": ("torch-graph", "torch-compile"), "cpu": ("torch-compile", "onnxruntime")}
+PEER_NAMES = tuple(dict.fromkeys(name for names in PEERS.values() for name in names))
+
+
+@dataclass(frozen=True)
+class Settings:
+    mode: str = "inference-eval"
+    evals: int | None = None  # None takes the mode's default
+    models: tuple[str, ...] = ()
+    checkpoint: str | None = None
+    accelerated: bool = True
+    engines: tuple[str, ...] = ()  # none takes all that can run
+    peers: bool = False
+    device: str = "auto"
+    sampler: str | None = None
+    steps: int | None = None
+    seed: int = 100_000
+    baseline_seconds: float = 20.0
+
+    def __post_init__(self) -> None:
+        if self.mode not in DEFAULT_EVALS:
+            raise InputError(f"mode {self.mode!r} is unknown; use one of {', '.join(DEFAULT_EVALS)}")
+        if not 1 <= self.count <= MAX_EVALS:
+            raise InputError(f"evals must be from 1 to {MAX_EVALS:,}, not {self.evals}")
+        if unknown := [name for name in self.models if name not in MODEL_SIZES]:
+            raise InputError(f"model {unknown[0]!r} is unknown; use one of {', '.join(MODEL_SIZES)}, or a checkpoint")
+        if self.models and self.checkpoint:
+            raise InputError("a model and a checkpoint were both given; choose one")
+        if self.models and self.mode == "policy-eval":
+            raise InputError(f"the {self.models[0]} model has random weights and cannot play; give a checkpoint")
+        if self.mode != "inference-eval" and (self.peers or set(self.engines) & set(PEER_NAMES)):
+            raise InputError(f"{self.mode} has no peers; they run in inference-eval")
+        if not self.accelerated and set(self.engines) - {"eager", *PEER_NAMES}:
+            raise InputError("accelerated is false, but an accelerated engine was asked for; drop one of the two")
+        if self.seed < 0:
+            raise InputError(f"the seed must be a whole number from 0 up, not {self.seed}")
+        if not self.baseline_seconds >= 0:
+            raise InputError(f"the baselines' time must be 0 seconds or more, not {self.baseline_seconds}")
+
+    @property
+    def count(self) -> int:
+        return DEFAULT_EVALS[self.mode] if self.evals is None else self.evals

@@ -1,0 +1,130 @@
+"""inference-eval: the time of one denoising step, which is the UNet and the sampler's update."""
+
+from __future__ import annotations
+
+import time
+from contextlib import nullcontext
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+import torch
+from torch import nn
+
+from dpa_ros.bench.lineup import Lineup, add_speed_ups
+from dpa_ros.bench.models import seeded_observation, unet_alone
+from dpa_ros.bench.peers import peer_dtype, peer_failures_reported, prepare_peer
+from dpa_ros.bench.report import Column, Report, Row, format_megabytes, format_seconds
+from dpa_ros.bench.settings import PEER_NAMES
+from dpa_ros.bench.timing import describe_hardware, memory_bandwidth, relative_error, time_calls, warm_up
+from dpa_ros.engine.select import make_engine
+from dpa_ros.model.diffusion_policy import DiffusionPolicy
+from dpa_ros.model.schedule import make_schedule, unet_probe
+
+TOLERANCE = 2e-3  # of the UNet's output, relative to float64
+PEER_TOLERANCE = 2e-2  # peers keep every activation in fp16
+# A chunk's own cost should vanish among its steps; on a CPU ten do that, and a hundred take seconds.
+DEFAULT_STEPS = {"cuda": 100, "cpu": 10}
+COLUMNS = (
+    Column("model", "model"),
+    Column("engine", "engine"),
+    Column("error", "error", "{:.1e}".format),
+    Column("setup_seconds", "set-up", format_seconds),
+    Column("evals", "evals"),
+    Column("median_seconds", "median", format_seconds),
+    Column("p99_seconds", "p99", format_seconds),
+    Column("speed_up", "speed-up", "{:.1f}x".format),
+    Column("step_bytes", "weights", format_megabytes),
+    Column("bytes_per_second", "GB/s", lambda speed: f"{speed / 1e9:.1f}"),
+    Column("bandwidth_share", "of bandwidth", "{:.0%}".format),
+)
+
+
+def bench_steps(lineup: Lineup) -> Report:
+    report = Report("inference-eval", "Time per denoising step", describe_hardware(lineup.device), COLUMNS)
+    bandwidth = report.facts["bandwidth_bytes_per_second"] = memory_bandwidth(lineup.device)
+    for name, model in lineup.models():
+        trial = _Trial(lineup, model)
+        attempts = (lineup.attempt(engine, partial(trial.measure, engine)) for engine in lineup.engines)
+        rows = [{"model": name, **row} for row in attempts if row]
+        add_speed_ups(rows)
+        report.rows += rows
+    for row in report.rows:
+        row["bytes_per_second"] = row["step_bytes"] / row["median_seconds"]
+        row["bandwidth_share"] = row["bytes_per_second"] / bandwidth
+        if not row["agrees"]:
+            report.failures.append(f"{row['engine']} is off by {row['error']:.1e} on {row['model']}")
+    sampler = trial.sampler
+    report.notes += [
+        f"An eval is a chunk of {sampler.steps} {sampler.kind} steps with no encoder, divided by {sampler.steps}.",
+        f"Error is that of the UNet's output, relative to float64; an engine may have up to {TOLERANCE:g}.",
+        f"Weights are the bytes that one step reads. Memory bandwidth, measured now: {bandwidth / 1e9:.1f} GB/s.",
+    ]
+    return report
+
+
+class _Trial:
+    """One UNet with one input, and its exact output."""
+
+    def __init__(self, lineup: Lineup, model: DiffusionPolicy) -> None:
+        self._lineup, self._model = lineup, unet_alone(model)
+        settings, spec = lineup.settings, self._model.spec
+        steps = min(DEFAULT_STEPS[lineup.device.type], spec.sampler.train_steps)
+        self.sampler = replace(
+            spec.sampler, kind=settings.sampler or "ddpm", steps=steps if settings.steps is None else settings.steps
+        )
+        self._observation = seeded_observation(spec)
+        shape = replace(spec, sampler=self.sampler).noise_shape
+        self._noise = np.random.default_rng(0).standard_normal(shape, np.float32)
+        self._probe = unet_probe(spec.sampler.train_steps // 2)
+        self._exact = self._float64_output()
+
+    def measure(self, name: str) -> Row:
+        model, device, is_peer = self._model, self._lineup.device, name in PEER_NAMES
+        nothing_committed = np.empty((0, model.spec.action_dim), np.float32)
+        with peer_failures_reported() if is_peer else nullcontext():
+            start = time.perf_counter()
+            make = prepare_peer(name, model, device) if is_peer else partial(make_engine, name, model, device=device)
+            chunk = partial(make(make_schedule(self.sampler)).run, self._observation, self._noise, nothing_committed)
+            is_finite = bool(np.isfinite(chunk()).all())
+            setup_seconds = time.perf_counter() - start
+
+            output = make(self._probe).run(self._observation, self._noise[:1], nothing_committed)
+            error = relative_error(output, self._exact) if is_finite else float("nan")
+            warm_up(chunk)
+            timing = time_calls(
+                chunk, self._lineup.settings.count, time_limit=self._lineup.time_limit(name), label=name
+            )
+        return {
+            "engine": name,
+            "sampler": self.sampler.kind,
+            "steps": self.sampler.steps,
+            "error": error,
+            "agrees": error <= (PEER_TOLERANCE if is_peer else TOLERANCE),
+            "setup_seconds": setup_seconds,
+            "evals": timing.count,
+            "median_seconds": timing.median / self.sampler.steps,
+            "p99_seconds": timing.p99 / self.sampler.steps,
+            "step_bytes": self._step_bytes(name),
+        }
+
+    def _float64_output(self) -> np.ndarray:
+        device, model = self._lineup.device, self._model
+
+        def exact(values: torch.Tensor | np.ndarray) -> torch.Tensor:
+            return torch.as_tensor(values).to(device).double()
+
+        state = {name: exact(tensor) for name, tensor in (*model.named_parameters(), *model.named_buffers())}
+        observation = {name: exact(values)[None] for name, values in self._observation.items()}
+        with torch.no_grad():
+            output = torch.func.functional_call(model, state, (observation, exact(self._noise[:1])[None], self._probe))
+        return output[0].cpu().numpy()
+
+    def _step_bytes(self, engine: str) -> int:
+        unet = self._model.unet
+        if engine == "eager" or engine in PEER_NAMES:
+            dtype = torch.float32 if engine == "eager" else peer_dtype(self._lineup.device)
+            return dtype.itemsize * sum(parameter.numel() for parameter in unet.parameters())
+        # Our engines take the linear layers out of the loop, and keep the convolutions in fp16.
+        convolutions = (layer for layer in unet.modules() if isinstance(layer, (nn.Conv1d, nn.ConvTranspose1d)))
+        return 2 * sum(layer.weight.numel() for layer in convolutions)
