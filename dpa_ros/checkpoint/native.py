@@ -2,62 +2,154 @@
 
 from __future__ import annotations
 
+import ctypes
+import dataclasses
 import json
+import os
+import re
+import secrets
 import shutil
-import tempfile
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors import SafetensorError
+from safetensors.torch import save_file
 
+from dpa_ros.checkpoint.config import Config, read_config
+from dpa_ros.checkpoint.tensors import open_safetensors
+from dpa_ros.checkpoint.weights import all_finite, build_model
 from dpa_ros.errors import InputError
 from dpa_ros.model.diffusion_policy import DiffusionPolicy
 from dpa_ros.spec import ActionSpec, EncoderSpec, ImageInput, PolicySpec, SamplerSpec, UnetSpec, VectorInput
 
+FORMAT_NAME = "dpa_ros"
 FORMAT_VERSION = 1
 CONFIG_NAME = "policy.json"
 WEIGHTS_NAME = "weights.safetensors"
+_INPUT_TYPES = {"image": ImageInput, "vector": VectorInput}
 
 
-def _tuples(fields: dict[str, Any]) -> dict[str, Any]:
-    return {key: tuple(value) if isinstance(value, list) else value for key, value in fields.items()}
+def load_native(folder: Path) -> DiffusionPolicy:
+    config = read_config(folder / CONFIG_NAME)
+    config.choice("format", [FORMAT_NAME])
+    if (version := config.integer("version")) != FORMAT_VERSION:
+        raise InputError(
+            f"{CONFIG_NAME} has format version {version}, and this dpa_ros reads version {FORMAT_VERSION}; "
+            "upgrade dpa_ros, or convert the original checkpoint again"
+        )
+    spec = _from_config(
+        PolicySpec,
+        config,
+        inputs=tuple(
+            _from_config(_INPUT_TYPES[item.choice("type", _INPUT_TYPES)], item) for item in config.tables("inputs")
+        ),
+        action=_from_config(ActionSpec, config.table("action")),
+        encoders=tuple(_from_config(EncoderSpec, item) for item in config.tables("encoders")),
+        unet=_from_config(UnetSpec, config.table("unet")),
+        sampler=_from_config(SamplerSpec, config.table("sampler")),
+    )
+    with open_safetensors(folder / WEIGHTS_NAME) as tensors:
+        return build_model(spec, tensors)
+
+
+def _from_config(kind: Any, config: Config, **parts: object) -> Any:
+    """One of the spec's dataclasses, which checks the values itself."""
+    for field in dataclasses.fields(kind):
+        value = config.flag(field.name) if field.type == "bool" else config.value(field.name)
+        if str(field.type).startswith("tuple") and field.name not in parts:
+            value = None if value is None and str(field.type).endswith("None") else config.numbers(field.name)
+        parts.setdefault(field.name, value)
+    config.refuse_unknown()
+    return kind(**parts)
 
 
 def save_native(
     model: DiffusionPolicy, folder: Path, *, dtype: torch.dtype = torch.float32, overwrite: bool = False
 ) -> None:
-    if folder.exists() and not overwrite:
-        raise InputError(f"{folder} exists")
-    config = {"format": "dpa_ros", "version": FORMAT_VERSION, **asdict(model.spec)}
-    for item, fields in zip(model.spec.inputs, config["inputs"], strict=True):
-        fields["type"] = "image" if isinstance(item, ImageInput) else "vector"
-    weights = {
-        key: value.detach().to("cpu", dtype).contiguous()
-        for key, value in model.state_dict().items()
-        if value.is_floating_point()
-    }
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    aside = Path(tempfile.mkdtemp(dir=folder.parent))
-    (aside / CONFIG_NAME).write_text(json.dumps(config, indent=2) + "\n")
-    save_file(weights, aside / WEIGHTS_NAME)
-    shutil.rmtree(folder, ignore_errors=True)
-    aside.rename(folder)
+    """Writes the whole checkpoint beside `folder`, then renames it into place. Other files in `folder` are kept."""
+    check_destination(folder, overwrite=overwrite)
+    weights = _stored_weights(model, dtype)
+    folder = folder.resolve()
+    aside = folder.with_name(f".{folder.name}.{secrets.token_hex(4)}.partial")
+    aside.mkdir(parents=True)
+    try:
+        (aside / CONFIG_NAME).write_text(_config_text(model.spec), encoding="utf-8")
+        save_file(weights, aside / WEIGHTS_NAME)
+        shutil.copymode(aside / CONFIG_NAME, aside / WEIGHTS_NAME)  # safetensors makes its file private
+        for name in (CONFIG_NAME, WEIGHTS_NAME):
+            with (aside / name).open("rb") as file:
+                os.fsync(file.fileno())
+        if overwrite and (folder / CONFIG_NAME).exists():
+            _swap(aside, folder)
+        else:
+            aside.rename(folder)  # fails if something has appeared there meanwhile
+    except SafetensorError as error:
+        raise OSError(f"cannot write {folder}: {error}") from None
+    finally:
+        _clear_away(aside, folder)
 
 
-def load_native(folder: Path) -> DiffusionPolicy:
-    config = json.loads((folder / CONFIG_NAME).read_text())
-    del config["format"], config["version"]
-    kinds = {"image": ImageInput, "vector": VectorInput}
-    spec = PolicySpec(
-        inputs=tuple(kinds[item.pop("type")](**_tuples(item)) for item in config.pop("inputs")),
-        action=ActionSpec(**_tuples(config.pop("action"))),
-        encoders=tuple(EncoderSpec(**item) for item in config.pop("encoders")),
-        unet=UnetSpec(**_tuples(config.pop("unet"))),
-        sampler=SamplerSpec(**config.pop("sampler")),
-        **config,
-    )
-    model = DiffusionPolicy(spec)
-    model.load_state_dict(load_file(folder / WEIGHTS_NAME))
-    return model.eval().requires_grad_(False)
+def check_destination(folder: Path, *, overwrite: bool) -> None:
+    """Allows a new or empty folder, and with `overwrite` a native checkpoint."""
+    if not folder.exists() or (folder.is_dir() and not any(folder.iterdir())):
+        return
+    try:
+        read_config(folder / CONFIG_NAME).choice("format", [FORMAT_NAME])
+    except InputError:
+        raise InputError(
+            f"{folder} exists and is not a dpa_ros checkpoint, so it is never overwritten; choose a new folder"
+        ) from None
+    if not overwrite:
+        raise InputError(f"{folder} already holds a checkpoint; choose a new folder, or pass --overwrite")
+
+
+def _config_text(spec: PolicySpec) -> str:
+    config = {"format": FORMAT_NAME, "version": FORMAT_VERSION, **dataclasses.asdict(spec)}
+    config["inputs"] = [
+        {"type": "image" if isinstance(item, ImageInput) else "vector", **dataclasses.asdict(item)}
+        for item in spec.inputs
+    ]
+    # Each list of numbers goes on one line. JSON strings hold no line break, so names cannot match.
+    text = json.dumps(config, indent=2)
+    return re.sub(r"\[\n([-+.,\de\s]+)\]", lambda match: f"[{' '.join(match[1].split())}]", text) + "\n"
+
+
+def _stored_weights(model: DiffusionPolicy, dtype: torch.dtype) -> dict[str, torch.Tensor]:
+    weights = {}
+    for key, value in model.state_dict().items():
+        if not value.is_floating_point():
+            continue
+        # BatchNorm's variances span more orders of magnitude than half precision does.
+        weights[key] = value.to("cpu", torch.float32 if ".running_" in key else dtype).contiguous()
+        if not all_finite(weights[key]):
+            fault = f"overflows {dtype}; save it as float32" if all_finite(value) else "holds NaN or infinity"
+            raise InputError(f"nothing was written: the weight {key} {fault}")
+    return weights
+
+
+def _swap(first: Path, second: Path) -> None:
+    """Exchanges two folders: in one step where the system can, and otherwise by renames that lose neither."""
+    at_cwd, exchange = -100, 2  # AT_FDCWD and RENAME_EXCHANGE
+    renameat2 = getattr(ctypes.CDLL(None), "renameat2", None)
+    if renameat2 and renameat2(at_cwd, bytes(first), at_cwd, bytes(second), exchange) == 0:
+        return
+    previous = first.with_suffix(".previous")
+    try:
+        second.rename(previous)
+        first.rename(second)
+    finally:
+        if previous.exists():
+            previous.rename(first if second.exists() else second)
+
+
+def _clear_away(aside: Path, folder: Path) -> None:
+    """Removes an unfinished or replaced checkpoint, and hands back whatever else its owner kept in it."""
+    if not aside.exists():
+        return
+    for entry in aside.iterdir():
+        if entry.name in (CONFIG_NAME, WEIGHTS_NAME):
+            entry.unlink()
+        else:
+            entry.rename(folder / entry.name)
+    aside.rmdir()

@@ -1,0 +1,144 @@
+"""Reading a checkpoint's settings, so that a missing, mistyped or unknown one is refused by its full name."""
+
+from __future__ import annotations
+
+import difflib
+import json
+import re
+import reprlib
+from collections.abc import Collection, Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from dpa_ros.checkpoint.tensors import check_file
+from dpa_ros.errors import InputError
+from dpa_ros.spec import MAX_VECTOR_SIZE
+
+MAX_CONFIG_BYTES = 16 * 2**20
+_REQUIRED: Any = object()
+
+
+class Config:
+    """One table of settings. A getter with no default insists on its key; one whose default is None allows null."""
+
+    def __init__(self, values: object, name: str, separator: str = ".") -> None:
+        if not isinstance(values, dict):
+            raise InputError(f"{name} must be a table of settings, not {reprlib.repr(values)}")
+        self.name = name
+        self._values: dict[str, Any] = {str(key): value for key, value in values.items()}
+        self._prefix = name + separator
+        self._asked: set[str] = set()
+
+    def __contains__(self, key: str) -> bool:
+        return self._values.get(key) is not None
+
+    def names(self) -> list[str]:
+        return list(self._values)
+
+    def full_name(self, key: str) -> str:
+        return self._prefix + key
+
+    def value(self, key: str, default: Any = _REQUIRED) -> Any:
+        self._asked.add(key)
+        if key not in self._values and default is _REQUIRED:
+            raise InputError(f"{self.full_name(key)} is missing; add it")
+        return self._values.get(key, default)
+
+    def _typed(self, key: str, default: Any, kinds: tuple[type, ...], wanted: str) -> Any:
+        value = self.value(key, default)
+        if type(value) not in kinds and not (value is None and default is None):
+            raise InputError(f"{self.full_name(key)} must be {wanted}, not {reprlib.repr(value)}")
+        return value
+
+    def flag(self, key: str, default: Any = _REQUIRED) -> bool:
+        return self._typed(key, default, (bool,), "true or false")
+
+    def integer(self, key: str, default: Any = _REQUIRED) -> int:
+        return self._typed(key, default, (int,), "a whole number")
+
+    def number(self, key: str, default: Any = _REQUIRED) -> float:
+        return self._typed(key, default, (int, float), "a number")
+
+    def text(self, key: str, default: Any = _REQUIRED) -> str:
+        return self._typed(key, default, (str,), "text")
+
+    def numbers(self, key: str) -> tuple[float, ...]:
+        values = self._typed(key, _REQUIRED, (list, tuple), "a list of numbers, such as [0, 1.5]")
+        if not values or not all(type(value) in (int, float) for value in values):
+            raise InputError(f"{self.full_name(key)} must be a list of numbers, not {reprlib.repr(values)}")
+        return tuple(values)
+
+    def sizes(self, key: str, count: int | None = None, default: Any = _REQUIRED) -> Any:
+        """A tuple of `count` sizes, each small enough to allocate. An explicit null is None if there is a default."""
+        values = self.value(key, default)
+        if values is None and default is not _REQUIRED:
+            return None
+        listed = isinstance(values, (list, tuple)) and count in (None, len(values))
+        if not listed or not all(type(size) is int and 1 <= size <= MAX_VECTOR_SIZE for size in values):
+            raise InputError(
+                f"{self.full_name(key)} must be a list of {f'{count} ' if count else ''}whole "
+                f"number{'' if count == 1 else 's'} from 1 to {MAX_VECTOR_SIZE}, not {reprlib.repr(values)}"
+            )
+        return tuple(values)
+
+    def choice(self, key: str, choices: Collection[Any], default: Any = _REQUIRED) -> Any:
+        value = self.value(key, default)
+        if value not in list(choices):
+            shown = repr(value) if isinstance(value, str) else reprlib.repr(value)
+            raise InputError(
+                f"{self.full_name(key)} = {shown} is not supported; dpa_ros runs {' or '.join(map(repr, choices))}"
+            )
+        return value
+
+    def table(self, key: str, default: Any = _REQUIRED) -> Config:
+        return Config(self.value(key, default), self.full_name(key))
+
+    def tables(self, key: str) -> list[Config]:
+        items = self._typed(key, _REQUIRED, (list,), "a list")
+        return [Config(item, f"{self.full_name(key)}[{index}]") for index, item in enumerate(items)]
+
+    def insist(self, only_values: Mapping[str, object]) -> None:
+        """Refuses each of these options unless it is absent or has the one value that is implemented."""
+        for key, value in only_values.items():
+            self.choice(key, [value], value)
+
+    def refuse_unknown(self, harmless: Iterable[str] = ()) -> None:
+        """Refuses any setting that no getter has asked for, unless it is null or known not to affect the actions."""
+        known = self._asked.union(harmless)
+        for key in self._values:
+            if key in self and key not in known:
+                guess = difflib.get_close_matches(key, sorted(known), n=1, cutoff=0.75)
+                cure = f"did you mean {guess[0]}?" if guess else "remove it only if it has no effect on inference"
+                raise InputError(f"{self.full_name(key)} is not an option that dpa_ros implements; {cure}")
+
+
+class _YamlLoader(yaml.SafeLoader):
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode):
+                if key.value in seen:
+                    raise ValueError(f"{key.value} is set a second time on line {key.start_mark.line + 1}")
+                seen.add(key.value)
+        return super().construct_mapping(node, deep)
+
+
+# PyYAML takes 1e-4 and -.5 for text.
+_YamlLoader.add_implicit_resolver(
+    "tag:yaml.org,2002:float", re.compile(r"^[-+]?(\d+\.?\d*[eE][-+]?\d+|\.\d+([eE][-+]?\d+)?)$"), list("-+.0123456789")
+)
+
+
+def read_config(path: Path) -> Config:
+    """The settings in a JSON or YAML file."""
+    check_file(path)
+    if path.stat().st_size > MAX_CONFIG_BYTES:
+        raise InputError(f"{path.name} is over {MAX_CONFIG_BYTES // 2**20} MiB, too large to be a policy's settings")
+    try:
+        values = json.loads(path.read_bytes()) if path.suffix == ".json" else yaml.load(path.read_bytes(), _YamlLoader)
+    except (ValueError, RecursionError, yaml.YAMLError) as error:
+        reason = " ".join(str(error).split())
+        raise InputError(f"{path.name} is not valid {path.suffix[1:].upper()} ({reason}); mend or replace it") from None
+    return Config(values, path.name, ": ")

@@ -1,0 +1,54 @@
+"""Tensors that stay on disk until they are needed, and the usual ways in which a file is not what its name says."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from safetensors import SafetensorError, safe_open
+
+from dpa_ros.errors import InputError
+
+
+class StoredTensor(NamedTuple):
+    shape: tuple[int, ...]
+    read: Callable[[], torch.Tensor]  # the result owns its memory, so the file may change afterwards
+
+
+Tensors = dict[str, StoredTensor]
+
+
+def check_file(path: Path) -> None:
+    """Refuses what a failed download or clone leaves in a file's place."""
+    if not path.is_file():
+        raise InputError(f"{path.name} is missing; copy the whole checkpoint again")
+    with path.open("rb") as file:
+        start = file.read(512).removeprefix(b"\xef\xbb\xbf").lstrip().lower()
+    if not path.stat().st_size:
+        raise InputError(f"{path.name} is empty; download or copy it again")
+    if start.startswith(b"version https://git-lfs"):
+        raise InputError(f"{path.name} is a Git LFS pointer, not the file itself; run `git lfs pull` in its repository")
+    if start.startswith((b"<!doctype", b"<html", b"<head", b"<body", b"<?xml", b"<!--")):
+        raise InputError(
+            f"{path.name} is an HTML page, probably an error or sign-in page that was saved in the file's place; "
+            "download it again in a browser"
+        )
+
+
+@contextmanager
+def open_safetensors(path: Path) -> Iterator[Tensors]:
+    check_file(path)
+    try:
+        with safe_open(path, "pt") as file:
+
+            def read(key: str) -> torch.Tensor:
+                return file.get_tensor(key).clone()
+
+            keys = file.keys()
+            yield {key: StoredTensor(tuple(file.get_slice(key).get_shape()), partial(read, key)) for key in keys}
+    except SafetensorError as error:
+        raise InputError(f"{path.name} is truncated or damaged ({error}); download or copy it again") from None
