@@ -6,7 +6,6 @@ from dataclasses import asdict
 from functools import partial
 
 import numpy as np
-from tqdm import tqdm
 
 from dpa_ros.bench.lineup import Lineup, add_speed_ups
 from dpa_ros.bench.models import seeded_observation
@@ -15,6 +14,7 @@ from dpa_ros.bench.timing import Timing, describe_hardware
 from dpa_ros.evaluate.episodes import TimedEpisode, run_episodes
 from dpa_ros.model.diffusion_policy import DiffusionPolicy
 from dpa_ros.policy import Policy
+from dpa_ros.progress import progress_bar
 from dpa_ros.sim.inputs import match_inputs
 from dpa_ros.sim.score import summary_line
 
@@ -55,7 +55,7 @@ def _play(lineup: Lineup, model: DiffusionPolicy, engine: str) -> list[TimedEpis
     policy = Policy(model, True, str(lineup.device), settings.sampler, settings.steps, settings.seed, engine=engine)
     policy.predict(seeded_observation(model.spec))  # the first chunk pays for loading kernels
     episodes = run_episodes(policy, range(settings.seed, settings.seed + settings.count))
-    return list(tqdm(episodes, engine, settings.count, leave=False, disable=None))
+    return list(progress_bar(iterable=episodes, desc=engine, total=settings.count, leave=False, disable=None))
 
 
 def _row(model: str, engine: str, episode: TimedEpisode) -> Row:

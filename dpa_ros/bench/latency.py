@@ -48,9 +48,8 @@ def bench_latency(lineup: Lineup) -> Report:
         # Eager comes last, so that the library code which it loads onto the GPU is not counted against the others.
         for engine in lineup.engines:
             for rows, (sampler, steps) in zip(groups, samplers, strict=True):
-                if row := lineup.attempt(
-                    engine, partial(_measure, lineup, model, engine, sampler, steps, context_bytes)
-                ):
+                measure = partial(_measure, lineup, model, engine, sampler, steps, context_bytes)
+                if row := lineup.attempt(engine, measure):
                     rows.append({"model": name, **row})
         for rows in groups:
             add_speed_ups(rows)

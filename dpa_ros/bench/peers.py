@@ -33,11 +33,7 @@ def peer_dtype(device: torch.device) -> torch.dtype:
 def prepare_peer(name: str, model: DiffusionPolicy, device: torch.device) -> Callable[[Schedule], Engine]:
     """Converts the UNet of a model with no cameras once, and returns what makes an engine for a schedule."""
     dtype = peer_dtype(device)
-    forward: Callable[..., Tensor]
-    if name == "onnxruntime":
-        forward = _export_to_onnx_runtime(model)
-    else:
-        forward = copy.deepcopy(model.unet).to(device, dtype)
+    forward = _export_to_onnx_runtime(model) if name == "onnxruntime" else copy.deepcopy(model.unet).to(device, dtype)
     if name == "torch-compile":
         # Freezing lets the CPU backend pack its weights ahead of time, as our engines do.
         forward = torch.compile(forward, dynamic=False, fullgraph=True, options={"freezing": device.type == "cpu"})

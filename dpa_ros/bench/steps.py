@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from dpa_ros.bench.lineup import Lineup, add_speed_ups
+from dpa_ros.bench.lineup import Lineup, add_speed_ups, is_baseline
 from dpa_ros.bench.models import seeded_observation, unet_alone
 from dpa_ros.bench.peers import peer_dtype, peer_failures_reported, prepare_peer
 from dpa_ros.bench.report import Column, Report, Row, format_megabytes, format_seconds
@@ -29,6 +29,7 @@ COLUMNS = (
     Column("model", "model"),
     Column("engine", "engine"),
     Column("error", "error", "{:.1e}".format),
+    Column("eager_difference", "from eager", "{:.1e}".format),
     Column("setup_seconds", "set-up", format_seconds),
     Column("evals", "evals"),
     Column("median_seconds", "median", format_seconds),
@@ -48,6 +49,7 @@ def bench_steps(lineup: Lineup) -> Report:
         attempts = (lineup.attempt(engine, partial(trial.measure, engine)) for engine in lineup.engines)
         rows = [{"model": name, **row} for row in attempts if row]
         add_speed_ups(rows)
+        trial.add_differences(rows)
         report.rows += rows
     for row in report.rows:
         row["bytes_per_second"] = row["step_bytes"] / row["median_seconds"]
@@ -58,6 +60,7 @@ def bench_steps(lineup: Lineup) -> Report:
     report.notes += [
         f"An eval is a chunk of {sampler.steps} {sampler.kind} steps with no encoder, divided by {sampler.steps}.",
         f"Error is that of the UNet's output, relative to float64; an engine may have up to {TOLERANCE:g}.",
+        "From eager is the largest difference in the chunk's actions, in normalised units.",
         f"Weights are the bytes that one step reads. Memory bandwidth, measured now: {bandwidth / 1e9:.1f} GB/s.",
     ]
     return report
@@ -78,6 +81,7 @@ class _Trial:
         self._noise = np.random.default_rng(0).standard_normal(shape, np.float32)
         self._probe = unet_probe(spec.sampler.train_steps // 2)
         self._exact = self._float64_output()
+        self._actions: dict[str, np.ndarray] = {}
 
     def measure(self, name: str) -> Row:
         model, device, is_peer = self._model, self._lineup.device, name in PEER_NAMES
@@ -86,11 +90,11 @@ class _Trial:
             start = time.perf_counter()
             make = prepare_peer(name, model, device) if is_peer else partial(make_engine, name, model, device=device)
             chunk = partial(make(make_schedule(self.sampler)).run, self._observation, self._noise, nothing_committed)
-            is_finite = bool(np.isfinite(chunk()).all())
+            actions = self._actions[name] = chunk()
             setup_seconds = time.perf_counter() - start
 
             output = make(self._probe).run(self._observation, self._noise[:1], nothing_committed)
-            error = relative_error(output, self._exact) if is_finite else float("nan")
+            error = relative_error(output, self._exact) if np.isfinite(actions).all() else float("nan")
             warm_up(chunk)
             timing = time_calls(
                 chunk, self._lineup.settings.count, time_limit=self._lineup.time_limit(name), label=name
@@ -108,6 +112,11 @@ class _Trial:
             "step_bytes": self._step_bytes(name),
         }
 
+    def add_differences(self, rows: list[Row]) -> None:
+        for row in rows:
+            if "eager" in self._actions and row["engine"] != "eager":
+                row["eager_difference"] = float(np.abs(self._actions[row["engine"]] - self._actions["eager"]).max())
+
     def _float64_output(self) -> np.ndarray:
         device, model = self._lineup.device, self._model
 
@@ -122,7 +131,7 @@ class _Trial:
 
     def _step_bytes(self, engine: str) -> int:
         unet = self._model.unet
-        if engine == "eager" or engine in PEER_NAMES:
+        if is_baseline(engine):
             dtype = torch.float32 if engine == "eager" else peer_dtype(self._lineup.device)
             return dtype.itemsize * sum(parameter.numel() for parameter in unet.parameters())
         # Our engines take the linear layers out of the loop, and keep the convolutions in fp16.

@@ -13,7 +13,8 @@ from typing import TypeVar
 
 import numpy as np
 import torch
-from tqdm import tqdm
+
+from dpa_ros.progress import progress_bar
 
 Result = TypeVar("Result")
 
@@ -49,7 +50,7 @@ def time_calls(
     """Times `count` calls, or as many as fit `time_limit`. `call` must wait for its device; `after` is not timed."""
     seconds = []
     end = time.perf_counter() + time_limit
-    for _ in tqdm(range(count), label, leave=False, delay=1, disable=None):
+    for _ in progress_bar(iterable=range(count), desc=label, leave=False, delay=1, disable=None):
         start = time.perf_counter()
         result = call()
         stop = time.perf_counter()

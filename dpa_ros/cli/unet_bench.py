@@ -1,0 +1,118 @@
+"""Time every engine that can run here, beside eager PyTorch.
+
+  inference-eval  one denoising step, after a check of the UNet's output against float64
+  latency-eval    a whole predict(), with its spread, its memory and whether its bits repeat
+  policy-eval     closed-loop PushT episodes on the same seeds
+
+Where ROS is installed this is a node: it takes parameters (--ros-args -p accelerated:=false) and publishes its
+rows on /diagnostics. It exits with 1 if an engine gives wrong results, or if one that was named cannot run.
+"""
+
+from __future__ import annotations
+
+import argparse
+import importlib.util
+import sys
+from collections.abc import Sequence
+from dataclasses import fields
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from dpa_ros.bench.settings import DEFAULT_EVALS, MODEL_SIZES, PEER_NAMES, Settings
+from dpa_ros.cli.main import run_command
+from dpa_ros.errors import InputError
+
+if TYPE_CHECKING:
+    from dpa_ros.bench.report import Report
+
+_PLOT_SUFFIXES = (".png", ".svg", ".pdf")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    own, for_ros = _split_ros_arguments(sys.argv[1:] if argv is None else argv)
+    args = _make_parser().parse_args(own)
+    return run_command(lambda: _run(args, for_ros))
+
+
+def _make_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="unet_bench", description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.set_defaults(**{field.name: field.default for field in fields(Settings)})
+    add = parser.add_argument
+    add("--mode", choices=DEFAULT_EVALS, help="default: %(default)s")
+    add("--evals", type=int, metavar="N", help="chunks to time (default: 100), or episodes to play (default: 5)")
+    add("--model", dest="models", nargs="+", choices=MODEL_SIZES, help="with random weights (default: reference)")
+    add("--checkpoint", help="a name, a path or a hub id, in place of --model (policy-eval's default: pusht)")
+    add("--accelerated", action=argparse.BooleanOptionalAction, help="--no-accelerated times eager alone")
+    add("--engines", nargs="+", metavar="NAME", help=f"only these engines, or peers ({', '.join(PEER_NAMES)})")
+    add("--peers", action="store_true", help="add PyTorch in a CUDA graph, torch.compile and, on a CPU, ONNX Runtime")
+    add("--device", help="auto, cpu, cuda or cuda:N (default: %(default)s)")
+    add("--sampler", help="ddpm, ddim or dpm++")
+    add("--steps", type=int, metavar="N", help="denoising steps in a chunk, the same for every engine")
+    add("--seed", type=int, help="policy-eval's first episode (default: %(default)s)")
+    add("--baseline-seconds", type=float, metavar="S", help="time eager or a peer this long at most (default: 20)")
+    add("--json", type=_output_file, metavar="FILE", help="save the results")
+    add("--plot", type=_output_file, metavar="FILE", help=f"draw the times ({', '.join(_PLOT_SUFFIXES)})")
+    return parser
+
+
+def _output_file(text: str) -> Path:
+    """Refused now, so that no measurement is lost to it afterwards."""
+    path = Path(text).expanduser().absolute()
+    if path.is_dir():
+        raise argparse.ArgumentTypeError(f"{text!r} is a folder; name a file")
+    if not (parent := next(folder for folder in path.parents if folder.exists())).is_dir():
+        raise argparse.ArgumentTypeError(f"{str(parent)!r} is not a folder; name another place")
+    return path
+
+
+def _split_ros_arguments(argv: Sequence[str]) -> tuple[list[str], list[str]]:
+    """ROS's arguments run from `--ros-args` to `--` or the end. rclpy could do this, but it may be absent."""
+    own: list[str] = []
+    for_ros: list[str] = []
+    is_ros = False
+    for argument in argv:
+        is_ros = is_ros or argument == "--ros-args"
+        (for_ros if is_ros else own).append(argument)
+        is_ros = is_ros and argument != "--"
+    return own, for_ros
+
+
+def _run(args: argparse.Namespace, for_ros: list[str]) -> int:
+    values = {field.name: getattr(args, field.name) for field in fields(Settings)}
+    settings = Settings(**values | {"models": tuple(args.models), "engines": tuple(args.engines)})
+    if args.plot and args.plot.suffix.lower() not in _PLOT_SUFFIXES:
+        raise InputError(f"cannot draw to {args.plot.name!r}; name a file that ends in {', '.join(_PLOT_SUFFIXES)}")
+    if args.plot and not importlib.util.find_spec("matplotlib"):
+        raise InputError("--plot needs matplotlib; pip install matplotlib")
+
+    try:
+        from dpa_ros.ros.bench_node import bench_node
+    except ImportError as error:
+        if for_ros:
+            raise InputError(f"--ros-args needs ROS 2 ({error}); source it, or use the options of --help") from None
+        print(f"Not publishing on /diagnostics: ROS 2 cannot be imported ({error})", file=sys.stderr)
+        report = _measure(settings, args)
+    else:
+        with bench_node(settings, for_ros) as node:
+            report = _measure(node.settings, args)
+            node.publish(report)
+    return 1 if report.failures else 0
+
+
+def _measure(settings: Settings, args: argparse.Namespace) -> Report:
+    from dpa_ros.bench.modes import run_benchmark
+    from dpa_ros.bench.plot import save_plot
+
+    report = run_benchmark(settings)
+    print(report, flush=True)
+    if args.json:
+        report.save_json(args.json)
+    if args.plot and report.rows:
+        save_plot(report, args.plot)
+    return report
+
+
+if __name__ == "__main__":
+    sys.exit(main())
