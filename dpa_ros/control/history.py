@@ -1,0 +1,176 @@
+"""Everything that the robot has said lately, and the observation that it makes at the training rate."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from dpa_ros.control.clock import SECOND, nanoseconds
+from dpa_ros.control.fields import suggestion
+from dpa_ros.control.images import Frame, MalformedError, fit
+from dpa_ros.control.robot import Robot
+from dpa_ros.control.stream import StampRules, Stream
+from dpa_ros.control.windows import observation_window
+
+_MAX_OTHER_JOINTS = 256
+_FLOAT32_MAX = float(np.finfo(np.float32).max)
+
+
+class DamagedFrameError(MalformedError):
+    def __init__(self, message: str, camera: str, frame: Frame) -> None:
+        super().__init__(message)
+        self.camera, self.frame = camera, frame
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """An observation whose frames are still undecoded, so that the inference thread does that work."""
+
+    robot: Robot
+    frames: dict[str, list[Frame]]
+    vectors: dict[str, np.ndarray]
+
+    def decode(self) -> dict[str, np.ndarray]:
+        observation = dict(self.vectors)
+        for camera in self.robot.spec.cameras:
+            frames, pictures = self.frames[camera.name], {}
+            for frame in dict.fromkeys(frames):
+                try:
+                    pictures[frame] = fit(frame.rgb(), camera.size, self.robot.inputs[camera.name].fit)
+                except MalformedError as error:
+                    raise DamagedFrameError(str(error), camera.name, frame) from None
+            observation[camera.name] = np.stack([pictures[frame] for frame in frames])
+        return observation
+
+
+class History:
+    def __init__(self, robot: Robot) -> None:
+        settings, spec = robot.settings, robot.spec
+        self._robot = robot
+        timeout = nanoseconds(settings.input_timeout)
+        delay = nanoseconds(max(source.delay for source in robot.inputs.values()))
+        span = (spec.obs_steps - 1) * robot.period + min(timeout, SECOND) + delay
+        rules = StampRules(timeout, nanoseconds(settings.max_clock_skew), settings.use_sim_time, span)
+
+        def topic_stream(name: str, spacing: int = 0) -> Stream:
+            source = robot.inputs[name]
+            return Stream(f"{source.topic} (input {name})", rules, delay=nanoseconds(source.delay), spacing=spacing)
+
+        topics = " or ".join(settings.joint_state_topics)
+        # Thinning bounds the memory that a fast camera takes, and moves a frame by a small part of a period at most.
+        self.cameras = {item.name: topic_stream(item.name, robot.period // 10) for item in spec.cameras}
+        self.arrays = {item.name: topic_stream(item.name) for item in spec.vectors if robot.inputs[item.name].topic}
+        self.joints = {name: Stream(f"{topics} (joint {name})", rules) for name in robot.heard_joints}
+        self.streams = [*self.cameras.values(), *self.arrays.values(), *self.joints.values()]
+        self.malformed: Counter[str] = Counter()  # by topic
+        self.last_malformed = ""
+        self._shapes = {item.name: item.shape for item in spec.inputs}
+        self._units = {name: robot.units(source.joints) for name, source in robot.inputs.items() if source.joints}
+        self._other_joints: set[str] = set()
+        self._not_finite = ""
+
+    def clear(self) -> None:
+        for stream in self.streams:
+            stream.clear()
+        self._not_finite = ""
+
+    def add_frame(self, camera: str, stamp: int, make_frame: Callable[[], Frame], now: int) -> None:
+        source, stream = self._robot.inputs[camera], self.cameras[camera]
+        try:
+            frame = make_frame()
+            if source.fit == "exact" and frame.size != self._shapes[camera][:2]:
+                height, width = self._shapes[camera][:2]
+                raise MalformedError(f"it is {frame.size[1]}x{frame.size[0]}, and `fit: exact` takes {width}x{height}")
+        except MalformedError as error:
+            stream.drop(self._count_malformed(source.topic, str(error)), now)
+        else:
+            stream.add(stamp, frame, now)
+
+    def remove_frame(self, error: DamagedFrameError, now: int) -> None:
+        trouble = self._count_malformed(self._robot.inputs[error.camera].topic, str(error))
+        self.cameras[error.camera].remove(error.frame, trouble, now)
+
+    def add_joints(self, topic: str, stamp: int, names: Sequence[str], positions: Sequence[float], now: int) -> None:
+        if len(names) != len(positions):
+            trouble = self._count_malformed(topic, f"it has {len(names)} names and {len(positions)} positions")
+            for name in self.joints.keys() & names:
+                self.joints[name].drop(trouble, now)
+            return
+        for name, position in zip(names, positions, strict=True):
+            if (stream := self.joints.get(name)) is None:
+                if len(self._other_joints) < _MAX_OTHER_JOINTS:
+                    self._other_joints.add(name)
+            elif abs(position) <= _FLOAT32_MAX:
+                stream.add(stamp, position, now)
+            else:
+                self._refuse_not_finite(stream, now)
+
+    def add_array(self, name: str, values: Sequence[float], now: int) -> None:
+        """A Float64MultiArray has no stamp, so its arrival counts."""
+        stream, (size,) = self.arrays[name], self._shapes[name]
+        if len(values) != size:
+            reason = f"it has {len(values)} values, and the input takes {size}"
+            stream.drop(self._count_malformed(self._robot.inputs[name].topic, reason), now)
+        elif all(abs(value) <= _FLOAT32_MAX for value in values):
+            stream.add(now, np.array(values, np.float64), now)
+        else:
+            self._refuse_not_finite(stream, now)
+
+    def take_not_finite(self) -> str:
+        """Names an input that sent NaN or infinity since the last call, or nothing."""
+        found, self._not_finite = self._not_finite, ""
+        return found
+
+    def problems(self, now: int) -> list[str]:
+        """One for each camera and vector that is missing or stale, and one for the first such joint."""
+        found = [stream.problem(now) for stream in (*self.cameras.values(), *self.arrays.values())]
+        for name, stream in self.joints.items():
+            if problem := stream.problem(now):
+                if self._other_joints and not stream.received and not stream.dropped:
+                    others = sorted(self._other_joints)
+                    problem += f": other joints there are {', '.join(others[:12])}{suggestion(name, others)}"
+                found.append(problem)
+                break
+        return [problem for problem in found if problem]
+
+    def newest_stamp(self) -> int | None:
+        """The latest frame that every other input has reached, so that none is extrapolated."""
+        if not all(stream.stamps for stream in self.streams):
+            return None
+        reached = min(stream.stamps[-1] for stream in self.streams)
+        frames = [stream.newest_until(reached) for stream in self.cameras.values()] or [reached]
+        stamp = max((stamp for stamp in frames if stamp is not None), default=None)
+        return stamp if stamp is not None and stamp >= self._first_stamp() else None
+
+    def snapshot(self, stamp: int) -> Snapshot:
+        robot = self._robot
+        times = observation_window(stamp, robot.spec.obs_steps, first=self._first_stamp(), stride=robot.period).tolist()
+        frames = {name: [stream.nearest(time) for time in times] for name, stream in self.cameras.items()}
+        vectors = {name: np.array([s.interpolated(time) for time in times]) for name, s in self.arrays.items()}
+        for name, units in self._units.items():
+            streams = [self.joints[joint] for joint in robot.inputs[name].joints]
+            vectors[name] = units.to_checkpoint(np.array([[s.interpolated(time) for s in streams] for time in times]))
+        return Snapshot(robot, frames, vectors)
+
+    def pose(self, now: int, *, current_only: bool = False) -> np.ndarray:
+        """The newest measured position of each commanded joint, or NaN where there is none."""
+        streams = [self.joints[name] for name in self._robot.settings.joints]
+        known = [stream.is_current(now) if current_only else bool(stream.values) for stream in streams]
+        return np.array([stream.values[-1] if ok else math.nan for stream, ok in zip(streams, known, strict=True)])
+
+    def _first_stamp(self) -> int:
+        return max(stream.stamps[0] for stream in self.streams)
+
+    def _count_malformed(self, topic: str, reason: str) -> str:
+        self.malformed[topic] += 1
+        self.last_malformed = f"{topic}: {reason}"
+        return f"sends malformed messages: {reason}"
+
+    def _refuse_not_finite(self, stream: Stream, now: int) -> None:
+        stream.clear()
+        stream.drop("sends NaN or infinity", now)
+        self._not_finite = f"{stream.label} sent NaN or infinity"

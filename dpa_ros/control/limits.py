@@ -1,0 +1,66 @@
+"""Position and speed limits, and the check of a first move. All in the robot's units."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from dpa_ros.control.clock import SECOND
+from dpa_ros.control.settings import JointSettings, Settings
+from dpa_ros.control.urdf import UrdfLimits, read_limits
+from dpa_ros.errors import InputError
+
+
+@dataclass(frozen=True)
+class Limits:
+    joints: tuple[str, ...]
+    low: np.ndarray
+    high: np.ndarray
+    speed: np.ndarray
+    first_move: np.ndarray
+    ramp_time: float
+
+    @classmethod
+    def from_settings(cls, settings: Settings) -> Limits:
+        from_urdf = read_limits(settings.urdf, settings.joints) if settings.urdf else {}
+        rows = []
+        for name in settings.joints:
+            own, urdf = settings.per_joint.get(name, JointSettings()), from_urdf.get(name, UrdfLimits())
+            low, high = max(own.min, urdf.low), min(own.max, urdf.high)
+            if not low < high:
+                raise InputError(f"the limits of {name!r} leave no room: {low:g} to {high:g}; mend its min and max")
+            speed = min(own.max_speed or math.inf, urdf.speed)
+            if math.isinf(speed) and not own.max_speed:
+                speed = settings.max_speed
+            rows.append((low, high, speed, own.max_first_move or settings.max_first_move))
+        lows, highs, speeds, first_moves = np.array(rows).T
+        return cls(settings.joints, lows, highs, speeds, first_moves, settings.ramp_time)
+
+    def apply(self, times: np.ndarray, targets: np.ndarray, moving_since: int) -> tuple[np.ndarray, int]:
+        """Returns `targets` within the limits, and how many points had to change.
+
+        Row 0 is where the robot starts from, and stays. The speed limit rises from zero over the ramp time.
+        """
+        seconds = (times - moving_since) / SECOND
+        share = np.minimum((seconds[1:] + seconds[:-1]) / (2 * self.ramp_time), 1) if self.ramp_time else 1
+        reach = (np.diff(seconds) * share)[:, None] * self.speed
+        limited = np.vstack([targets[0], np.clip(targets[1:], self.low, self.high)])
+        if (np.abs(np.diff(limited, axis=0)) > reach).any():
+            for row, step in enumerate(reach):
+                limited[row + 1] = np.minimum(np.maximum(limited[row + 1], limited[row] - step), limited[row] + step)
+        return limited, int((np.abs(limited - targets) > 1e-6).any(axis=1).sum())
+
+    def first_move_problem(self, measured: np.ndarray, target: np.ndarray) -> str:
+        """Why the robot must not start towards `target`, or nothing."""
+        distance = np.abs(target - measured)
+        worst = int(np.argmax(distance / self.first_move))
+        if distance[worst] <= self.first_move[worst]:
+            return ""
+        name = self.joints[worst]
+        return (
+            f"the first action would move {name} from {measured[worst]:.3g} to {target[worst]:.3g}, further than "
+            f"max_first_move ({self.first_move[worst]:g}); if the checkpoint uses other units, such as degrees, set "
+            f"per_joint.{name}.scale, or else bring the robot to a starting pose of the training data"
+        )

@@ -1,0 +1,196 @@
+"""The control loop: waits for inputs, hands out one job at a time, sends its chunk, and stops when anything is wrong.
+
+Use it from one thread. Only `Job.run` belongs on another.
+"""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable
+from enum import Enum
+from typing import Protocol
+
+import numpy as np
+
+from dpa_ros.control.clock import MILLISECOND, SECOND, nanoseconds
+from dpa_ros.control.history import DamagedFrameError, History
+from dpa_ros.control.inference import Job, Outcome
+from dpa_ros.control.plan import Plan
+from dpa_ros.control.planner import Planner, UnsafeChunkError
+from dpa_ros.control.robot import Robot
+from dpa_ros.errors import DeviceError
+
+# Long enough that the hold is not already in the past when the controller gets it.
+_HOLD_TIME = 100 * MILLISECOND
+_TIMED_CHUNKS = 200
+
+
+class State(Enum):
+    INACTIVE = "inactive"
+    WAITING = "waiting"
+    RUNNING = "running"
+    STOPPED = "stopped"
+
+
+class Output(Protocol):
+    def send(self, plan: Plan) -> None: ...
+
+    def hold(self, plan: Plan | None) -> None:
+        """`plan` is one point, or None if the actions are not joint positions."""
+
+
+class ControlLoop:
+    def __init__(self, robot: Robot, clock: Callable[[], int], output: Output) -> None:
+        self.robot = robot
+        self.history = History(robot)
+        self.planner = Planner(robot)
+        self.stop_cause = ""
+        self.chunks = 0
+        self.latencies: deque[float] = deque(maxlen=_TIMED_CHUNKS)  # seconds from stamp to command
+        self.predict_times: deque[float] = deque(maxlen=_TIMED_CHUNKS)
+        self._clock, self._output = clock, output
+        self._max_skew = nanoseconds(robot.settings.max_clock_skew)
+        self._active = self._running = self._needs_restart = False
+        self._starts_episode = True
+        self._job: Job | None = None
+        self._job_is_wanted = False
+        self._last_now = clock()
+
+    @property
+    def state(self) -> State:
+        if self.stop_cause:
+            return State.STOPPED
+        if not self._active:
+            return State.INACTIVE
+        return State.RUNNING if self._running else State.WAITING
+
+    def now(self) -> int:
+        """Reads the clock, and starts afresh if it went back."""
+        now, last = self._clock(), self._last_now
+        self._last_now = now
+        simulated = self.robot.settings.use_sim_time
+        if now < last - (0 if simulated else self._max_skew):
+            if self._running and not simulated:
+                self._stop(f"the clock jumped back by {(last - now) / SECOND:.2f} s", now, commanded_at=last)
+            self._abandon()
+            self.history.clear()
+        return now
+
+    def activate(self) -> None:
+        self._active = True
+
+    def deactivate(self) -> None:
+        now = self.now()
+        if self._running:
+            self._hold(now, now)
+        self._active = False
+
+    def resume(self) -> str:
+        """Lifts a stop. Returns why it cannot, or nothing."""
+        if not self.stop_cause:
+            return ""
+        if self._needs_restart:
+            return self.stop_cause
+        if self._job is not None:
+            return "inference is still busy with the last chunk; try again, or restart the node if it hangs"
+        if problems := self.history.problems(self.now()):
+            return "; ".join(problems)
+        self.stop_cause = ""
+        return ""
+
+    def reset(self) -> str:
+        """Starts a new episode. Returns why it cannot, or nothing."""
+        if self._needs_restart:
+            return self.stop_cause
+        self._abandon()
+        self.history.clear()
+        self.stop_cause = ""
+        self._starts_episode = True
+        return ""
+
+    def waiting_for(self) -> str:
+        now = self.now()
+        if problems := self.history.problems(now):
+            return "; ".join(problems)
+        stamp = self.history.newest_stamp()
+        if stamp is not None and stamp > now + self._max_skew:
+            return f"the inputs are stamped {(stamp - now) / SECOND:.2f} s ahead of /clock"
+        return "no new moment that every input covers"
+
+    def watch(self) -> None:
+        """Stops the robot if an input or the chunk has run out. Call it often, after adding what has arrived."""
+        now = self.now()
+        self._check_finite(now)
+        if not self._running:
+            return
+        if problems := self.history.problems(now):
+            self._stop("; ".join(problems), now)
+        elif self._job is not None:
+            if now > self.planner.deadline(self._job.stamp):
+                self._stop(self.planner.too_slow(self._job.stamp, now), now)
+        elif self.planner.plan is not None and now > self.planner.plan.end:
+            self._stop(f"the chunk ran out before the next could start: {self.waiting_for()}", now)
+
+    def next_job(self) -> Job | None:
+        """A job if one is due. Its outcome must come back through `finish`."""
+        now = self.now()
+        self._check_finite(now)
+        if not self._active or self.stop_cause or self._job is not None:
+            return None
+        stamp = self.history.newest_stamp()
+        if stamp is None or stamp > now + self._max_skew or not self.planner.is_due(stamp):
+            return None
+        if self.history.problems(now):
+            return None
+        self._job = Job(stamp, self.history.snapshot(stamp), self.planner.committed(stamp, now), self._starts_episode)
+        self._job_is_wanted = self._running = True
+        return self._job
+
+    def finish(self, outcome: Outcome) -> None:
+        self.watch()
+        now, result, stamp = self.now(), outcome.result, outcome.job.stamp
+        wanted, self._job, self._job_is_wanted = self._job_is_wanted, None, False
+        if isinstance(result, DeviceError):
+            self._needs_restart = result.needs_restart
+            if wanted or result.needs_restart:
+                self._stop(f"CUDA error: {result}" + "; restart the node to clear it" * result.needs_restart, now)
+        elif isinstance(result, DamagedFrameError):
+            self.history.remove_frame(result, now)
+            self._running = self._running and self.planner.plan is not None
+        elif wanted and isinstance(result, Exception):
+            self._stop(f"inference failed: {type(result).__name__}: {result}", now)
+        elif wanted and isinstance(result, np.ndarray):
+            self._starts_episode = False
+            measured = self.history.pose(now) if self.robot.commands_joints else None
+            try:
+                self._output.send(self.planner.adopt(stamp, result, measured, now))
+            except UnsafeChunkError as error:
+                return self._stop(str(error), now)
+            self.chunks += 1
+            self.latencies.append((self._clock() - stamp) / SECOND)
+            self.predict_times.append(outcome.predict_seconds)
+
+    def _check_finite(self, now: int) -> None:
+        if (cause := self.history.take_not_finite()) and self._running:
+            self._stop(cause, now)
+
+    def _stop(self, cause: str, now: int, commanded_at: int | None = None) -> None:
+        self.stop_cause = cause
+        if self._running:
+            self._hold(now, now if commanded_at is None else commanded_at)
+
+    def _hold(self, now: int, commanded_at: int) -> None:
+        plan = self.planner.plan
+        self._abandon()
+        if not self.robot.commands_joints:
+            return self._output.hold(None)
+        position = self.history.pose(now, current_only=True)
+        if plan is not None:
+            position = np.where(np.isnan(position), plan.at(commanded_at)[0], position)
+        # With neither a measurement nor a command, this node has not moved the robot, and has nowhere to hold it.
+        if not np.isnan(position).any():
+            self._output.hold(Plan.hold(now, _HOLD_TIME, position))
+
+    def _abandon(self) -> None:
+        self._running = self._job_is_wanted = False
+        self.planner.clear()

@@ -1,0 +1,104 @@
+"""From actions to a plan: when the next chunk is due, what is committed, the seam, and the limits."""
+
+from __future__ import annotations
+
+import math
+from collections import deque
+
+import numpy as np
+
+from dpa_ros.control.clock import SECOND, nanoseconds
+from dpa_ros.control.plan import Plan
+from dpa_ros.control.robot import Robot
+
+_RECENT_CHUNKS = 8
+
+
+class UnsafeChunkError(Exception):
+    """A chunk that must not reach the robot."""
+
+
+class Planner:
+    def __init__(self, robot: Robot) -> None:
+        self._robot = robot
+        self._lead = nanoseconds(robot.settings.actuator_delay)
+        self._units = robot.units(robot.settings.joints) if robot.commands_joints else None
+        self._latencies: deque[int] = deque(maxlen=_RECENT_CHUNKS)
+        self._moving_since = 0
+        self.plan: Plan | None = None
+        self.clamps = 0
+
+    def clear(self) -> None:
+        self.plan = None
+        self._latencies.clear()
+
+    def is_due(self, stamp: int) -> bool:
+        """Whether an observation of this stamp should start the next chunk."""
+        if self.plan is None:
+            return True
+        period = self._robot.period
+        due = self.plan.stamp + self._robot.replan_steps * period
+        if (latency := max(self._latencies)) > 0:
+            # Early enough for the chunk to arrive before this one brakes for its last point.
+            due = min(due, self.plan.end - period - latency * 3 // 2)
+        return stamp > self.plan.stamp and stamp >= due - period // 10
+
+    def deadline(self, stamp: int) -> int:
+        """When the robot runs out of points, if the chunk for `stamp` has not come."""
+        return self.plan.end if self.plan else int(self._due_times(stamp)[-1])
+
+    def committed(self, stamp: int, now: int) -> np.ndarray | None:
+        """The leading actions of a chunk that will have begun before it arrives, in the checkpoint's units."""
+        settings, period = self._robot.settings, self._robot.period
+        if self.plan is None or settings.seam != "hold" or settings.shadow:
+            return None
+        latency = max(*self._latencies, now - stamp) + self._lead
+        count = min(math.ceil(latency / period), self._robot.spec.future_steps - 1)
+        if count <= 0:
+            return None
+        times = self._due_times(stamp)[:count]
+        if self._units is None:
+            return self.plan.target(times - period // 2)  # poses and deltas cannot be interpolated blindly
+        return self._units.to_checkpoint(self.plan.at(times)[0])
+
+    def adopt(self, stamp: int, actions: np.ndarray, measured: np.ndarray | None, now: int) -> Plan:
+        """Makes `actions` the plan, or raises `UnsafeChunkError`. `measured` is the pose, if they are joints."""
+        if not np.isfinite(actions).all():
+            raise UnsafeChunkError("the policy gave NaN or infinity; try `dpa verify` on the checkpoint")
+        targets = actions.astype(np.float64)
+        if self._units is not None:
+            targets = self._units.to_robot(targets)
+        limits = self._robot.limits
+        if self.plan is None and limits is not None and measured is not None:
+            self._moving_since = now
+            if problem := limits.first_move_problem(measured, targets[0]):
+                raise UnsafeChunkError(problem)
+
+        times = self._due_times(max(now, stamp) if self._robot.settings.seam == "replace" else stamp)
+        live = times > max(now, stamp)
+        if not live.any():
+            raise UnsafeChunkError(self.too_slow(stamp, now))
+        start, velocity = self._start(targets[live][0], measured, now)
+        times, positions = np.append(now, times[live]), np.vstack([start, targets[live]])
+        if limits is not None:
+            positions, clamps = limits.apply(times, positions, self._moving_since)
+            self.clamps += clamps
+        self._latencies.append(now - stamp)
+        self.plan = Plan.through(stamp, times, positions, velocity)
+        return self.plan
+
+    def too_slow(self, stamp: int, now: int) -> str:
+        length = self._robot.spec.future_steps * self._robot.period
+        return (
+            f"inference outlasted its chunk: {(now - stamp) / SECOND:.2f} s after the observation, with chunks of "
+            f"{length / SECOND:.2f} s; use fewer steps, or a faster sampler or engine"
+        )
+
+    def _start(self, first: np.ndarray, measured: np.ndarray | None, now: int) -> tuple[np.ndarray, np.ndarray]:
+        # From the command, not the measurement: an arm lags, and would be pulled back to where it was.
+        if self.plan is not None and not self._robot.settings.shadow:
+            return self.plan.at(now)
+        return first if measured is None else measured, np.zeros_like(first)
+
+    def _due_times(self, stamp: int) -> np.ndarray:
+        return stamp - self._lead + self._robot.period * np.arange(1, self._robot.spec.future_steps + 1)

@@ -1,0 +1,107 @@
+"""Every parameter of `policy_node`, declared once."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from dpa_ros.control.fields import group, setting
+from dpa_ros.spec import MAX_HORIZON, MAX_TRAIN_STEPS, SAMPLERS
+
+CONFIG_VERSION = 1
+JOINT_POSITION = "joint_position"
+ACTION_SPACES = (JOINT_POSITION, "joint_delta", "joint_velocity", "end_effector_pose", "end_effector_delta", "other")
+SEAMS = ("hold", "drop", "replace")
+MAX_SEED = 2**31 - 1
+
+
+@dataclass(frozen=True)
+class InputSettings:
+    topic: str = setting("", "A camera's topic, or a vector's Float64MultiArray topic. A lone camera hears `image`.")
+    transport: str = setting(
+        "auto",
+        "Image or CompressedImage. `auto` takes CompressedImage if the topic ends in `/compressed`.",
+        choices=("auto", "raw", "compressed"),
+    )
+    fit: str = setting(
+        "crop",
+        "How a picture of another shape is fitted: cut to its centre, stretched, or padded with black. "
+        "`exact` drops any other resolution.",
+        choices=("crop", "stretch", "pad", "exact"),
+    )
+    joints: tuple[str, ...] = setting((), "The joints whose positions make up a vector, in the checkpoint's order.")
+    delay: float = setting(0.0, "Seconds from capture to a frame's stamp, or to a Float64MultiArray's arrival.", (0, 5))
+
+
+@dataclass(frozen=True)
+class JointSettings:
+    scale: float = setting(1.0, "Checkpoint value = robot value * scale + offset. 57.29578 gives it degrees.")
+    offset: float = setting(0.0, "Added after `scale`, in the checkpoint's units.")
+    min: float = setting(-math.inf, "The lowest position to command, in the robot's units.")
+    max: float = setting(math.inf, "The highest position to command, in the robot's units.")
+    max_speed: float = setting(0.0, "Robot units a second. 0 takes the URDF's, or else `max_speed`.", (0, math.inf))
+    max_first_move: float = setting(0.0, "`max_first_move` for this joint. 0 takes the common one.", (0, math.inf))
+
+
+@dataclass(frozen=True)
+class ControllerSettings:
+    topic: str = setting("", "Where the controller listens.")
+    type: str = setting(
+        "trajectory",
+        "JointTrajectory chunks for joint_trajectory_controller, or a Float64MultiArray stream for a forward one.",
+        choices=("trajectory", "stream"),
+    )
+    joints: tuple[str, ...] = setting((), "Its joints, in its own order. Empty takes all that no other one names.")
+
+
+@dataclass(frozen=True)
+class Settings:
+    config: str = setting("", "A YAML file of these parameters. Those given directly win over it.")
+    version: int = setting(CONFIG_VERSION, "The config format's version.", (1, CONFIG_VERSION))
+    autostart: bool = setting(True, "Configure and activate at start.")
+    use_sim_time: bool = setting(False, "Take the time from `/clock`.")
+    shadow: bool = setting(False, "Compute everything and command nothing.")
+
+    checkpoint: str = setting("pusht", "A name, a path or a hub id.")
+    accelerated: bool = setting(True, "Take the fastest engine that can run here; if false, `eager`.")
+    engine: str = setting("", "Insist on this engine, and fail if it cannot run.")
+    device: str = setting("auto", "`auto`, `cpu`, `cuda` or `cuda:N`.")
+    threads: int = setting(0, "CPU threads for inference. 0 lets the engine choose.", (0, 1024))
+    sampler: str = setting("", "Empty keeps the checkpoint's.", choices=SAMPLERS)
+    steps: int = setting(0, "Denoising steps a chunk. 0 keeps the checkpoint's.", (0, MAX_TRAIN_STEPS))
+    seed: int = setting(-1, "Seeds the noise, at the start and at each reset. -1 takes a fresh seed.", (-1, MAX_SEED))
+
+    rate: float = setting(0.0, "The rate of the training data, in Hz. Required, except for PushT.", (0, 1000))
+    action_space: str = setting(
+        "",
+        "What the actions mean. Required, except for PushT. Only `joint_position` goes to controllers.",
+        choices=ACTION_SPACES,
+    )
+    joints: tuple[str, ...] = setting((), "The robot's joints, in the checkpoint's order. Required, except for PushT.")
+    joint_state_topics: tuple[str, ...] = setting(("joint_states",), "The JointState topics that carry them.")
+
+    seam: str = setting(
+        "hold",
+        "How a chunk takes over: `hold` keeps the committed actions inside the sampler, "
+        "`drop` only skips expired points, `replace` starts at its first point however late.",
+        choices=SEAMS,
+    )
+    replan_steps: int = setting(
+        0, "Control periods between chunks. 0 takes the checkpoint's action steps.", (0, MAX_HORIZON)
+    )
+    actuator_delay: float = setting(0.0, "Seconds by which commands are sent ahead of their time.", (0, 5))
+    stream_rate: float = setting(100.0, "Commands a second to a controller of type `stream`.", (1, 1000))
+
+    input_timeout: float = setting(0.5, "Stop when an input's newest stamp is this many seconds old.", (0.01, 600))
+    max_clock_skew: float = setting(0.1, "Seconds by which a stamp may be ahead of this node's clock.", (0, 5))
+    urdf: str = setting("", "A URDF file with position and speed limits. Of two limits, the tighter holds.")
+    max_speed: float = setting(1.0, "Robot units a second, for joints with no limit of their own.", (1e-6, math.inf))
+    max_first_move: float = setting(
+        0.5, "Refuse a first action this far from the measured pose, in robot units.", (1e-6, math.inf)
+    )
+    ramp_time: float = setting(0.5, "Seconds over which the speed limits rise from zero as motion starts.", (0, 60))
+
+    inputs: Mapping[str, InputSettings] = group(InputSettings)
+    per_joint: Mapping[str, JointSettings] = group(JointSettings)
+    controllers: Mapping[str, ControllerSettings] = group(ControllerSettings)

@@ -1,0 +1,112 @@
+"""The recent messages of one camera, joint or vector, by stamp, and what is wrong with them."""
+
+from __future__ import annotations
+
+from bisect import bisect_left, bisect_right
+from dataclasses import dataclass
+from typing import Any
+
+from dpa_ros.control.clock import SECOND
+
+# A simulator's `/clock` can arrive well after the messages that it stamps.
+_SIMULATED_LEAD = 60 * SECOND
+_SYNC = "synchronise the hosts' clocks, and give use_sim_time the same value on every node"
+
+
+@dataclass(frozen=True)
+class StampRules:
+    timeout: int
+    max_skew: int
+    simulated: bool
+    span: int  # of history to keep
+
+
+class Stream:
+    def __init__(self, label: str, rules: StampRules, *, delay: int = 0, spacing: int = 0) -> None:
+        """`delay` is taken off each stamp. Of messages closer than `spacing`, only some are kept."""
+        self.label = label
+        self._rules, self._delay, self._spacing = rules, delay, spacing
+        self.stamps: list[int] = []
+        self.values: list[Any] = []
+        self.received = self.dropped = 0
+        self.clear()
+
+    def clear(self) -> None:
+        del self.stamps[:], self.values[:]
+        self._heard_at: int | None = None
+        self._trouble = ""
+
+    def add(self, stamp: int, value: Any, now: int) -> None:
+        rules, stamps = self._rules, self.stamps
+        if stamp == 0 and now > rules.timeout:
+            return self.drop("has zero stamps; make its driver fill in header.stamp", now)
+        if stamp - now > (_SIMULATED_LEAD if rules.simulated else rules.max_skew):
+            return self.drop(f"is stamped {(stamp - now) / SECOND:.2f} s ahead of this node's clock; {_SYNC}", now)
+        stamp -= self._delay
+        if stamps and stamp == stamps[-1]:
+            return self.drop("repeats one stamp; its driver may have frozen", now)
+        if stamps and stamp < stamps[-1] <= now + rules.max_skew:
+            return self.drop("has stamps that go backwards; is there a second publisher?", now)
+        if stamps and not 0 < stamp - stamps[-1] <= rules.timeout:
+            self.clear()  # nothing is interpolated across an outage or a rewind
+        if len(stamps) > 1 and stamps[-1] - stamps[-2] < self._spacing:
+            del stamps[-1], self.values[-1]
+        stamps.append(stamp)
+        self.values.append(value)
+        if (old := bisect_right(stamps, stamp - rules.span) - 1) > 0:
+            del stamps[:old], self.values[:old]
+        self.received += 1
+        self._heard_at, self._trouble = now, ""
+        if (lag := now - self._delay - stamp) > rules.timeout / 2:
+            self._trouble = f"is stamped {lag / SECOND:.2f} s behind this node's clock; if it is not that slow, {_SYNC}"
+
+    def drop(self, trouble: str, now: int) -> None:
+        self.dropped += 1
+        self._heard_at, self._trouble = now, trouble
+
+    def remove(self, value: Any, trouble: str, now: int) -> None:
+        """Drops a message that proved unusable after it was added."""
+        if value in self.values:
+            index = self.values.index(value)
+            del self.stamps[index], self.values[index]
+        self.drop(trouble, now)
+
+    def age(self, now: int) -> int | None:
+        """Of the newest stamp, as it was sent."""
+        return now - self._delay - self.stamps[-1] if self.stamps else None
+
+    def problem(self, now: int) -> str:
+        """Why this stream cannot be relied on now, or nothing."""
+        age = self.age(now)
+        if age is not None and age <= self._rules.timeout:
+            return ""
+        if self._heard_at is None:
+            return f"no message from {self.label}"
+        if self._trouble and now - self._heard_at <= self._rules.timeout:
+            return f"{self.label} {self._trouble}"
+        return f"{self.label} has been silent for {(age or now - self._heard_at) / SECOND:.2f} s"
+
+    def is_current(self, now: int) -> bool:
+        """Whether the newest value still tells where things are: it is no older than this stream's usually gets."""
+        age = self.age(now)
+        interval = self.stamps[-1] - self.stamps[-2] if len(self.stamps) > 1 else 0
+        return age is not None and age <= min(max(2 * interval, SECOND // 10), self._rules.timeout)
+
+    def newest_until(self, time: int) -> int | None:
+        index = bisect_right(self.stamps, time)
+        return self.stamps[index - 1] if index else None
+
+    def nearest(self, time: int) -> Any:
+        before, after, share = self._around(time)
+        return before if share < 0.5 else after
+
+    def interpolated(self, time: int) -> Any:
+        before, after, share = self._around(time)
+        return after if share == 1 else before + share * (after - before)
+
+    def _around(self, time: int) -> tuple[Any, Any, float]:
+        right = min(bisect_left(self.stamps, time), len(self.stamps) - 1)
+        if right == 0 or time >= self.stamps[right]:
+            return self.values[right], self.values[right], 1
+        start, end = self.stamps[right - 1 : right + 1]
+        return self.values[right - 1], self.values[right], (time - start) / (end - start)
