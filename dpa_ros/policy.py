@@ -16,6 +16,8 @@ from dpa_ros.model.diffusion_policy import DiffusionPolicy
 from dpa_ros.model.schedule import make_schedule
 from dpa_ros.spec import ImageInput, VectorInput
 
+MAX_THREADS = 256
+
 logger = logging.getLogger(__name__)
 
 
@@ -28,6 +30,7 @@ def load_policy(
     seed: int | None = None,
     *,
     engine: str | None = None,
+    threads: int | None = None,
 ) -> Policy:
     """Loads a checkpoint and readies an engine for it.
 
@@ -39,8 +42,9 @@ def load_policy(
         steps: Denoising steps per chunk; None keeps the checkpoint's.
         seed: Seeds the noise; None takes a fresh seed.
         engine: Insist on this engine, and raise if it cannot run.
+        threads: How many threads the `cpu` engine uses; None takes as many as PyTorch does.
     """
-    return Policy(load_model(source), accelerated, device, sampler, steps, seed, engine=engine)
+    return Policy(load_model(source), accelerated, device, sampler, steps, seed, engine=engine, threads=threads)
 
 
 class Policy:
@@ -56,7 +60,10 @@ class Policy:
         seed: int | None = None,
         *,
         engine: str | None = None,
+        threads: int | None = None,
     ) -> None:
+        if threads is not None and (type(threads) is not int or not 1 <= threads <= MAX_THREADS):
+            raise InputError(f"threads must be a whole number from 1 to {MAX_THREADS}, not {threads!r}")
         stored = model.spec.sampler
         chosen = replace(stored, kind=sampler or stored.kind, steps=stored.steps if steps is None else steps)
         self.spec = replace(model.spec, sampler=chosen)
@@ -66,9 +73,9 @@ class Policy:
 
         schedule, target = make_schedule(chosen), resolve_device(str(device))
         if engine is not None:
-            self._engine, reason = make_engine(engine, model, schedule, target), ""
+            self._engine, reason = make_engine(engine, model, schedule, target, threads), ""
         elif accelerated:
-            self._engine, reason = fastest_engine(model, schedule, target)
+            self._engine, reason = fastest_engine(model, schedule, target, threads)
         else:
             self._engine, reason = make_engine("eager", model, schedule, target), "accelerated is false"
         level = logging.WARNING if reason and accelerated else logging.INFO

@@ -12,8 +12,8 @@ from dpa_ros.errors import EngineUnavailableError, InputError
 from dpa_ros.model.diffusion_policy import DiffusionPolicy
 from dpa_ros.model.schedule import Schedule
 
-# Fastest first.
-ENGINES: dict[str, Callable[[DiffusionPolicy, Schedule, torch.device], Engine]] = {
+# Fastest first. Each is made from (model, schedule, device).
+ENGINES: dict[str, Callable[..., Engine]] = {
     "eager": EagerEngine,
 }
 
@@ -31,19 +31,24 @@ def resolve_device(name: str) -> torch.device:
     return torch.device("cuda", int(index) if index else torch.cuda.current_device())
 
 
-def make_engine(name: str, model: DiffusionPolicy, schedule: Schedule, device: torch.device) -> Engine:
+def make_engine(
+    name: str, model: DiffusionPolicy, schedule: Schedule, device: torch.device, threads: int | None = None
+) -> Engine:
     """The engine of that name, or `EngineUnavailableError`."""
     if name not in ENGINES:
         raise InputError(f"engine {name!r} is unknown; use one of {', '.join(ENGINES)}")
-    return ENGINES[name](model, schedule, device)
+    options = {"threads": threads} if name == "cpu" else {}
+    return ENGINES[name](model, schedule, device, **options)
 
 
-def fastest_engine(model: DiffusionPolicy, schedule: Schedule, device: torch.device) -> tuple[Engine, str]:
+def fastest_engine(
+    model: DiffusionPolicy, schedule: Schedule, device: torch.device, threads: int | None = None
+) -> tuple[Engine, str]:
     """The first engine that can run here, and why it is not a faster one ("" if there is none)."""
     passed_over: dict[str, list[str]] = {}
     for name in ENGINES:
         try:
-            engine = make_engine(name, model, schedule, device)
+            engine = make_engine(name, model, schedule, device, threads)
             break
         except EngineUnavailableError as error:
             passed_over.setdefault(" ".join(str(error).split()), []).append(name)
