@@ -37,6 +37,8 @@ class Lineup:
         self.engines = [name for name in known if name in chosen]
         self._passed_over: dict[str, list[str]] = {}
         self._failures: list[str] = []
+        if settings.threads:
+            torch.set_num_threads(settings.threads)  # every engine and peer follows torch
         if self.device.type == "cuda":
             torch.cuda.set_device(self.device)
             torch.zeros(1, device=self.device)  # no row should pay for the CUDA context
@@ -74,9 +76,9 @@ class Lineup:
         report.failures += self._failures
         report.notes += [f"Not run: {', '.join(names)}: {reason}" for reason, names in self._passed_over.items()]
         if not self.settings.accelerated:
-            report.notes.append("accelerated is false, so there is no speed-up to report.")
+            report.notes.append("accelerated is false, so no accelerated engine was run.")
         elif not self.settings.engines and all(is_baseline(row["engine"]) for row in report.rows):
-            report.notes.append("No accelerated engine can run here, so there is no speed-up to report.")
+            report.notes.append("No accelerated engine can run here.")
         if any(row.get("evals", math.inf) < self.settings.count for row in report.rows):
             limit = self.settings.baseline_seconds
             report.notes.append(f"Rows with fewer evals were stopped after {limit:g} s; --baseline-seconds sets that.")

@@ -8,6 +8,7 @@ from dpa_ros.errors import InputError
 
 DEFAULT_EVALS = {"inference-eval": 100, "latency-eval": 100, "policy-eval": 5}
 MAX_EVALS = 1_000_000
+MAX_THREADS = 256
 # The UNet's widths, and the horizon.
 MODEL_SIZES = {
     "reference": ((256, 512, 1024), 16),
@@ -29,6 +30,7 @@ class Settings:
     engines: tuple[str, ...] = ()  # none takes all that can run
     peers: bool = False
     device: str = "auto"
+    threads: int | None = None  # None keeps torch's
     sampler: str | None = None
     steps: int | None = None
     seed: int = 100_000
@@ -49,6 +51,8 @@ class Settings:
             raise InputError(f"{self.mode} has no peers; they run in inference-eval")
         if not self.accelerated and set(self.engines) - {"eager", *PEER_NAMES}:
             raise InputError("accelerated is false, but an accelerated engine was asked for; drop one of the two")
+        if self.threads is not None and not 1 <= self.threads <= MAX_THREADS:
+            raise InputError(f"threads must be from 1 to {MAX_THREADS}, not {self.threads}")
         if self.seed < 0:
             raise InputError(f"the seed must be a whole number from 0 up, not {self.seed}")
         if not self.baseline_seconds >= 0:

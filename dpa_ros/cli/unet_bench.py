@@ -48,6 +48,7 @@ def _make_parser() -> argparse.ArgumentParser:
     add("--engines", nargs="+", metavar="NAME", help=f"only these engines, or peers ({', '.join(PEER_NAMES)})")
     add("--peers", action="store_true", help="add PyTorch in a CUDA graph, torch.compile and, on a CPU, ONNX Runtime")
     add("--device", help="auto, cpu, cuda or cuda:N (default: %(default)s)")
+    add("--threads", type=int, metavar="N", help="CPU threads, the same for every engine (default: torch's)")
     add("--sampler", help="ddpm, ddim or dpm++")
     add("--steps", type=int, metavar="N", help="denoising steps in a chunk, the same for every engine")
     add("--seed", type=int, help="policy-eval's first episode (default: %(default)s)")

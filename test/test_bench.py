@@ -1,0 +1,224 @@
+"""`unet_bench` through its command line. Times are checked against each other, never against a clock."""
+
+import json
+import sys
+import time
+
+import numpy as np
+import pytest
+import torch
+from factories import random_model, random_spec, small_pusht_spec, small_spec
+
+from dpa_ros.bench import lineup, steps, timing
+from dpa_ros.bench.models import standard_model, unet_alone
+from dpa_ros.bench.report import Column, format_seconds, format_table
+from dpa_ros.checkpoint.native import save_native
+from dpa_ros.cli.unet_bench import main
+from dpa_ros.engine import select
+from dpa_ros.engine.eager import EagerEngine
+from dpa_ros.errors import EngineUnavailableError
+
+
+class Drifting(EagerEngine):
+    """Wrong, and never the same twice."""
+
+    calls = 0
+
+    def run(self, *arguments):
+        self.calls += 1
+        return super().run(*arguments) + 0.1 * self.calls
+
+
+def unavailable(*_):
+    raise EngineUnavailableError("no such hardware")
+
+
+@pytest.fixture(autouse=True)
+def quick_and_without_ros(monkeypatch):
+    monkeypatch.setitem(sys.modules, "dpa_ros.ros.bench_node", None)
+    monkeypatch.setattr(timing, "WARM_UP_SECONDS", 0)
+    monkeypatch.setattr(steps, "memory_bandwidth", lambda device: 1e10)
+
+
+@pytest.fixture
+def use_engines(monkeypatch):
+    def use(**engines):
+        for module in (select, lineup):
+            monkeypatch.setattr(module, "ENGINES", engines | {"eager": EagerEngine})
+
+    return use
+
+
+@pytest.fixture
+def bench(tmp_path):
+    """Runs the command on a small checkpoint, and returns the exit code and the saved results."""
+
+    def run(*options, spec=None):
+        save_native(random_model(spec or small_spec()), tmp_path / "policy", overwrite=True)
+        results = tmp_path / "new folder" / "results.json"
+        code = main(["--checkpoint", str(tmp_path / "policy"), "--evals", "4", "--json", str(results), *options])
+        return code, json.loads(results.read_text()) if results.exists() else None
+
+    return run
+
+
+def by_engine(results):
+    return {row["engine"]: row for row in results["rows"]}
+
+
+def test_every_engine_that_can_run_is_checked_and_timed(bench, capsys):
+    code, results = bench("--steps", "3", spec=small_pusht_spec())
+    rows, output = by_engine(results), capsys.readouterr().out
+    assert code == 0 and results["format_version"] == 1
+    assert all(name in rows or name in " ".join(results["notes"]) for name in select.ENGINES)
+    assert 0 < rows["eager"]["error"] < 1e-5
+    for name, row in rows.items():
+        assert row["agrees"] and (row["evals"], row["steps"]) == (4, 3)
+        assert 0 < row["median_seconds"] <= row["p99_seconds"]
+        assert row["bandwidth_share"] == pytest.approx(row["step_bytes"] / row["median_seconds"] / 1e10)
+        assert format_seconds(row["median_seconds"]) in output
+        if name != "eager":
+            assert row["speed_up"] == pytest.approx(rows["eager"]["median_seconds"] / row["median_seconds"])
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_any_shape_of_policy_can_be_timed(bench, seed):
+    code, results = bench("--no-accelerated", "--steps", "2", spec=random_spec(seed))
+    assert code == 0 and list(by_engine(results)) == ["eager"]
+
+
+def test_a_wrong_engine_fails_and_earns_no_speed_up(bench, use_engines):
+    use_engines(drifting=Drifting)
+    code, results = bench()
+    row = by_engine(results)["drifting"]
+    assert code == 1 and "drifting is off by" in results["failures"][0]
+    assert "speed_up" not in row and row["eager_difference"] == pytest.approx(0.1, abs=1e-5)
+
+
+def test_with_no_accelerated_engine_it_says_why_and_prints_no_speed_up(bench, use_engines, capsys):
+    use_engines(fast=unavailable)
+    code, _ = bench()
+    output = capsys.readouterr().out
+    assert code == 0 and "speed-up" not in output
+    assert "fast: no such hardware" in output and "No accelerated engine can run" in output
+
+
+def test_a_named_engine_that_cannot_run_fails_but_the_other_rows_are_kept(bench, use_engines):
+    use_engines(fast=unavailable)
+    code, results = bench("--engines", "fast", "eager")
+    assert (code, results["failures"], list(by_engine(results))) == (1, ["fast: no such hardware"], ["eager"])
+
+
+def test_only_baselines_are_cut_short(bench, use_engines):
+    use_engines(twin=EagerEngine)
+    _, results = bench("--baseline-seconds", "0", "--evals", "6")
+    assert {name: row["evals"] for name, row in by_engine(results).items()} == {"twin": 6, "eager": 3}
+    assert "stopped after 0 s" in results["notes"][-1]
+
+
+@pytest.mark.parametrize("inpaint", [False, True])
+def test_onnx_runtime_runs_the_same_unet(bench, inpaint):
+    pytest.importorskip("onnx")
+    pytest.importorskip("onnxruntime")
+    code, results = bench("--device", "cpu", "--engines", "eager", "onnxruntime", spec=small_spec(inpaint=inpaint))
+    row = by_engine(results)["onnxruntime"]
+    assert code == 0 and row["error"] < 1e-4 and row["eager_difference"] < 1e-3
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_pytorch_in_a_cuda_graph_runs_the_same_unet(bench):
+    code, results = bench("--engines", "eager", "torch-graph", "--steps", "5")
+    assert code == 0 and by_engine(results)["torch-graph"]["eager_difference"] < 0.05
+
+
+def test_a_peer_that_breaks_is_reported(bench, monkeypatch):
+    monkeypatch.setattr(torch, "compile", lambda *_, **__: 1 / 0)
+    code, results = bench("--no-accelerated", "--peers")
+    assert code == 0 and "eager" in by_engine(results)
+    assert any("torch-compile: it failed with ZeroDivisionError" in note for note in results["notes"])
+
+
+def test_latency_shows_whether_the_bits_repeat(bench, use_engines):
+    use_engines(drifting=Drifting)
+    code, results = bench("--mode", "latency-eval", "--sampler", "ddpm", spec=small_pusht_spec())
+    rows = by_engine(results)
+    assert code == 1 and {name: row["same_bits"] for name, row in rows.items()} == {"drifting": False, "eager": True}
+    assert rows["eager"]["p99_over_median"] >= 1 and rows["eager"]["sampler"] == "ddpm"
+
+
+def test_latency_shows_a_leak(bench, use_engines):
+    kept = []
+
+    class Leaking(EagerEngine):
+        def run(self, *arguments):
+            kept.append(np.ones(40_000_000, np.uint8))
+            return super().run(*arguments)
+
+    use_engines(leaking=Leaking)
+    _, results = bench("--mode", "latency-eval", "--engines", "leaking")
+    assert by_engine(results)["leaking"]["host_growth_bytes"] > 80e6
+
+
+def test_policy_eval_plays_the_same_episodes_on_each_engine(bench, use_engines, capsys, tmp_path):
+    pytest.importorskip("matplotlib")
+    use_engines(twin=EagerEngine)
+    options = ["--mode", "policy-eval", "--evals", "2", "--seed", "7", "--steps", "1", "--plot", f"{tmp_path}/a.png"]
+    code, results = bench(*options)
+    rows = results["rows"]
+    assert code == 0 and [(row["seed"], row["engine"]) for row in rows] == [
+        (seed, engine) for seed in (7, 8) for engine in ("twin", "eager")
+    ]
+    assert [row["score"] for row in rows[::2]] == [row["score"] for row in rows[1::2]]
+    assert capsys.readouterr().out.count("mean score") == 2
+    assert (tmp_path / "a.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (["--evals", "0"], "evals must be from 1"),
+        (["--threads", "0"], "threads must be from 1"),
+        (["--model", "wide"], "choose one"),
+        (["--engines", "cuda"], "'cuda' is unknown"),
+        (["--no-accelerated", "--engines", "cpu"], "accelerated is false"),
+        (["--mode", "policy-eval", "--peers"], "has no peers"),
+        (["--steps", "101"], "at most 100"),
+        (["--sampler", "euler"], "'euler' is not supported"),
+        (["--plot", "times.txt"], "ends in .png"),
+        (["--checkpoint", "/no/such/policy"], "/no/such/policy"),
+        (["--ros-args", "-p", "accelerated:=false"], "needs ROS 2"),
+    ],
+)
+def test_mistakes_are_named(bench, capsys, options, message):
+    assert bench(*options) == (1, None)
+    assert message in capsys.readouterr().err
+
+
+def test_a_folder_as_output_is_refused_before_measuring(tmp_path, capsys):
+    with pytest.raises(SystemExit):
+        main(["--json", str(tmp_path)])
+    assert "is a folder" in capsys.readouterr().err
+
+
+def test_the_reference_model_has_the_published_size():
+    model = standard_model("reference")
+    assert round(sum(weight.numel() for weight in model.unet.parameters()) / 1e6, 1) == 79.9
+    assert not any(weight.is_meta for weight in model.parameters())
+    assert unet_alone(model).spec.conditioning_size == model.spec.conditioning_size == 1028
+
+
+def test_only_the_call_is_timed(monkeypatch):
+    now = [0.0]
+
+    def advance(seconds):
+        now[0] += seconds
+
+    monkeypatch.setattr(time, "perf_counter", lambda: now[0])
+    durations = iter([1, 2, 9, 3, 4])
+    result = timing.time_calls(lambda: advance(next(durations)), 5, after=lambda _: advance(100))
+    assert (result.median, result.p99, result.count) == (3, pytest.approx(8.8), 5)
+
+
+def test_a_name_stays_in_its_cell():
+    table = format_table([Column("name", "name"), Column("absent", "absent")], [{"name": "a|b\n\x1b[2J"}])
+    assert table.splitlines() == ["| name      |", "| --------- |", r"| a\|b  [2J |"]
