@@ -18,3 +18,15 @@ def shared():
     if not folder.is_dir():
         pytest.skip(f"no reference data at {folder}; set DPA_TEST_DATA")
     return folder
+
+
+@pytest.fixture(scope="session")
+def cpu_kernels():
+    """Skips where the cpu engine has no compiler or processor. A build that fails is a failure."""
+    from dpa_ros.engine.cpu_library import find_compiler, native_instruction_set
+    from dpa_ros.errors import EngineUnavailableError
+
+    try:
+        return native_instruction_set(), find_compiler()
+    except EngineUnavailableError as error:
+        pytest.skip(str(error))

@@ -7,6 +7,7 @@ from collections.abc import Callable
 import torch
 
 from dpa_ros.engine.base import Engine
+from dpa_ros.engine.cpu import CpuEngine
 from dpa_ros.engine.eager import EagerEngine
 from dpa_ros.errors import EngineUnavailableError, InputError
 from dpa_ros.model.diffusion_policy import DiffusionPolicy
@@ -14,6 +15,7 @@ from dpa_ros.model.schedule import Schedule
 
 # Fastest first. Each is made from (model, schedule, device).
 ENGINES: dict[str, Callable[..., Engine]] = {
+    "cpu": CpuEngine,
     "eager": EagerEngine,
 }
 
