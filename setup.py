@@ -32,8 +32,8 @@ setup(
     ],
     zip_safe=False,
     install_requires=[
-        "gdown>=5",
-        "huggingface_hub>=0.23",
+        "gdown>=7",
+        "huggingface_hub>=0.25",
         "ninja",
         "numpy>=1.21",
         "opencv-python-headless>=4.5",

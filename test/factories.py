@@ -1,9 +1,12 @@
 """Small seeded specs, models and inputs for tests."""
 
 import numpy as np
+import pytest
 import torch
 
+from dpa_ros.errors import EngineUnavailableError
 from dpa_ros.model.diffusion_policy import DiffusionPolicy
+from dpa_ros.policy import Policy
 from dpa_ros.spec import ActionSpec, EncoderSpec, ImageInput, PolicySpec, SamplerSpec, UnetSpec, VectorInput
 
 
@@ -77,3 +80,11 @@ def random_observation(spec, seed=0):
 
 def random_noise(spec, seed=0):
     return np.random.default_rng(seed).standard_normal(spec.noise_shape, np.float32)
+
+
+def policy_on(engine, model, **options):
+    """Skips the test where that engine cannot run."""
+    try:
+        return Policy(model, device="auto" if engine.startswith("cuda") else "cpu", engine=engine, **options)
+    except EngineUnavailableError as error:
+        pytest.skip(f"{engine}: {error}")

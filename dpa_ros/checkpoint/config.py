@@ -40,6 +40,12 @@ class Config:
     def full_name(self, key: str) -> str:
         return self._prefix + key
 
+    def fill_in(self, defaults: Mapping[str, object]) -> dict[str, object]:
+        """Gives each absent or null setting its default, and returns those that needed it."""
+        filled = {key: value for key, value in defaults.items() if key not in self}
+        self._values |= filled
+        return filled
+
     def value(self, key: str, default: Any = _REQUIRED) -> Any:
         self._asked.add(key)
         if key not in self._values and default is _REQUIRED:
@@ -58,6 +64,12 @@ class Config:
     def integer(self, key: str, default: Any = _REQUIRED) -> int:
         return self._typed(key, default, (int,), "a whole number")
 
+    def size(self, key: str) -> int:
+        """A count that is small enough to allocate."""
+        if not 1 <= (size := self.integer(key)) <= MAX_VECTOR_SIZE:
+            raise InputError(f"{self.full_name(key)} must be a whole number from 1 to {MAX_VECTOR_SIZE}, not {size}")
+        return size
+
     def number(self, key: str, default: Any = _REQUIRED) -> float:
         return self._typed(key, default, (int, float), "a number")
 
@@ -75,7 +87,7 @@ class Config:
         values = self.value(key, default)
         if values is None and default is not _REQUIRED:
             return None
-        listed = isinstance(values, (list, tuple)) and count in (None, len(values))
+        listed = isinstance(values, (list, tuple)) and len(values) == (count or len(values) or 1)
         if not listed or not all(type(size) is int and 1 <= size <= MAX_VECTOR_SIZE for size in values):
             raise InputError(
                 f"{self.full_name(key)} must be a list of {f'{count} ' if count else ''}whole "

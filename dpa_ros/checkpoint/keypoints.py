@@ -1,0 +1,29 @@
+"""The grid that keypoint heads store beside their weights. Our model computes its own, so the two must agree."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+
+from dpa_ros.checkpoint.tensors import Tensors
+from dpa_ros.errors import InputError
+from dpa_ros.spec import ImageInput
+
+_RESNET_STRIDE = 32
+
+
+def take_grid(tensors: Tensors, key: str, camera: ImageInput, axes: str) -> None:
+    """Removes `key`, after checking that it lists the `axes` ("x", "y" or "xy") of each cell of the feature map."""
+    if key not in tensors:
+        return
+    stored = tensors.pop(key)
+    rows, columns = (math.ceil(side / _RESNET_STRIDE) for side in camera.cropped_size)
+    ys, xs = torch.meshgrid(torch.linspace(-1, 1, rows), torch.linspace(-1, 1, columns), indexing="ij")
+    wanted = torch.stack([xs if axis == "x" else ys for axis in axes], dim=-1).flatten()
+    # The tolerance lets a file in bfloat16 through.
+    if math.prod(stored.shape) != len(wanted) or not torch.allclose(stored.read().float().flatten(), wanted, atol=5e-3):
+        raise InputError(
+            f"{key} is not the {rows} x {columns} grid that images of {camera.cropped_size} give; "
+            "check that the config's image, resize and crop sizes are those of training"
+        )

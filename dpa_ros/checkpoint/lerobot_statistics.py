@@ -1,0 +1,137 @@
+"""LeRobot's normalisation: buffers among the weights up to v0.3, and processor pipelines beside them from v0.4."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from dpa_ros.checkpoint.config import Config, read_config
+from dpa_ros.checkpoint.statistics import Normaliser, read_statistic
+from dpa_ros.checkpoint.tensors import Tensors, open_safetensors
+from dpa_ros.errors import InputError
+
+PREPROCESSOR_NAME = "policy_preprocessor.json"
+POSTPROCESSOR_NAME = "policy_postprocessor.json"
+BUFFER_PREFIXES = ("normalize_inputs.", "unnormalize_outputs.", "normalize_targets.")
+_EPSILON = 1e-8
+_LIMITS = {"MIN_MAX": ("min", "max"), "QUANTILES": ("q01", "q99"), "QUANTILE10": ("q10", "q90")}
+_MODES = ("IDENTITY", "MEAN_STD", *_LIMITS)
+_RENAME, _NORMALISE, _UNNORMALISE = "rename_observations_processor", "normalizer_processor", "unnormalizer_processor"
+# These move tensors about, and leave their values alone.
+_PLUMBING = ("to_batch_processor", "device_processor")
+
+
+class Feature(NamedTuple):
+    name: str
+    shape: tuple[int, ...]  # a camera's has the channels first, so shape[0] is always the number of statistics
+    mode: str  # as config.json has it
+
+
+def read_statistics(
+    folder: Path, weights: Tensors, inputs: Sequence[Feature], action: Feature
+) -> tuple[dict[str, tuple[str, Normaliser]], Normaliser]:
+    """For each input, the name that observations give it and its normaliser; then the action's normaliser."""
+    if (folder / PREPROCESSOR_NAME).exists() or (folder / POSTPROCESSOR_NAME).exists():
+        before = _steps(folder / PREPROCESSOR_NAME, _NORMALISE, _RENAME)
+        after = _steps(folder / POSTPROCESSOR_NAME, _UNNORMALISE)
+        return {item.name: _through(before, item, folder) for item in inputs}, _through(after, action, folder)[1]
+
+    has_buffers = any(key.startswith(BUFFER_PREFIXES) for key in weights)
+    if not has_buffers and any(feature.mode != "IDENTITY" for feature in (*inputs, action)):
+        raise InputError(
+            f"the statistics are missing: the weights hold none, and {PREPROCESSOR_NAME} is not beside them; "
+            "copy the whole pretrained_model folder"
+        )
+
+    def from_buffers(module: str, feature: Feature) -> Normaliser:
+        return _normaliser(weights, f"{module}.buffer_{feature.name.replace('.', '_')}", feature, _EPSILON, _EPSILON)
+
+    normalisers = {item.name: (item.name, from_buffers("normalize_inputs", item)) for item in inputs}
+    return normalisers, from_buffers("unnormalize_outputs", action)
+
+
+def _steps(path: Path, normaliser: str, *others: str) -> list[Config]:
+    steps = read_config(path).tables("steps")
+    known = (normaliser, *others, *_PLUMBING)
+    # A step that was never registered is saved under the path of its class.
+    kinds = [step.choice("class" if "class" in step else "registry_name", known) for step in steps]
+    if kinds.count(normaliser) > 1:
+        raise InputError(f"{path.name} has more than one {normaliser}, which is not supported; merge them")
+    return [step for step, kind in zip(steps, kinds, strict=True) if kind not in _PLUMBING]
+
+
+def _through(steps: Sequence[Config], feature: Feature, folder: Path) -> tuple[str, Normaliser]:
+    """Follows a feature from the policy back to the pipeline's start, where it may have another name."""
+    normaliser = None
+    for step in reversed(steps):
+        options = step.table("config")
+        if step.text("registry_name") == _RENAME:
+            renames = options.table("rename_map", {})
+            sources = [name for name in renames.names() if renames.text(name) == feature.name]
+            feature = feature._replace(name=sources[0]) if len(sources) == 1 else feature
+        else:
+            normaliser = _from_step(step, options, feature, folder)
+        options.refuse_unknown()
+    if normaliser is None and feature.mode != "IDENTITY":
+        raise InputError(
+            f"the statistics of {feature.name} are missing: no processor step normalises it, although config.json "
+            f"asks for {feature.mode}; copy the whole pretrained_model folder again"
+        )
+    return feature.name, normaliser or Normaliser.identity(feature.shape[0])
+
+
+def _from_step(step: Config, options: Config, feature: Feature, folder: Path) -> Normaliser:
+    listed, modes, epsilon = options.table("features"), options.table("norm_map"), options.number("eps", _EPSILON)
+    only = options.value("normalize_observation_keys", None)
+    skipped = isinstance(only, list) and feature.name not in only and feature.name != "action"
+    if feature.name in listed:
+        kind = listed.table(feature.name).text("type")
+    else:
+        kind, skipped = "ACTION", feature.name != "action"  # the action is un-normalised whether listed or not
+    feature = feature._replace(mode="IDENTITY" if skipped else modes.choice(kind, _MODES, "IDENTITY"))
+
+    name = state_file(step)
+    with ExitStack() as files:
+        statistics = files.enter_context(open_safetensors(folder / name)) if name else {}
+        if feature.mode != "IDENTITY" and not any(key.rpartition(".")[0] == feature.name for key in statistics):
+            # LeRobot passes such a feature through in silence, which is far more often a slip than a choice.
+            raise InputError(
+                f"the statistics of {feature.name} are missing from {name or step.name}; restore them, or, if it was "
+                f"trained with none, set {modes.full_name(kind)} to IDENTITY"
+            )
+        return _normaliser(statistics, feature.name, feature, epsilon, 0.0)
+
+
+def state_file(step: Config) -> str | None:
+    """The file in which a processor step keeps its tensors."""
+    name = step.text("state_file", None)
+    if name is not None and not re.fullmatch(r"\w[\w. -]*", name):
+        raise InputError(f"{step.full_name('state_file')} must name a file in the same folder, not {name!r}")
+    return name
+
+
+def _normaliser(
+    tensors: Tensors, prefix: str, feature: Feature, std_epsilon: float, range_epsilon: float
+) -> Normaliser:
+    if feature.mode not in _MODES:
+        raise InputError(f"the normalisation {feature.mode!r} is not supported; dpa_ros runs {' or '.join(_MODES)}")
+    size = feature.shape[0]
+
+    def pair(first: str, second: str) -> tuple[np.ndarray, np.ndarray]:
+        return read_statistic(tensors, f"{prefix}.{first}", size), read_statistic(tensors, f"{prefix}.{second}", size)
+
+    if feature.mode == "IDENTITY":
+        normaliser = Normaliser.identity(size)
+    elif feature.mode == "MEAN_STD":
+        normaliser = Normaliser(*pair("mean", "std"), epsilon=std_epsilon)
+    else:
+        normaliser = Normaliser.between(*pair(*_LIMITS[feature.mode]), range_epsilon)
+    # A camera's range comes from a sample of small frames, and says nothing of what it may see.
+    if len(feature.shape) == 1 and {f"{prefix}.min", f"{prefix}.max"} <= tensors.keys():
+        return normaliser.with_range(*pair("min", "max"), feature.name)
+    return normaliser

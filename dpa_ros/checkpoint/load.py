@@ -1,0 +1,88 @@
+"""Telling the families apart, and handing each checkpoint to its importer."""
+
+from __future__ import annotations
+
+import logging
+import os
+from pathlib import Path
+from typing import NamedTuple
+
+from dpa_ros.checkpoint import native
+from dpa_ros.checkpoint.archive import open_archive, state_dict
+from dpa_ros.checkpoint.config import Config, read_config
+from dpa_ros.checkpoint.download import DRIVE_FILES, from_drive
+from dpa_ros.checkpoint.hub import from_hub, is_hub_id
+from dpa_ros.checkpoint.lerobot import load_lerobot
+from dpa_ros.checkpoint.locate import find_settings, find_weights
+from dpa_ros.checkpoint.notebook import load_notebook
+from dpa_ros.checkpoint.stanford import load_stanford
+from dpa_ros.errors import InputError
+from dpa_ros.model.diffusion_policy import DiffusionPolicy
+
+logger = logging.getLogger(__name__)
+
+BUNDLED = Path(__file__).parent / "pusht"
+SETTINGS_VERSION = 1
+
+
+class Checkpoint(NamedTuple):
+    model: DiffusionPolicy
+    family: str
+    weights_path: Path
+
+
+def load_model(source: str | os.PathLike[str]) -> DiffusionPolicy:
+    """The model that `source` names, in float32 on the CPU, ready for inference."""
+    return load_checkpoint(source).model
+
+
+def load_checkpoint(source: str | os.PathLike[str]) -> Checkpoint:
+    """`source` is a name, a path or a hub id. A `Path` is always a path."""
+    if source == "":
+        raise InputError("no checkpoint was named; give a path, a name such as pusht, or a hub id")
+    try:
+        path = _local_path(source)
+        weights_path = find_weights(path)
+        if path.is_dir() and weights_path.parent != path:
+            logger.info("Loading %s", weights_path)
+        model, family = _import(weights_path)
+    except (InputError, OSError) as error:
+        raise InputError(f"cannot load {os.fspath(source)}: {error}") from None
+    for item in model.spec.vectors:
+        if still := [f"{item.name}[{index}]" for index, scale in enumerate(item.scale) if scale == 0]:
+            logger.warning("%s never moved in training, so the policy ignores what is read there", ", ".join(still))
+    return Checkpoint(model, family, weights_path)
+
+
+def _local_path(source: str | os.PathLike[str]) -> Path:
+    path = Path(os.path.expanduser(source))  # noqa: PTH111 (Path.expanduser raises for an unknown user)
+    if not isinstance(source, str):
+        return path
+    if source == "pusht":
+        return BUNDLED
+    if source in DRIVE_FILES:
+        return from_drive(source)
+    if is_hub_id(source) and not os.path.lexists(path):
+        return from_hub(source)
+    if source.startswith(("http://", "https://")):
+        raise InputError("addresses are not fetched; download the file first, or give a hub id such as owner/name")
+    return path
+
+
+def _import(path: Path) -> tuple[DiffusionPolicy, str]:
+    if path.name == native.WEIGHTS_NAME:
+        return native.load_native(path.parent), "dpa_ros"
+    if path.suffix == ".safetensors":
+        return load_lerobot(path), "LeRobot"
+    with open_archive(path) as payload:
+        settings = _read_settings(path)
+        if isinstance(payload, dict) and ("cfg" in payload or "state_dicts" in payload):
+            return load_stanford(payload, settings), "Stanford workspace"
+        return load_notebook(state_dict(payload, path.name), settings, path), "notebook"
+
+
+def _read_settings(weights_path: Path) -> Config:
+    path = find_settings(weights_path)
+    settings = read_config(path) if path else Config({}, weights_path.with_suffix(".yaml").name, ": ")
+    settings.insist({"version": SETTINGS_VERSION})
+    return settings
