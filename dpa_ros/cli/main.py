@@ -11,7 +11,13 @@ from collections.abc import Callable, Sequence
 from dpa_ros import __version__
 from dpa_ros.errors import DpaError
 
-COMMANDS: tuple[str, ...] = ("train",)
+COMMANDS: tuple[str, ...] = (
+    "inspect",
+    "convert",
+    "verify",
+    "demo",
+    "train",
+)
 
 
 def run_command(command: Callable[[], int]) -> int:

@@ -1,0 +1,29 @@
+"""Write a checkpoint in the native format: a readable policy.json, and just the weights that inference uses."""
+
+from __future__ import annotations
+
+import argparse
+from pathlib import Path
+
+from dpa_ros.cli.inspect import CHECKPOINT_HELP
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("checkpoint", metavar="CHECKPOINT", help=CHECKPOINT_HELP)
+    parser.add_argument("out", metavar="OUT", type=Path, help="the folder to write")
+    parser.add_argument("--overwrite", action="store_true", help="replace a native checkpoint that is already at OUT")
+    parser.add_argument("--fp16", action="store_true", help="round the weights to half the size; actions move slightly")
+
+
+def run(args: argparse.Namespace) -> int:
+    import torch
+
+    from dpa_ros.checkpoint import load_model
+    from dpa_ros.checkpoint.native import WEIGHTS_NAME, check_destination, save_native
+
+    out = args.out.expanduser().absolute()
+    check_destination(out, overwrite=args.overwrite)
+    dtype = torch.float16 if args.fp16 else torch.float32
+    save_native(load_model(args.checkpoint), out, dtype=dtype, overwrite=args.overwrite)
+    print(f"Wrote {out} ({(out / WEIGHTS_NAME).stat().st_size / 1e6:,.1f} MB)")
+    return 0

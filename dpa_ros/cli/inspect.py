@@ -1,0 +1,105 @@
+"""Say what a checkpoint expects and gives."""
+
+from __future__ import annotations
+
+import argparse
+from collections.abc import Iterator
+
+from dpa_ros.spec import ActionSpec, ImageInput, PolicySpec, VectorInput
+
+CHECKPOINT_HELP = "a file, a folder, a name (pusht, pusht-notebook) or a hub id"
+_SAMPLERS = {"ddpm": "DDPM", "ddim": "DDIM", "dpm++": "DPM-Solver++(2M)"}
+_PREDICTIONS = {"epsilon": "the noise", "sample": "the clean actions", "v_prediction": "the velocity"}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("checkpoint", metavar="CHECKPOINT", help=CHECKPOINT_HELP)
+
+
+def run(args: argparse.Namespace) -> int:
+    from dpa_ros.checkpoint import load_checkpoint
+
+    model, family, path = load_checkpoint(args.checkpoint)
+    total, unet = (sum(weight.numel() for weight in part.parameters()) for part in (model, model.unet))
+    lines = [
+        f"{family} checkpoint: {path}",
+        *_describe(model.spec),
+        "",
+        f"Size: {total / 1e6:.3g} M parameters, {unet / 1e6:.3g} M of them in the UNet; "
+        f"{4 * total / 1e6:,.1f} MB in float32, {path.stat().st_size / 1e6:,.1f} MB on disk.",
+    ]
+    for line in lines:
+        # Names come from the file, and must not drive the terminal.
+        print("".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in line))
+    return 0
+
+
+def _describe(spec: PolicySpec) -> Iterator[str]:
+    yield ""
+    yield f"It expects the last {_count(spec.obs_steps, 'observation')}, oldest first, of:"
+    for item in spec.inputs:
+        shape = (spec.obs_steps, *item.shape)
+        if isinstance(item, ImageInput):
+            yield f"  {item.name}: RGB frames of {_sides(item.size)} (height x width), uint8 {shape}, from 0 to 255"
+            yield f"    {_image_path(spec, item)}"
+        else:
+            yield f"  {item.name}: {_count(item.size, 'value')}, float {shape}"
+            yield from _ranges(item)
+    yield ""
+    yield (
+        f"It gives {_count(spec.action_steps, 'action')} of {_count(spec.action_dim, 'value')}, "
+        f"float32 {spec.action_steps, spec.action_dim}: rows {spec.first_action} to "
+        f"{spec.first_action + spec.action_steps - 1} of a horizon of {spec.horizon}."
+    )
+    yield from _ranges(spec.action)
+
+    sampler, unet = spec.sampler, spec.unet
+    yield ""
+    yield (
+        f"Sampler: {_SAMPLERS[sampler.kind]}, {_count(sampler.steps, 'step')} (trained with {sampler.train_steps}), "
+        f"{sampler.beta_schedule} schedule, {f'clipped at {sampler.clip:g}' if sampler.clip else 'not clipped'}; "
+        f"the UNet predicts {_PREDICTIONS[sampler.prediction]}."
+    )
+    observed = "observations inpainted" if spec.inpaint else f"conditioned on {spec.conditioning_size} values"
+    yield (
+        f"UNet: widths {'/'.join(map(str, unet.widths))}, kernel {unet.kernel_size}, {_count(unet.groups, 'group')}, "
+        f"FiLM {'with' if unet.film_scale else 'without'} scale, {observed}."
+    )
+
+
+def _image_path(spec: PolicySpec, camera: ImageInput) -> str:
+    encoder, stages = spec.encoders[camera.encoder], []
+    if camera.resized_size != camera.size:
+        stages.append(
+            f"resized to {_sides(camera.resized_size)} {'with' if camera.antialias else 'without'} antialiasing"
+        )
+    if camera.crop:
+        stages.append(f"centre-cropped to {_sides(camera.crop)}")
+    shared = sum(other.encoder == camera.encoder for other in spec.cameras) > 1
+    stages.append(f"{'a shared ' if shared else ''}ResNet-{encoder.depth} with {encoder.norm.capitalize()}Norm")
+    stages.append(_count(encoder.keypoints, "keypoint") if encoder.keypoints else "average pooling")
+    return ", ".join(stages)
+
+
+def _ranges(item: VectorInput | ActionSpec) -> Iterator[str]:
+    if item.low is not None and item.high is not None:
+        for index, (low, high) in enumerate(zip(item.low, item.high, strict=True)):
+            seen = f"never moved from {low:.6g}" if low == high else f"{low:.6g} to {high:.6g}"
+            yield f"    [{index}] {seen} in training{'' if item.scale[index] else '; held still'}"
+        return
+    for index, (scale, offset) in enumerate(zip(item.scale, item.offset, strict=True)):
+        if not scale:
+            yield f"    [{index}] never moved in training; held still"
+        elif (scale, offset) == (1, 0):
+            yield f"    [{index}] range not stored; not normalised"
+        else:
+            centre, spread = (-offset / scale, 1 / scale) if isinstance(item, VectorInput) else (offset, scale)
+            yield f"    [{index}] range not stored; typically {centre - spread:.6g} to {centre + spread:.6g}"
+
+
+def _sides(size: tuple[int, int]) -> str:
+    return f"{size[0]} x {size[1]}"
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"

@@ -1,0 +1,94 @@
+"""Check each engine that runs here against eager, with the same observations and noise.
+
+Errors are in normalised units, where an action's range is about -1 to 1. The exit status is 1 past the tolerance.
+"""
+
+from __future__ import annotations
+
+import argparse
+import math
+
+import numpy as np
+
+from dpa_ros.cli.inspect import CHECKPOINT_HELP
+from dpa_ros.errors import DeviceError, EngineUnavailableError, InputError
+from dpa_ros.spec import SAMPLERS, PolicySpec, VectorInput
+
+TOLERANCE = 5e-3
+MAX_CHUNKS = 100
+_PATCH = 16
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("checkpoint", metavar="CHECKPOINT", help=CHECKPOINT_HELP)
+    parser.add_argument("--engine", help="check only this engine, and fail if it cannot run")
+    parser.add_argument("--device", default="auto", help="auto, cpu, cuda or cuda:N (default: %(default)s)")
+    parser.add_argument("--sampler", choices=SAMPLERS, help="in place of the checkpoint's")
+    parser.add_argument("--steps", type=int, help="denoising steps, in place of the checkpoint's")
+    parser.add_argument("--chunks", type=int, default=3, help="observations to try (default: %(default)s)")
+    parser.add_argument("--tolerance", type=float, default=TOLERANCE, help="the largest error (default: %(default)s)")
+
+
+def run(args: argparse.Namespace) -> int:
+    from dpa_ros.checkpoint import load_model
+    from dpa_ros.engine.select import ENGINES
+    from dpa_ros.policy import Policy
+
+    if not 1 <= args.chunks <= MAX_CHUNKS:
+        raise InputError(f"--chunks must be from 1 to {MAX_CHUNKS}, not {args.chunks}")
+    if not 0 <= args.tolerance < math.inf:
+        raise InputError(f"--tolerance must be a number from 0 up, not {args.tolerance}")
+    names = [name for name in ENGINES if name != "eager"]
+    if args.engine is not None and args.engine not in names:
+        raise InputError(f"--engine {args.engine!r} is not one to check against eager; use one of {', '.join(names)}")
+    model = load_model(args.checkpoint)
+
+    def ready(engine: str) -> Policy:
+        device = "cpu" if engine == "cpu" else args.device
+        return Policy(model, device=device, sampler=args.sampler, steps=args.steps, seed=0, engine=engine)
+
+    def chunks(policy: Policy) -> np.ndarray:
+        """Every policy has one seed, and so the same noise."""
+        observations = (_observation(policy.spec, seed) for seed in range(args.chunks))
+        return np.stack([policy.predict(observation, whole_horizon=True) for observation in observations])
+
+    exact = chunks(ready("eager"))
+    if not np.isfinite(exact).all():
+        raise InputError("eager itself gives NaN or infinity, so the checkpoint is at fault; try an earlier one")
+    passed = []
+    for name in [args.engine] if args.engine else names:
+        try:
+            actions = chunks(ready(name))
+        except (EngineUnavailableError, DeviceError) as error:
+            failed = bool(args.engine) or isinstance(error, DeviceError)
+            print(f"{name:<16} {'FAILED' if failed else 'skipped'}: {error}")
+            passed += [False] if failed else []
+            continue
+        robot_error = np.abs(actions - exact)
+        scale = np.abs(model.spec.action.scale)
+        worst = np.max(robot_error / np.where(scale == 0, 1, scale))
+        passed.append(bool(worst <= args.tolerance))  # NaN fails
+        print(
+            f"{name:<16} {'ok' if passed[-1] else 'FAILED'}: largest error {worst:.1e} "
+            f"(tolerance {args.tolerance:g}), or {robot_error.max():.2g} in robot units"
+        )
+    if not passed:
+        print("Only eager runs here, so nothing was compared.")
+    return 0 if all(passed) else 1
+
+
+def _observation(spec: PolicySpec, seed: int) -> dict[str, np.ndarray]:
+    """Patches of colour, and values that drift slowly within their training range."""
+    rng, observation = np.random.default_rng(seed), {}
+    for item in spec.inputs:
+        if isinstance(item, VectorInput):
+            share = rng.uniform(0.1, 0.9, item.size) + rng.uniform(-0.01, 0.01, (spec.obs_steps, item.size))
+            if item.low is None:
+                observation[item.name] = (2 * share - 1 - item.offset) / np.where(item.scale, item.scale, 1)
+            else:
+                observation[item.name] = item.low + share * (np.array(item.high) - item.low)
+        else:
+            rows, columns = (np.arange(side) // _PATCH for side in item.size)
+            colours = rng.integers(0, 256, (spec.obs_steps, rows[-1] + 1, columns[-1] + 1, 3), np.uint8)
+            observation[item.name] = colours[:, rows][:, :, columns]
+    return observation
