@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from dpa_ros.errors import InputError
@@ -24,10 +25,10 @@ PEER_NAMES = tuple(dict.fromkeys(name for names in PEERS.values() for name in na
 class Settings:
     mode: str = "inference-eval"
     evals: int | None = None  # None takes the mode's default
-    models: tuple[str, ...] = ()
+    models: Sequence[str] = ()
     checkpoint: str | None = None
     accelerated: bool = True
-    engines: tuple[str, ...] = ()  # none takes all that can run
+    engines: Sequence[str] = ()  # none takes all that can run
     peers: bool = False
     device: str = "auto"
     threads: int | None = None  # None keeps torch's

@@ -81,8 +81,7 @@ def _split_ros_arguments(argv: Sequence[str]) -> tuple[list[str], list[str]]:
 
 
 def _run(args: argparse.Namespace, for_ros: list[str]) -> int:
-    values = {field.name: getattr(args, field.name) for field in fields(Settings)}
-    settings = Settings(**values | {"models": tuple(args.models), "engines": tuple(args.engines)})
+    settings = Settings(**{field.name: getattr(args, field.name) for field in fields(Settings)})
     if args.plot and args.plot.suffix.lower() not in _PLOT_SUFFIXES:
         raise InputError(f"cannot draw to {args.plot.name!r}; name a file that ends in {', '.join(_PLOT_SUFFIXES)}")
     if args.plot and not importlib.util.find_spec("matplotlib"):
