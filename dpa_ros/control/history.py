@@ -73,6 +73,13 @@ class History:
         self._other_joints: set[str] = set()
         self._not_finite = ""
 
+    @property
+    def drops(self) -> int:
+        """Messages that were malformed or had a useless stamp."""
+        # One JointState is refused once for each of its joints.
+        stamps = sum(stream.bad_stamps for stream in (*self.cameras.values(), *self.arrays.values()))
+        return self.malformed.total() + stamps + max((s.bad_stamps for s in self.joints.values()), default=0)
+
     def clear(self) -> None:
         for stream in self.streams:
             stream.clear()
@@ -86,7 +93,7 @@ class History:
                 height, width = self._shapes[camera][:2]
                 raise MalformedError(f"it is {frame.size[1]}x{frame.size[0]}, and `fit: exact` takes {width}x{height}")
         except MalformedError as error:
-            stream.drop(self._count_malformed(source.topic, str(error)), now)
+            stream.complain(self._count_malformed(source.topic, str(error)), now)
         else:
             stream.add(stamp, frame, now)
 
@@ -98,7 +105,7 @@ class History:
         if len(names) != len(positions):
             trouble = self._count_malformed(topic, f"it has {len(names)} names and {len(positions)} positions")
             for name in self.joints.keys() & names:
-                self.joints[name].drop(trouble, now)
+                self.joints[name].complain(trouble, now)
             return
         for name, position in zip(names, positions, strict=True):
             if (stream := self.joints.get(name)) is None:
@@ -114,7 +121,7 @@ class History:
         stream, (size,) = self.arrays[name], self._shapes[name]
         if len(values) != size:
             reason = f"it has {len(values)} values, and the input takes {size}"
-            stream.drop(self._count_malformed(self._robot.inputs[name].topic, reason), now)
+            stream.complain(self._count_malformed(self._robot.inputs[name].topic, reason), now)
         elif all(abs(value) <= _FLOAT32_MAX for value in values):
             stream.add(now, np.array(values, np.float64), now)
         else:
@@ -130,7 +137,7 @@ class History:
         found = [stream.problem(now) for stream in (*self.cameras.values(), *self.arrays.values())]
         for name, stream in self.joints.items():
             if problem := stream.problem(now):
-                if self._other_joints and not stream.received and not stream.dropped:
+                if self._other_joints and not stream.was_heard:
                     others = sorted(self._other_joints)
                     problem += f": other joints there are {', '.join(others[:12])}{suggestion(name, others)}"
                 found.append(problem)
@@ -172,5 +179,5 @@ class History:
 
     def _refuse_not_finite(self, stream: Stream, now: int) -> None:
         stream.clear()
-        stream.drop("sends NaN or infinity", now)
+        stream.complain("sends NaN or infinity", now)
         self._not_finite = f"{stream.label} sent NaN or infinity"

@@ -28,7 +28,7 @@ class Stream:
         self._rules, self._delay, self._spacing = rules, delay, spacing
         self.stamps: list[int] = []
         self.values: list[Any] = []
-        self.received = self.dropped = 0
+        self.received = self.bad_stamps = 0
         self.clear()
 
     def clear(self) -> None:
@@ -39,14 +39,14 @@ class Stream:
     def add(self, stamp: int, value: Any, now: int) -> None:
         rules, stamps = self._rules, self.stamps
         if stamp == 0 and now > rules.timeout:
-            return self.drop("has zero stamps; make its driver fill in header.stamp", now)
+            return self._refuse("has zero stamps; make its driver fill in header.stamp", now)
         if stamp - now > (_SIMULATED_LEAD if rules.simulated else rules.max_skew):
-            return self.drop(f"is stamped {(stamp - now) / SECOND:.2f} s ahead of this node's clock; {_SYNC}", now)
+            return self._refuse(f"is stamped {(stamp - now) / SECOND:.2f} s ahead of this node's clock; {_SYNC}", now)
         stamp -= self._delay
         if stamps and stamp == stamps[-1]:
-            return self.drop("repeats one stamp; its driver may have frozen", now)
+            return self._refuse("repeats one stamp; its driver may have frozen", now)
         if stamps and stamp < stamps[-1] <= now + rules.max_skew:
-            return self.drop("has stamps that go backwards; is there a second publisher?", now)
+            return self._refuse("has stamps that go backwards; is there a second publisher?", now)
         if stamps and not 0 < stamp - stamps[-1] <= rules.timeout:
             self.clear()  # nothing is interpolated across an outage or a rewind
         if len(stamps) > 1 and stamps[-1] - stamps[-2] < self._spacing:
@@ -60,8 +60,12 @@ class Stream:
         if (lag := now - self._delay - stamp) > rules.timeout / 2:
             self._trouble = f"is stamped {lag / SECOND:.2f} s behind this node's clock; if it is not that slow, {_SYNC}"
 
-    def drop(self, trouble: str, now: int) -> None:
-        self.dropped += 1
+    @property
+    def was_heard(self) -> bool:
+        return self._heard_at is not None
+
+    def complain(self, trouble: str, now: int) -> None:
+        """Notes a message that could not be used, in case nothing better follows."""
         self._heard_at, self._trouble = now, trouble
 
     def remove(self, value: Any, trouble: str, now: int) -> None:
@@ -69,7 +73,7 @@ class Stream:
         if value in self.values:
             index = self.values.index(value)
             del self.stamps[index], self.values[index]
-        self.drop(trouble, now)
+        self.complain(trouble, now)
 
     def age(self, now: int) -> int | None:
         """Of the newest stamp, as it was sent."""
@@ -103,6 +107,10 @@ class Stream:
     def interpolated(self, time: int) -> Any:
         before, after, share = self._around(time)
         return after if share == 1 else before + share * (after - before)
+
+    def _refuse(self, trouble: str, now: int) -> None:
+        self.bad_stamps += 1
+        self.complain(trouble, now)
 
     def _around(self, time: int) -> tuple[Any, Any, float]:
         right = min(bisect_left(self.stamps, time), len(self.stamps) - 1)

@@ -1,0 +1,86 @@
+"""Watch a policy solve PushT over ROS 2: starts policy_node and pusht_sim as two processes.
+
+It needs no ros2 command, and keeps its traffic on this machine, in a namespace of its own.
+"""
+
+from __future__ import annotations
+
+import argparse
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Mapping
+
+from dpa_ros.cli.nodes import require_ros
+from dpa_ros.errors import DpaError
+from dpa_ros.spec import SAMPLERS
+
+_GRACE_SECONDS = 10
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--episodes", type=int, default=3, metavar="N", help="default: %(default)s")
+    add("--seed", type=int, default=0, help="of the first episode, and of the noise (default: %(default)s)")
+    add("--mode", choices=("lockstep", "realtime"), default="lockstep", help="default: %(default)s")
+    add("--video", metavar="FILE", help="write a .gif or .mp4")
+    add("--max-steps", type=int, metavar="N", help="the longest episode (default: 300)")
+    add("--checkpoint", help="a name, a path or a hub id (default: pusht)")
+    add("--accelerated", action=argparse.BooleanOptionalAction, help="--no-accelerated runs eager PyTorch")
+    add("--engine", help="insist on this engine")
+    add("--device", help="auto, cpu, cuda or cuda:N")
+    add("--sampler", choices=SAMPLERS, help="default: the checkpoint's")
+    add("--steps", type=int, metavar="N", help="denoising steps in a chunk (default: the checkpoint's)")
+
+
+def run(args: argparse.Namespace) -> int:
+    require_ros()
+    given = {name: value for name, value in vars(args).items() if value is not None}
+
+    def pick(*names: str) -> dict[str, object]:
+        return {name: given[name] for name in names if name in given}
+
+    policy = pick("checkpoint", "accelerated", "engine", "device", "sampler", "steps", "seed")
+    nodes = {
+        "policy_node": policy | {"use_sim_time": args.mode == "lockstep"},
+        "pusht_sim": pick("episodes", "seed", "mode", "video", "max_steps"),
+    }
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    processes = {}
+    try:
+        for name, parameters in nodes.items():
+            processes[name] = _start(name, parameters)
+        while all(process.poll() is None for process in processes.values()):
+            time.sleep(0.05)
+        codes = {name: process.poll() for name, process in processes.items()}
+    finally:
+        _end(list(processes.values()))
+    for name, code in codes.items():
+        if code or (code == 0 and name == "policy_node"):
+            raise DpaError(f"{name} ended early, with exit code {code}")
+    return 0
+
+
+def _start(name: str, parameters: Mapping[str, object]) -> subprocess.Popen[bytes]:
+    command = [sys.executable, "-m", f"dpa_ros.cli.{name}", "--ros-args", "-r", f"__ns:=/dpa_demo_{os.getpid()}"]
+    command += ["-r", "/clock:=clock"]  # so that no other simulator's time mixes with this one's
+    for key, value in parameters.items():
+        # ROS reads a value as YAML, and JSON's quoting keeps a path as text.
+        command += ["-p", f"{key}:={json.dumps(value, ensure_ascii=False)}"]
+    is_humble = os.environ.get("ROS_DISTRO") == "humble"
+    local = {"ROS_LOCALHOST_ONLY": "1"} if is_humble else {"ROS_AUTOMATIC_DISCOVERY_RANGE": "LOCALHOST"}
+    return subprocess.Popen(command, env={"RCUTILS_CONSOLE_OUTPUT_FORMAT": "{message}", **os.environ, **local})
+
+
+def _end(processes: list[subprocess.Popen[bytes]]) -> None:
+    for process in processes:
+        process.terminate()
+    for process in processes:
+        try:
+            process.wait(_GRACE_SECONDS)
+        except (subprocess.TimeoutExpired, KeyboardInterrupt):
+            process.kill()
+            process.wait()

@@ -1,0 +1,40 @@
+"""What the commands that need ROS share."""
+
+from __future__ import annotations
+
+import argparse
+import importlib
+import importlib.util
+import signal
+import sys
+from collections.abc import Sequence
+
+from dpa_ros.cli.main import run_command
+from dpa_ros.errors import DpaError
+
+
+def require_ros() -> None:
+    if importlib.util.find_spec("rclpy") is None:
+        raise DpaError("this needs ROS 2; source its setup.bash, or with no ROS run: pip install 'dpa_ros[ros]'")
+
+
+def node_main(name: str, module: str, description: str | None, argv: Sequence[str] | None) -> int:
+    """Calls the `run` of a module in `dpa_ros.ros` with ROS's arguments. Ending on a signal is no failure."""
+    arguments = list(sys.argv[1:] if argv is None else argv)
+    first = arguments.index("--ros-args") if "--ros-args" in arguments else len(arguments)
+    argparse.ArgumentParser(
+        prog=name,
+        usage="%(prog)s [--ros-args -p NAME:=VALUE ...]",
+        description=description,
+        epilog="docs/reference.md lists the topics, services and parameters.",
+    ).parse_args(arguments[:first])
+
+    def command() -> int:
+        signal.signal(signal.SIGTERM, signal.default_int_handler)
+        try:
+            require_ros()
+            return importlib.import_module(f"dpa_ros.ros.{module}").run(arguments[first:])
+        except KeyboardInterrupt:
+            return 0
+
+    return run_command(command)

@@ -1,0 +1,16 @@
+"""Run a policy on camera and joint-state topics, and publish its action chunks. With no parameters it drives PushT."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Sequence
+
+from dpa_ros.cli.nodes import node_main
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    return node_main("policy_node", "policy_node", __doc__, argv)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,56 @@
+"""PushT as a robot: the joints that the simulator reports, and the settings with which a policy drives it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+
+import numpy as np
+
+from dpa_ros.control.fields import parse
+from dpa_ros.control.robot import Robot
+from dpa_ros.control.settings import JOINT_POSITION, Settings
+from dpa_ros.sim.inputs import Quantity, is_pusht, match_inputs, measure
+from dpa_ros.sim.score import CONTROL_PERIOD
+from dpa_ros.spec import PolicySpec
+
+PUSHER_JOINTS = ("pusher_x", "pusher_y")
+# The block is reported as joints too, since a JointState has the stamp that a Float64MultiArray lacks.
+BLOCK_TOPIC = "block_states"
+_POSE = ("block_x", "block_y", "block_angle")
+_CORNERS = tuple(f"corner_{index}_{axis}" for index in range(8) for axis in "xy")
+_KEYPOINTS = tuple(f"keypoint_{index}_{axis}" for index in range(9) for axis in "xy")
+BLOCK_JOINTS = _POSE + _CORNERS + _KEYPOINTS
+_JOINTS_OF = {
+    Quantity.PUSHER: PUSHER_JOINTS,
+    Quantity.STATE: PUSHER_JOINTS + _POSE,
+    Quantity.CORNERS: _CORNERS,
+    Quantity.KEYPOINTS: _KEYPOINTS + PUSHER_JOINTS,
+}
+
+
+def block_positions(state: np.ndarray) -> list[float]:
+    """The values of `BLOCK_JOINTS`."""
+    corners, keypoints = measure(Quantity.CORNERS, state), measure(Quantity.KEYPOINTS, state)
+    return np.concatenate([state[2:], corners, keypoints[: len(_KEYPOINTS)]]).tolist()
+
+
+def make_robot(values: Mapping[str, object], spec: PolicySpec) -> Robot:
+    """From flat parameters. PushT's defaults lie under them if the shapes are PushT's and no other joints are named."""
+    if is_pusht(spec) and parse(Settings, values).joints in ((), PUSHER_JOINTS):
+        values = {**_pusht_defaults(spec), **values}
+    return Robot(parse(Settings, values), spec)
+
+
+def _pusht_defaults(spec: PolicySpec) -> dict[str, object]:
+    vectors = {name: _JOINTS_OF[quantity] for name, quantity in match_inputs(spec).items() if quantity in _JOINTS_OF}
+    sees_block = any(joints != PUSHER_JOINTS for joints in vectors.values())
+    return {
+        "rate": 1 / CONTROL_PERIOD,
+        "action_space": JOINT_POSITION,
+        "joints": PUSHER_JOINTS,
+        "joint_state_topics": ("joint_states", BLOCK_TOPIC) if sees_block else ("joint_states",),
+        # The pusher is pulled by a spring, so its target may leap.
+        "max_speed": math.inf,
+        "max_first_move": math.inf,
+    } | {f"inputs.{name}.joints": joints for name, joints in vectors.items()}

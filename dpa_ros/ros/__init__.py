@@ -1,0 +1,1 @@
+"""Thin nodes, their parameters and their messages. Nothing else imports rclpy."""

@@ -1,0 +1,98 @@
+"""The subscriptions that fill a history."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from rclpy.node import Node
+from rclpy.qos import QoSProfile, ReliabilityPolicy
+from sensor_msgs.msg import CompressedImage, Image, JointState
+from std_msgs.msg import Float64MultiArray
+
+from dpa_ros.control.loop import ControlLoop
+from dpa_ros.ros.messages import read_frame, read_time
+from dpa_ros.ros.topics import resolved
+
+_STATE_DEPTH = 32
+
+
+@dataclass
+class Feed:
+    topic: str
+    message_type: Any
+    depth: int
+    add: Callable[[Any], None]
+    reliable: bool = True
+    subscription: Any = None
+
+
+class Listener:
+    def __init__(self, node: Node, loop: ControlLoop, on_news: Callable[[], None]) -> None:
+        self._node, self._loop, self._on_news = node, loop, on_news
+        robot, history = loop.robot, loop.history
+        frame_depth = robot.spec.obs_steps + 3
+        self.feeds = []
+        for name in history.cameras:
+            kind = CompressedImage if robot.inputs[name].transport == "compressed" else Image
+            self.feeds.append(Feed(robot.inputs[name].topic, kind, frame_depth, partial(self._add_frame, name)))
+        for name in history.arrays:
+            self.feeds.append(Feed(robot.inputs[name].topic, Float64MultiArray, 1, partial(self._add_array, name)))
+        for topic in dict.fromkeys(robot.settings.joint_state_topics) if history.joints else ():
+            self.feeds.append(Feed(topic, JointState, _STATE_DEPTH + frame_depth, partial(self._add_joints, topic)))
+        for feed in self.feeds:
+            resolved(node, feed.topic)
+
+    def match_publishers(self) -> None:
+        """Subscribes reliably, which loses no large frames, unless a best-effort publisher would then go unheard."""
+        for feed in self.feeds:
+            publishers = self._node.get_publishers_info_by_topic(resolved(self._node, feed.topic))
+            offered = [publisher.qos_profile.reliability for publisher in publishers]
+            reliable = ReliabilityPolicy.BEST_EFFORT not in offered if offered else feed.reliable
+            if feed.subscription is None or reliable != feed.reliable:
+                self._unsubscribe(feed)
+                policy = ReliabilityPolicy.RELIABLE if reliable else ReliabilityPolicy.BEST_EFFORT
+                feed.reliable = reliable
+                feed.subscription = self._node.create_subscription(
+                    feed.message_type,
+                    feed.topic,
+                    partial(self._on_message, feed),
+                    QoSProfile(depth=feed.depth, reliability=policy),
+                )
+
+    def drain(self) -> None:
+        """Takes all that has arrived. An executor gives one message a turn, and a queue is not a silent sensor."""
+        for feed in self.feeds:
+            for _ in range(feed.depth):
+                with feed.subscription.handle:
+                    taken = feed.subscription.handle.take_message(feed.message_type, False)
+                if taken is None:
+                    break
+                feed.add(taken[0])
+
+    def close(self) -> None:
+        for feed in self.feeds:
+            self._unsubscribe(feed)
+
+    def _unsubscribe(self, feed: Feed) -> None:
+        if feed.subscription is not None:
+            self._node.destroy_subscription(feed.subscription)
+            feed.subscription = None
+
+    def _on_message(self, feed: Feed, message: Any) -> None:
+        feed.add(message)
+        self.drain()
+        self._on_news()
+
+    def _add_frame(self, camera: str, message: Image | CompressedImage) -> None:
+        stamp = read_time(message.header.stamp)
+        self._loop.history.add_frame(camera, stamp, partial(read_frame, message), self._loop.now())
+
+    def _add_array(self, name: str, message: Float64MultiArray) -> None:
+        self._loop.history.add_array(name, message.data[message.layout.data_offset :], self._loop.now())
+
+    def _add_joints(self, topic: str, message: JointState) -> None:
+        stamp = read_time(message.header.stamp)
+        self._loop.history.add_joints(topic, stamp, message.name, message.position, self._loop.now())

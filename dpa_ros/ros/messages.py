@@ -1,0 +1,96 @@
+"""Between ROS messages and arrays. Floats go through `tolist`: rclpy serialises a numpy.float32 as garbage."""
+
+from __future__ import annotations
+
+import array
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+from builtin_interfaces.msg import Duration, Time
+from diagnostic_msgs.msg import DiagnosticArray, DiagnosticStatus, KeyValue
+from sensor_msgs.msg import CompressedImage, Image, JointState
+from std_msgs.msg import Float64MultiArray, Header, MultiArrayDimension
+from trajectory_msgs.msg import JointTrajectory, JointTrajectoryPoint
+
+from dpa_ros.control.clock import SECOND
+from dpa_ros.control.images import CompressedFrame, Frame, RawFrame
+from dpa_ros.control.plan import Plan
+
+
+def read_time(time: Time | Duration) -> int:
+    return time.sec * SECOND + time.nanosec
+
+
+def time_message(time: int) -> Time:
+    return Time(sec=time // SECOND, nanosec=time % SECOND)
+
+
+def read_frame(message: Image | CompressedImage) -> Frame:
+    if isinstance(message, CompressedImage):
+        return CompressedFrame(memoryview(message.data))
+    return RawFrame(memoryview(message.data), message.encoding, message.height, message.width, message.step)
+
+
+def image_message(picture: np.ndarray, stamp: int) -> Image:
+    height, width, _ = picture.shape
+    message = Image(header=_header(stamp), height=height, width=width, encoding="rgb8", step=3 * width)
+    message.data = array.array("B", picture.tobytes())  # bytes would be checked one by one
+    return message
+
+
+def compressed_message(jpeg: bytes, stamp: int) -> CompressedImage:
+    message = CompressedImage(header=_header(stamp), format="jpeg")
+    message.data = array.array("B", jpeg)
+    return message
+
+
+def joint_state_message(names: Sequence[str], positions: Sequence[float] | np.ndarray, stamp: int) -> JointState:
+    return JointState(header=_header(stamp), name=list(names), position=np.asarray(positions, np.float64).tolist())
+
+
+def trajectory_message(plan: Plan, names: Sequence[str], columns: Sequence[int]) -> JointTrajectory:
+    message = JointTrajectory(header=_header(plan.stamp), joint_names=list(names))
+    times = (plan.times[1:] - plan.stamp).tolist()
+    positions, velocities = plan.positions[1:, columns].tolist(), plan.velocities[1:, columns].tolist()
+    message.points = [
+        JointTrajectoryPoint(
+            positions=position, velocities=velocity, time_from_start=Duration(sec=time // SECOND, nanosec=time % SECOND)
+        )
+        for time, position, velocity in zip(times, positions, velocities, strict=True)
+    ]
+    return message
+
+
+def read_trajectory(message: JointTrajectory, names: Sequence[str], now: int) -> tuple[np.ndarray, np.ndarray]:
+    """When each point is due, and its positions in the order of `names`. Raises `ValueError` if it has no such."""
+    if missing := [name for name in names if name not in message.joint_names]:
+        raise ValueError(f"it lacks the joints {', '.join(missing)}")
+    if not message.points or any(len(point.positions) != len(message.joint_names) for point in message.points):
+        raise ValueError("it needs at least one point, and a position for each joint in every point")
+    start = read_time(message.header.stamp) or now
+    times = np.array([start + read_time(point.time_from_start) for point in message.points])
+    columns = [message.joint_names.index(name) for name in names]
+    positions = np.array([point.positions for point in message.points])[:, columns]
+    if (np.diff(times) <= 0).any() or not np.isfinite(positions).all():
+        raise ValueError("its times must rise, and its positions must be finite")
+    return times, positions
+
+
+def matrix_message(rows: np.ndarray) -> Float64MultiArray:
+    steps, size = rows.shape
+    message = Float64MultiArray(data=rows.ravel().tolist())
+    message.layout.dim = [
+        MultiArrayDimension(label="step", size=steps, stride=steps * size),
+        MultiArrayDimension(label="action", size=size, stride=size),
+    ]
+    return message
+
+
+def diagnostics_message(name: str, level: bytes, text: str, values: Mapping[str, str], stamp: int) -> DiagnosticArray:
+    pairs = [KeyValue(key=key, value=value) for key, value in values.items()]
+    status = DiagnosticStatus(level=level, name=name, message=text, values=pairs)
+    return DiagnosticArray(header=_header(stamp), status=[status])
+
+
+def _header(stamp: int) -> Header:
+    return Header(stamp=time_message(stamp))

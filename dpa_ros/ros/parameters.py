@@ -1,0 +1,74 @@
+"""Settings as ROS parameters."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from rcl_interfaces.msg import FloatingPointRange, IntegerRange, ParameterDescriptor, SetParametersResult
+from rclpy.node import Node
+from rclpy.parameter import Parameter
+
+from dpa_ros.control.fields import Declaration, flatten, parse
+from dpa_ros.errors import InputError
+
+_RCLPY_OWN = ("start_type_description_service", "qos_overrides.")
+
+
+class Parameters:
+    """The node must be made with `automatically_declare_parameters_from_overrides`, or a misspelt name goes unseen."""
+
+    def __init__(self, node: Node, kind: type, frozen_because: str) -> None:
+        self._node, self._kind, self._frozen_because = node, kind, frozen_because
+        self.frozen = False
+        self._declaring = False
+        self._declared = [name for name in node.get_parameters_by_prefix("") if not name.startswith(_RCLPY_OWN)]
+        self._declared.remove("use_sim_time")
+        self.given: dict[str, object] = {name: node.get_parameter(name).value for name in self._declared}
+        if node.get_parameter("use_sim_time").value:
+            self.given["use_sim_time"] = True
+        node.add_on_set_parameters_callback(self._on_set)
+
+    def declare(self, settings: Any) -> None:
+        """Shows the values in force, each with its description and range."""
+        self._declaring = True
+        try:
+            while self._declared:
+                self._node.undeclare_parameter(self._declared.pop())
+            for name, value, declaration in flatten(settings):
+                if name == "use_sim_time":
+                    self._node.set_parameters([Parameter(name, value=value)])
+                    continue
+                shown = (list(value) or [""]) if isinstance(value, tuple) else value  # an empty list has no type
+                self._node.declare_parameter(name, shown, _descriptor(declaration), ignore_override=True)
+                self._declared.append(name)
+        finally:
+            self._declaring = False
+
+    def _on_set(self, parameters: list[Parameter]) -> SetParametersResult:
+        changes: Mapping[str, object] = {parameter.name: parameter.value for parameter in parameters}
+        if self._declaring:
+            return SetParametersResult(successful=True)
+        if self.frozen:
+            return SetParametersResult(successful=False, reason=self._frozen_because)
+        try:
+            parse(self._kind, changes)
+        except InputError as error:
+            return SetParametersResult(successful=False, reason=str(error))
+        self.given.update(changes)
+        return SetParametersResult(successful=True)
+
+
+def _descriptor(declaration: Declaration) -> ParameterDescriptor:
+    # Typed dynamically, since people write 10 for 10.0; `Declaration.checked` holds the type.
+    descriptor = ParameterDescriptor(
+        description=declaration.description, additional_constraints=declaration.allowed, dynamic_typing=True
+    )
+    if declaration.bounds is not None:
+        low, high = declaration.bounds
+        if isinstance(declaration.default, int):
+            descriptor.integer_range = [IntegerRange(from_value=int(low), to_value=int(high))]
+        elif math.isfinite(high):
+            descriptor.floating_point_range = [FloatingPointRange(from_value=float(low), to_value=float(high))]
+    return descriptor

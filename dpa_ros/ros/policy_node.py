@@ -1,0 +1,126 @@
+"""The lifecycle node that runs a policy."""
+
+from __future__ import annotations
+
+import logging
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from rclpy.lifecycle import LifecycleNode, TransitionCallbackReturn
+
+from dpa_ros.control.config_file import read_config
+from dpa_ros.control.fields import parse
+from dpa_ros.control.loop import State
+from dpa_ros.control.robot import Robot
+from dpa_ros.control.settings import Settings
+from dpa_ros.errors import DpaError, InputError
+from dpa_ros.evaluate.pusht_robot import make_robot
+from dpa_ros.policy import Policy, load_policy
+from dpa_ros.ros.driver import Driver
+from dpa_ros.ros.parameters import Parameters
+from dpa_ros.ros.process import Spinner, logging_to, ros_session
+
+logger = logging.getLogger(__name__)
+
+_LAST_HOLD_SECONDS = 0.1
+
+
+def load(values: Mapping[str, object]) -> tuple[Robot, Policy]:
+    """The policy that flat parameters name, and the robot that they describe."""
+    settings = parse(Settings, values)
+    policy = load_policy(
+        settings.checkpoint,
+        settings.accelerated,
+        settings.device,
+        settings.sampler or None,
+        settings.steps or None,
+        None if settings.seed < 0 else settings.seed,
+        engine=settings.engine or None,
+        **({"threads": settings.threads} if settings.threads else {}),
+    )
+    return make_robot(values, policy.spec), policy
+
+
+class PolicyNode(LifecycleNode):
+    def __init__(self, loader: Callable[[Mapping[str, object]], tuple[Robot, Policy]] = load, **options: Any) -> None:
+        super().__init__("policy_node", automatically_declare_parameters_from_overrides=True, **options)
+        self._load = loader
+        self._settings = Parameters(self, Settings, "deactivate and clean up the node before changing a parameter")
+        self.driver: Driver | None = None
+
+    def start(self) -> bool:
+        """Checks the parameters and, with `autostart`, configures and activates. False if that failed."""
+        settings = parse(Settings, self._values())
+        self._settings.declare(settings)
+        if not settings.autostart:
+            logger.info("Unconfigured, since autostart is false; use `ros2 lifecycle set` to go on")
+            return True
+        success = TransitionCallbackReturn.SUCCESS
+        return self.trigger_configure() == success and self.trigger_activate() == success
+
+    def on_configure(self, _: object) -> TransitionCallbackReturn:
+        # rclpy would swallow an exception without a word.
+        try:
+            robot, policy = self._load(self._values())
+            self._settings.declare(robot.settings)
+            self.driver = Driver(self, robot, policy)
+        except (DpaError, OSError) as error:
+            logger.error("Cannot configure: %s", error)
+        except Exception:
+            logger.exception("Cannot configure")
+        self._settings.frozen = self.driver is not None
+        return TransitionCallbackReturn.FAILURE if self.driver is None else TransitionCallbackReturn.SUCCESS
+
+    def on_activate(self, _: object) -> TransitionCallbackReturn:
+        assert self.driver is not None
+        settings = self.driver.loop.robot.settings
+        self.driver.loop.activate()
+        mode = ", in shadow mode: nothing is commanded" if settings.shadow else ""
+        logger.info("Active with %s at %g Hz%s", settings.checkpoint, settings.rate, mode)
+        return TransitionCallbackReturn.SUCCESS
+
+    def on_deactivate(self, _: object) -> TransitionCallbackReturn:
+        assert self.driver is not None
+        self.driver.deactivate()
+        return TransitionCallbackReturn.SUCCESS
+
+    def on_cleanup(self, _: object) -> TransitionCallbackReturn:
+        self.release()
+        return TransitionCallbackReturn.SUCCESS
+
+    on_shutdown = on_error = on_cleanup
+
+    def release(self) -> None:
+        """Holds the robot if it is moving, and frees the policy."""
+        driver, self.driver = self.driver, None
+        self._settings.frozen = False
+        if driver is not None:
+            was_running = driver.loop.state is State.RUNNING
+            driver.deactivate()
+            if was_running:
+                time.sleep(_LAST_HOLD_SECONDS)  # a destroyed publisher takes its unsent messages with it
+            driver.close()
+
+    def _values(self) -> dict[str, object]:
+        given = self._settings.given
+        config = parse(Settings, given).config
+        from_file = read_config(config, self.get_name()) if config else {}
+        if "config" in from_file:
+            raise InputError(f"{config} names another config; put all the parameters in one file")
+        return from_file | given
+
+
+def run(arguments: Sequence[str]) -> int:
+    with ros_session(arguments):
+        node = PolicyNode()
+        try:
+            with logging_to(node):
+                if not node.start():
+                    return 1
+                with Spinner(node) as spinner:
+                    while True:
+                        spinner.spin_once()
+        finally:
+            node.release()
+            node.destroy_node()

@@ -1,0 +1,237 @@
+"""The node that plays seeded PushT episodes against a policy node."""
+
+from __future__ import annotations
+
+import logging
+import re
+import time
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from diagnostic_msgs.msg import DiagnosticArray, DiagnosticStatus
+from rclpy.node import Node
+from rosgraph_msgs.msg import Clock
+from sensor_msgs.msg import Image, JointState
+from std_msgs.msg import Float64
+from std_srvs.srv import Trigger
+from trajectory_msgs.msg import JointTrajectory
+
+from dpa_ros.control.clock import SECOND, nanoseconds
+from dpa_ros.control.fields import parse, setting
+from dpa_ros.control.settings import MAX_SEED
+from dpa_ros.errors import DpaError
+from dpa_ros.evaluate.pusht_robot import BLOCK_JOINTS, BLOCK_TOPIC, PUSHER_JOINTS, block_positions
+from dpa_ros.ros.messages import image_message, joint_state_message, read_time, read_trajectory, time_message
+from dpa_ros.ros.parameters import Parameters
+from dpa_ros.ros.process import Spinner, logging_to, ros_session
+from dpa_ros.ros.topics import DIAGNOSTICS
+from dpa_ros.sim.drawing import IMAGE_SIZE, draw_image, draw_picture
+from dpa_ros.sim.geometry import FIELD_SIZE
+from dpa_ros.sim.pusht import PushT
+from dpa_ros.sim.score import CONTROL_PERIOD, MAX_STEPS, EpisodeResult, summary_line
+from dpa_ros.sim.video import open_video
+
+logger = logging.getLogger(__name__)
+
+_PERIOD = nanoseconds(CONTROL_PERIOD)
+_REPEAT_SECONDS = 0.5
+_RESET_SECONDS = 5.0
+_REMINDER_SECONDS = 20.0
+
+
+@dataclass(frozen=True)
+class SimSettings:
+    mode: str = setting(
+        "realtime",
+        "`lockstep` waits for each chunk, and needs `use_sim_time` on the policy node. `realtime` keeps moving.",
+        choices=("lockstep", "realtime"),
+    )
+    episodes: int = setting(5, "How many to play.", (1, 1_000_000))
+    seed: int = setting(0, "The first episode's seed; each next one takes one more.", (0, MAX_SEED))
+    max_steps: int = setting(MAX_STEPS, "The longest episode, in steps of 0.1 s.", (1, 1_000_000))
+    image_size: int = setting(IMAGE_SIZE, "The side of `image`, in pixels.", (8, FIELD_SIZE))
+    video: str = setting("", "A .gif or .mp4 file to write, with each chunk drawn in.")
+    policy_node: str = setting("policy_node", "The node to reset between episodes.")
+    timeout: float = setting(600.0, "Seconds to wait for the policy node, or for a chunk.", (0.1, 86_400))
+
+
+class PushTNode(Node):
+    def __init__(self, **options: Any) -> None:
+        super().__init__("pusht_sim", automatically_declare_parameters_from_overrides=True, **options)
+        parameters = Parameters(self, SimSettings, "restart the simulator to change a parameter")
+        parameters.given.pop("use_sim_time", None)  # this node makes the simulated time, and never follows one
+        self.settings = parse(SimSettings, parameters.given)
+        parameters.declare(self.settings)
+        parameters.frozen = True
+        self.results: list[EpisodeResult] = []
+        self._lockstep = self.settings.mode == "lockstep"
+
+        self.create_subscription(JointTrajectory, "action_chunk", self._on_chunk, 10)
+        self.create_subscription(DiagnosticArray, DIAGNOSTICS, self._on_diagnostics, 10)
+        self._image = self.create_publisher(Image, "image", 100)
+        self._pusher = self.create_publisher(JointState, "joint_states", 100)
+        self._block = self.create_publisher(JointState, BLOCK_TOPIC, 100)
+        self._picture = self.create_publisher(Image, "~/picture", 1)
+        self._score = self.create_publisher(Float64, "~/score", 100)
+        self._clock_topic = self.create_publisher(Clock, "/clock", 10) if self._lockstep else None
+        self._reset = self.create_client(Trigger, f"{self.settings.policy_node}/reset")
+        self._policy_name = self.resolve_service_name(self.settings.policy_node)
+
+        self._now = SECOND  # a stamp of zero would mean "none"
+        self._start_episode()
+
+    def play(self, spin: Callable[[float], None]) -> None:
+        """Plays every episode. `spin(seconds)` handles one callback, or waits that long for one."""
+        self._spin = spin
+        with ExitStack() as stack:
+            self._film = stack.enter_context(open_video(self.settings.video)) if self.settings.video else None
+            for seed in range(self.settings.seed, self.settings.seed + self.settings.episodes):
+                world = PushT(seed, self.settings.max_steps)
+                steps_per_chunk = self._reset_policy()
+                self._now = self._now + _PERIOD if self._lockstep else time.time_ns()
+                self._start_episode()
+                if self._lockstep:
+                    self._play_lockstep(world, steps_per_chunk)
+                else:
+                    self._play_realtime(world)
+                self.results.append(world.result)
+                self._score.publish(Float64(data=float(world.result.score)))
+                print(world.result, flush=True)
+            self._reset_policy()  # or it would take the silence that follows for a fault
+
+    def _start_episode(self) -> None:
+        self._episode_start = self._now
+        self._chunk_stamp = -1
+        self._times, self._targets = np.empty(0, np.int64), np.empty((0, 2))
+        self._policy_status, self._policy_stopped = "", False
+
+    def _play_lockstep(self, world: PushT, steps_per_chunk: int | None) -> None:
+        self._publish(world)
+        while not world.done:
+            # Repeated, since /clock is best-effort, and a subscriber may have joined late.
+            self._wait(self._has_answer, "a chunk", repeat=lambda: self._publish(world))
+            if self._policy_stopped:
+                raise self._gave_up("a chunk")
+            for _ in range(steps_per_chunk or len(self._times)):
+                self._step(world)
+                if world.done:
+                    break
+                self._publish(world)
+
+    def _has_answer(self) -> bool:
+        return self._chunk_stamp == self._now or self._policy_stopped
+
+    def _play_realtime(self, world: PushT) -> None:
+        give_up = time.monotonic() + self.settings.timeout
+        while not world.done:
+            self._publish(world)
+            due = self._now + _PERIOD
+            if len(self._times):
+                self._step(world)
+            elif self._policy_stopped or time.monotonic() > give_up:
+                raise self._gave_up("a chunk")
+            self._now = due  # the steps count from the first chunk
+            self._spin(0)
+            while (remaining := due - time.time_ns()) > 0:
+                self._spin(min(remaining / SECOND, CONTROL_PERIOD))
+
+    def _step(self, world: PushT) -> None:
+        # A point is the target throughout the period that ends at its time; the last one stays.
+        first = min(int(np.searchsorted(self._times, self._now, side="right")), len(self._times) - 1)
+        self._draw(world, self._targets[first:])
+        world.step(self._targets[first])
+        self._now += _PERIOD
+        if world.done:
+            self._draw(world, None)
+
+    def _publish(self, world: PushT) -> None:
+        if self._clock_topic is not None:
+            self._clock_topic.publish(Clock(clock=time_message(self._now)))
+        state = world.state
+        self._pusher.publish(joint_state_message(PUSHER_JOINTS, state[:2], self._now))
+        self._block.publish(joint_state_message(BLOCK_JOINTS, block_positions(state), self._now))
+        self._image.publish(image_message(draw_image(state, self.settings.image_size), self._now))
+
+    def _draw(self, world: PushT, chunk: np.ndarray | None) -> None:
+        watched = self._picture.get_subscription_count() > 0
+        if watched or self._film is not None:
+            picture = draw_picture(world.state, chunk, f"seed {world.seed}  score {world.result.score:.2f}")
+            if watched:
+                self._picture.publish(image_message(picture, self._now))
+            if self._film is not None:
+                self._film(picture)
+
+    def _reset_policy(self) -> int | None:
+        """Returns how many steps the policy node takes between chunks, if it says."""
+        self._wait(self._reset.service_is_ready, self._reset.srv_name)
+        calls = [self._reset.call_async(Trigger.Request())]
+
+        def call_again() -> None:
+            # A server that has not yet discovered its caller loses the reply.
+            calls.append(self._reset.call_async(Trigger.Request()))
+
+        self._wait(lambda: calls[-1].done(), f"a reply from {self._reset.srv_name}", call_again, _RESET_SECONDS)
+        reply = calls[-1].result()
+        if not reply.success:
+            raise DpaError(f"the policy node refused a new episode: {reply.message}")
+        said = re.search(r"every (\d+) steps of (\w+) time", reply.message)
+        if said and (said[2] == "simulated") != self._lockstep:
+            raise DpaError(
+                f"the policy node runs on {said[2]} time, which mode {self.settings.mode} cannot use; "
+                f"start it with use_sim_time:={str(self._lockstep).lower()}"
+            )
+        return int(said[1]) if said else None
+
+    def _wait(
+        self,
+        is_done: Callable[[], bool],
+        what: str,
+        repeat: Callable[[], None] | None = None,
+        interval: float = _REPEAT_SECONDS,
+    ) -> None:
+        start = repeated = reminded = time.monotonic()
+        while not is_done():
+            wall = time.monotonic()
+            if wall - start > self.settings.timeout:
+                raise self._gave_up(what)
+            if wall - reminded > _REMINDER_SECONDS:
+                reminded = wall
+                logger.info("Still waiting for %s", what)
+            if repeat is not None and wall - repeated > interval:
+                repeated = wall
+                repeat()
+            self._spin(0.05)
+
+    def _gave_up(self, what: str) -> DpaError:
+        status = f"it says {self._policy_status!r}" if self._policy_status else "is it running, in this ROS domain?"
+        return DpaError(f"gave up waiting for {what} from the policy node; {status}")
+
+    def _on_chunk(self, message: JointTrajectory) -> None:
+        stamp = read_time(message.header.stamp) or self._now
+        if stamp < self._episode_start:
+            return
+        try:
+            self._times, self._targets = read_trajectory(message, PUSHER_JOINTS, self._now)
+            self._chunk_stamp = stamp
+        except ValueError as error:
+            logger.warning("Ignoring a chunk: %s", error)
+
+    def _on_diagnostics(self, message: DiagnosticArray) -> None:
+        for status in message.status:
+            if status.name == self._policy_name and read_time(message.header.stamp) >= self._episode_start:
+                self._policy_status, self._policy_stopped = status.message, status.level == DiagnosticStatus.ERROR
+
+
+def run(arguments: Sequence[str]) -> int:
+    with ros_session(arguments):
+        node = PushTNode()
+        try:
+            with logging_to(node), Spinner(node) as spinner:
+                node.play(spinner.spin_once)
+        finally:
+            print(summary_line(node.results), flush=True)
+            node.destroy_node()
+    return 0

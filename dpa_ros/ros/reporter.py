@@ -1,0 +1,91 @@
+"""What the policy node tells people: its log, /diagnostics, and each image as the model sees it."""
+
+from __future__ import annotations
+
+import logging
+import time
+
+import numpy as np
+from diagnostic_msgs.msg import DiagnosticArray, DiagnosticStatus
+from rclpy.node import Node
+from sensor_msgs.msg import Image
+
+from dpa_ros.control.clock import MILLISECOND
+from dpa_ros.control.images import as_the_model_sees
+from dpa_ros.control.inference import Outcome
+from dpa_ros.control.loop import ControlLoop, State
+from dpa_ros.ros.messages import diagnostics_message, image_message
+from dpa_ros.ros.topics import DIAGNOSTICS, seen_topic
+
+logger = logging.getLogger(__name__)
+
+_DIAGNOSTICS_SECONDS = 1.0
+_FIRST_REMINDER_SECONDS = 2.0
+_REMINDER_SECONDS = 10.0
+
+
+class Reporter:
+    def __init__(self, node: Node, loop: ControlLoop, engine: str) -> None:
+        self._node, self._loop, self._engine = node, loop, engine
+        self._diagnostics = node.create_publisher(DiagnosticArray, DIAGNOSTICS, 10)
+        self._seen = {
+            camera: node.create_publisher(Image, seen_topic(camera.name), 1) for camera in loop.robot.spec.cameras
+        }
+        self._reported: tuple[State, str] | None = None
+        self._next_diagnostics = self._next_reminder = self._next_warning = 0.0
+        self._malformed = 0
+
+    def update(self) -> None:
+        """Reports a change of state at once, and the rest at intervals."""
+        loop, wall = self._loop, time.monotonic()
+        if (loop.state, loop.stop_cause) != self._reported:
+            self._reported = loop.state, loop.stop_cause
+            self._next_diagnostics, self._next_reminder = wall, wall + _FIRST_REMINDER_SECONDS
+            if loop.state is State.STOPPED:
+                logger.error("Stopped: %s. Call %s/resume to go on.", loop.stop_cause, self._name())
+        if loop.state is State.WAITING and wall >= self._next_reminder:
+            self._next_reminder = wall + _REMINDER_SECONDS
+            logger.warning("Waiting: %s", loop.waiting_for())
+        if wall >= self._next_warning and (malformed := loop.history.malformed.total()) > self._malformed:
+            self._malformed, self._next_warning = malformed, wall + _REMINDER_SECONDS
+            logger.warning("Dropped a malformed message (%d so far) on %s", malformed, loop.history.last_malformed)
+        if wall >= self._next_diagnostics:
+            self._next_diagnostics = wall + _DIAGNOSTICS_SECONDS
+            self._diagnostics.publish(self._status())
+
+    def show(self, outcome: Outcome) -> None:
+        for camera, publisher in self._seen.items():
+            if camera.name in outcome.observation and publisher.get_subscription_count():
+                picture = as_the_model_sees(outcome.observation[camera.name][-1], camera)
+                publisher.publish(image_message(picture, max(outcome.job.stamp, 0)))
+
+    def close(self) -> None:
+        for publisher in (self._diagnostics, *self._seen.values()):
+            self._node.destroy_publisher(publisher)
+
+    def _name(self) -> str:
+        return self._node.get_fully_qualified_name()
+
+    def _status(self) -> DiagnosticArray:
+        loop, history, now = self._loop, self._loop.history, self._loop.now()
+        level, text = DiagnosticStatus.OK, loop.state.value
+        if loop.state is State.STOPPED:
+            level, text = DiagnosticStatus.ERROR, f"stopped: {loop.stop_cause}"
+        elif loop.state is State.WAITING:
+            level, text = DiagnosticStatus.WARN, f"waiting: {loop.waiting_for()}"
+        values = {
+            "state": loop.state.value,
+            "engine": self._engine,
+            "shadow": str(loop.robot.settings.shadow).lower(),
+            "chunks": str(loop.chunks),
+            "clamps": str(loop.planner.clamps),
+            "drops": str(history.drops),
+            "last_malformed": history.last_malformed,
+        }
+        for name, seconds in (("stamp_to_command", loop.latencies), ("predict", loop.predict_times)):
+            for percent in (50, 99):
+                values[f"{name}_p{percent}_ms"] = f"{1e3 * np.percentile(seconds, percent):.2f}" if seconds else ""
+        for stream in history.streams:
+            age = stream.age(now)
+            values[f"age_ms {stream.label}"] = "" if age is None else f"{age / MILLISECOND:.0f}"
+        return diagnostics_message(self._name(), level, text, values, now)
