@@ -1,0 +1,25 @@
+// Starts a chunk: the first sample is the starting noise, with the known values in their places.
+#include "exchange.cuh"
+#include "sampler.cuh"
+
+struct BeginLaunch {
+  Sampler sampler;
+  uint2* input;  // the first stage's
+};
+
+__global__ void begin_kernel(const __grid_constant__ BeginLaunch launch) {
+  const Sampler& sampler = launch.sampler;
+  int octet = blockIdx.x, channel = 8 * octet + threadIdx.x % 8, row = blockIdx.y * (THREADS / 8) + threadIdx.x / 8;
+  float x = 0;
+  if (row < sampler.horizon && channel < sampler.channels) {
+    SampleValue value(sampler, 0, row, channel);
+    x = value.store(sampler, row, value.start, 0);
+  }
+  publish(launch.input + word_index(octet, row, sampler.horizon), row < sampler.horizon, x, tag_of(0));
+}
+
+DPA_EXPORT int dpa_begin(const BeginLaunch* arguments, void* stream) {
+  const Sampler& sampler = arguments->sampler;
+  dim3 blocks((sampler.channels + 7) / 8, (8 * sampler.horizon + THREADS - 1) / THREADS);
+  return launch(begin_kernel, blocks, THREADS, 0, stream, *arguments);
+}

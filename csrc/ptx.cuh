@@ -1,0 +1,142 @@
+// Everything that is particular to the GPU, one small wrapper each. The tests swap this file for
+// test/emulator/ptx.h, which runs the same kernels on a CPU.
+#ifndef DPA_PTX
+#define DPA_PTX
+#include <cuda_fp16.h>
+#include <cuda_runtime.h>
+
+#include <cstdint>
+
+#define DEVICE __device__ __forceinline__
+
+// ---- sm_80 and later ----
+
+DEVICE char* shared_memory() {
+  extern __shared__ __align__(128) char bytes[];
+  return bytes;
+}
+
+DEVICE uint32_t pack_halves(float low, float high) {
+  __half2 pair = __floats2half2_rn(low, high);
+  return *reinterpret_cast<uint32_t*>(&pair);
+}
+
+DEVICE float2 unpack_halves(uint32_t pair) { return __half22float2(*reinterpret_cast<__half2*>(&pair)); }
+
+// One special-function instruction each; exp2f and 1 / x add range checks that Mish does not need.
+DEVICE float fast_exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+DEVICE float fast_reciprocal(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+// The tensor core: sums (16 x 8, fp32) += a (16 x 16, fp16) * b (16 x 8, fp16), spread over a warp.
+// Lane 4g + q holds four values of a's row g in `top` and of row g + 8 in `bottom`, the matching four of b's
+// column g, and columns 2q and 2q + 1 of the sums' rows g and g + 8.
+DEVICE void multiply_accumulate(float4& sums, uint2 top, uint2 bottom, uint2 b) {
+  asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+      : "+f"(sums.x), "+f"(sums.y), "+f"(sums.z), "+f"(sums.w)
+      : "r"(top.x), "r"(bottom.x), "r"(top.y), "r"(bottom.y), "r"(b.x), "r"(b.y));
+}
+
+// Loads and stores that meet in L2, past the L1 caches, which other multiprocessors do not keep up to date.
+// Each 64-bit word arrives whole or not at all.
+DEVICE void load_fresh(uint2 (&words)[1], const uint2* from) {
+  asm volatile("{.reg .b64 w; ld.relaxed.gpu.global.b64 w, [%2]; mov.b64 {%0,%1}, w;}"
+               : "=r"(words[0].x), "=r"(words[0].y)
+               : "l"(from));
+}
+
+DEVICE void load_fresh(uint2 (&words)[2], const uint2* from) {
+  asm volatile("{.reg .b64 v, w; ld.relaxed.gpu.global.v2.b64 {v,w}, [%4]; mov.b64 {%0,%1}, v; mov.b64 {%2,%3}, w;}"
+               : "=r"(words[0].x), "=r"(words[0].y), "=r"(words[1].x), "=r"(words[1].y)
+               : "l"(from));
+}
+
+DEVICE void store_fresh(uint2* to, uint2 word) {
+  asm volatile("{.reg .b64 w; mov.b64 w, {%1,%2}; st.relaxed.gpu.global.b64 [%0], w;}" ::"l"(to), "r"(word.x),
+               "r"(word.y));
+}
+
+// Volatile, so that the compiler issues it where it is written, ahead of a wait, and not where it is first used.
+DEVICE float4 load_constant(const float4* from) {
+  float4 v;
+  asm volatile("ld.global.nc.v4.f32 {%0,%1,%2,%3}, [%4];" : "=f"(v.x), "=f"(v.y), "=f"(v.z), "=f"(v.w) : "l"(from));
+  return v;
+}
+
+// Weights are read once a step, so they need no place in L1.
+DEVICE uint4 load_streaming(const uint4* from) {
+  uint4 v;
+  asm volatile("ld.global.nc.L1::no_allocate.v4.u32 {%0,%1,%2,%3}, [%4];"
+               : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
+               : "l"(from));
+  return v;
+}
+
+// Asks for one 128-byte line to be brought from DRAM to L2, and does not wait for it.
+DEVICE void prefetch_line(const void* line) { asm volatile("prefetch.global.L2 [%0];" ::"l"(line)); }
+
+// One clock for all multiprocessors.
+DEVICE uint64_t nanoseconds() {
+  uint64_t time;
+  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(time));
+  return time;
+}
+
+// ---- sm_90 and later: the copy engine moves bytes while the threads do something else ----
+
+#if !defined(__CUDA_ARCH__) || __CUDA_ARCH__ >= 900
+#define HAS_COPY_ENGINE
+
+DEVICE uint32_t shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
+
+DEVICE void init_barrier(uint64_t* barrier) {
+  asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;" ::"r"(shared_address(barrier)) : "memory");
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");  // the copy engine must see it too
+}
+
+// Starts a copy to shared memory; the barrier's phase flips when the last byte has landed. The bytes are marked
+// as the first to leave L2, so that the stream of weights does not push out what is read again.
+DEVICE void start_copy(void* to, const void* from, uint32_t bytes, uint64_t* barrier) {
+  asm volatile(
+      "{.reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy, 1.0;"
+      "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%3], %2;"
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], policy;}"
+      :
+      : "r"(shared_address(to)), "l"(from), "r"(bytes), "r"(shared_address(barrier))
+      : "memory");
+}
+
+DEVICE bool has_landed(uint64_t* barrier, uint32_t phase) {
+  uint32_t landed;
+  asm volatile("{.reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p;}"
+               : "=r"(landed)
+               : "r"(shared_address(barrier)), "r"(phase)
+               : "memory");
+  return landed;
+}
+
+DEVICE void prefetch_bytes(const void* from, uint32_t bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
+}
+#endif
+
+// ---- the host's side ----
+
+// A cooperative launch fails unless all blocks can be resident at once; blocks that wait for each other need that.
+template <class Arguments>
+int launch(void (*kernel)(Arguments), dim3 blocks, int threads, int shared_bytes, void* stream,
+           const Arguments& arguments, bool cooperative = false) {
+  if (shared_bytes > 48 << 10)
+    if (int error = cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes))
+      return error;
+  void* pointers[] = {const_cast<Arguments*>(&arguments)};
+  auto start = cooperative ? cudaLaunchCooperativeKernel<void> : cudaLaunchKernel<void>;
+  return start(reinterpret_cast<void*>(kernel), blocks, threads, pointers, shared_bytes, cudaStream_t(stream));
+}
+#endif

@@ -1,0 +1,87 @@
+// How a stage of the plan is described to the kernels. engine/cuda/abi.py mirrors these structs, and
+// engine/cuda/tiling.py chooses the sizes in them.
+//
+//   octet  8 neighbouring channels. Each GroupNorm group is padded to whole octets.
+//   row    one step of the horizon. A tensor is fp16, laid out [octet][row][8].
+//   word   4 channels of one row: 64 bits, the unit in which blocks hand each other values.
+//   job    what one block does: one or two octets of the output (a tile), over a window of rows.
+//   slab   one tap's weights from 32 input channels to one octet: 512 bytes, 16 for each lane.
+//   take   the slabs of all taps, and the shortcut's. A warp gets its weights a take at a time.
+#pragma once
+#include "dpa.h"
+#include "ptx.cuh"
+
+constexpr int WARPS = 8, THREADS = 32 * WARPS;
+constexpr int MAX_TAPS = 5;  // a longer kernel is done in several sweeps over the input
+constexpr int MAX_SLABS = MAX_TAPS + 1;
+constexpr int SLAB_BYTES = 512;
+constexpr unsigned ALL_LANES = 0xffffffff;
+
+// The input channels are cut into segments, none across a group's edge. In each pass a warp takes one segment,
+// 32 channels a round.
+struct Source {
+  const uint2* values;
+  const uint2* moments;   // [octet][4 rows]: sum and sum of squares; null if the values are used as they are
+  const uint2* residual;  // may be null
+  const float* norm_weight;
+  const float* norm_bias;
+  int film_scale, film_shift;  // offsets into the step's FiLM vector, or -1
+  int octets, group_octets, segment_octets;
+  int split_shift;  // a group has 1 << split_shift segments
+  int passes, rounds;
+  float inverse_group_size;
+};
+
+struct Stage {
+  Source sources[2];
+  const uint4* weights;  // [tile][take][warp][slab][lane]
+  const float* bias;
+  const float* shortcut_bias;  // null if the shortcut is the input itself
+  uint2* output;
+  uint2* moments;   // null if no GroupNorm follows
+  uint2* shortcut;  // may be null
+  int source_count;
+  int input_rows, output_rows, output_octets;
+  int taps, sweeps, slabs, takes;     // taps a sweep, slabs a take, takes a job
+  int shortcut_tap;                   // the tap that lies under the output row, within its sweep
+  int stride, spread_shift, padding;  // as in the plan, with a spread of 1 << spread_shift
+  int tile_octets, tiles;
+  int window_rows, windows;
+  int window_outputs, window_step, window_origin;  // window w reads from row w * step + origin
+  int is_last;
+};
+
+// The sampler's state, all fp32, and the values that it must hold fixed.
+struct Sampler {
+  const StepCoefficients* steps;
+  const float* noise;     // [noise_count][horizon][channels]
+  const float* features;  // [inpainted_rows][channels - action_dim]
+  const float* committed;
+  const int* committed_count;  // in memory, so that it can change with no new graph
+  const float* action_scale;
+  const float* action_offset;
+  float* sample;
+  float* clean;
+  float* actions;
+  int step_count, noise_count, horizon, channels, action_dim, first_action, inpainted_rows;
+};
+
+// What all stages of a chunk share.
+struct Chunk {
+  Sampler sampler;
+  const float* film;   // [step][film_size]
+  uint2* failure;      // nonzero once a wait has been given up
+  uint64_t* timeline;  // [step][stage][Mark], or null
+  int film_size, stage_count;
+  int spin_limit;
+};
+
+struct Job {
+  int stage, tile, window;
+};
+
+enum Mark { STARTED, INPUT_READY, MULTIPLIED, PUBLISHED, MARKS };
+
+// Rows are stored in fours, so that a warp's output fills whole 32-byte sectors.
+DPA_INLINE int quads(int rows) { return (rows + 3) >> 2; }
+DPA_INLINE int word_index(int octet, int row, int rows) { return 2 * (octet * 4 * quads(rows) + row); }
