@@ -29,7 +29,7 @@ class Drifting(EagerEngine):
         return super().run(*arguments) + 0.1 * self.calls
 
 
-def unavailable(*_):
+def unavailable(*_, **__):
     raise EngineUnavailableError("no such hardware")
 
 

@@ -16,6 +16,7 @@ from dpa_ros.checkpoint import load_model
 from dpa_ros.engine.select import ENGINES, resolve_device
 from dpa_ros.errors import DeviceError, EngineUnavailableError, InputError
 from dpa_ros.model.diffusion_policy import DiffusionPolicy
+from dpa_ros.policy import MAX_THREADS
 
 Result = TypeVar("Result")
 
@@ -37,7 +38,9 @@ class Lineup:
         self.engines = [name for name in known if name in chosen]
         self._passed_over: dict[str, list[str]] = {}
         self._failures: list[str] = []
-        if settings.threads:
+        if settings.threads is not None:
+            if not 1 <= settings.threads <= MAX_THREADS:
+                raise InputError(f"threads must be from 1 to {MAX_THREADS}, not {settings.threads}")
             torch.set_num_threads(settings.threads)  # every engine and peer follows torch
         if self.device.type == "cuda":
             torch.cuda.set_device(self.device)

@@ -9,7 +9,6 @@ from dpa_ros.errors import InputError
 
 DEFAULT_EVALS = {"inference-eval": 100, "latency-eval": 100, "policy-eval": 5}
 MAX_EVALS = 1_000_000
-MAX_THREADS = 256
 # The UNet's widths, and the horizon.
 MODEL_SIZES = {
     "reference": ((256, 512, 1024), 16),
@@ -34,7 +33,7 @@ class Settings:
     threads: int | None = None  # None keeps torch's
     sampler: str | None = None
     steps: int | None = None
-    seed: int = 100_000
+    seed: int = 0
     baseline_seconds: float = 20.0
 
     def __post_init__(self) -> None:
@@ -52,8 +51,6 @@ class Settings:
             raise InputError(f"{self.mode} has no peers; they run in inference-eval")
         if not self.accelerated and set(self.engines) - {"eager", *PEER_NAMES}:
             raise InputError("accelerated is false, but an accelerated engine was asked for; drop one of the two")
-        if self.threads is not None and not 1 <= self.threads <= MAX_THREADS:
-            raise InputError(f"threads must be from 1 to {MAX_THREADS}, not {self.threads}")
         if self.seed < 0:
             raise InputError(f"the seed must be a whole number from 0 up, not {self.seed}")
         if not self.baseline_seconds >= 0:
