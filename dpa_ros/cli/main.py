@@ -17,6 +17,7 @@ COMMANDS: tuple[str, ...] = (
     "verify",
     "demo",
     "train",
+    "eval",
 )
 
 

@@ -1,0 +1,86 @@
+"""Score a PushT policy over many seeds, or compare engines, samplers and step counts on the same seeds.
+
+Every combination of --engines, --samplers and --steps is played, and each is compared with the first.
+After an interruption, the same command goes on from the episodes that had finished.
+"""
+
+from __future__ import annotations
+
+import argparse
+import importlib.util
+import os
+from pathlib import Path
+
+from dpa_ros.errors import InputError
+from dpa_ros.evaluate.plan import Plan
+from dpa_ros.spec import SAMPLERS
+
+_SUFFIXES = {"video": (".gif", ".mp4"), "plot": (".png", ".svg", ".pdf")}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add, default = parser.add_argument, "(default: %(default)s)"
+    add("checkpoint", nargs="?", default="pusht", help=f"a name, a path or a hub id {default}")
+    add("--episodes", type=int, default=Plan.episodes, metavar="N", help=f"for each variant {default}")
+    add("--seed", type=int, default=Plan.seed, metavar="N", help=f"the first episode's seed {default}")
+    add("--noise-seed", type=int, default=Plan.noise_seed, metavar="N", help=f"seeds the sampler's noise {default}")
+    add("--max-steps", type=int, default=Plan.max_steps, metavar="N", help=f"control steps in an episode {default}")
+    several = {"nargs": "+", "action": "extend"}
+    add("--engines", **several, metavar="NAME", help="eager, cpu, cuda-graph, ... (default: auto, the fastest here)")
+    add("--samplers", **several, choices=SAMPLERS, help="default: the checkpoint's")
+    add("--steps", **several, type=int, metavar="N", help="denoising steps in a chunk (default: the checkpoint's)")
+    add("--device", default=Plan.device, help=f"auto, cpu, cuda or cuda:N {default}")
+    add("--workers", type=int, metavar="N", help="simulator processes, or 0 for none (default: one a core, up to 16)")
+    add("--batch-size", type=int, metavar="N", help="episodes at once (default: 16 on a CPU, 512 on a GPU)")
+    add("--restart", action="store_true", help="drop the episodes of an interrupted run")
+    add("--csv", type=Path, metavar="FILE", help="save each episode")
+    add("--json", type=Path, metavar="FILE", help="save the summary and each episode")
+    add("--video", type=Path, metavar="FILE", help="show the first variant's best and worst episodes (.gif, .mp4)")
+    add("--plot", type=Path, metavar="FILE", help="draw score against latency (.png, .svg, .pdf)")
+    add("--speed", action="store_true", help="time the simulator and the observation windows, and play no policy")
+
+
+def run(args: argparse.Namespace) -> int:
+    plan = Plan(
+        args.episodes,
+        args.seed,
+        args.noise_seed,
+        args.max_steps,
+        tuple(args.engines or Plan.engines),
+        tuple(args.samplers or Plan.samplers),
+        tuple(args.steps or Plan.steps),
+        args.device,
+        args.batch_size,
+        args.workers,
+    )
+    files = _output_files(args)
+    if args.speed:
+        if extra := sorted(files.keys() - {"json"}):
+            raise InputError(f"--speed plays no episodes, so it has nothing for --{extra[0]}; use --json")
+        from dpa_ros.cli.eval_speed import report_speed
+
+        report_speed(files.get("json"))
+        return 0
+    from dpa_ros.cli.eval_report import evaluate_and_report
+
+    return evaluate_and_report(args.checkpoint, plan, files, restart=args.restart)
+
+
+def _output_files(args: argparse.Namespace) -> dict[str, Path]:
+    """Refused now, so that no episode is played for a file that cannot be written."""
+    files: dict[str, Path] = {}
+    for option in ("csv", "json", "video", "plot"):
+        if (given := getattr(args, option)) is None:
+            continue
+        path = given.expanduser().resolve()
+        folder = next(parent for parent in (*path.parents, path) if parent.exists())
+        if path.is_dir() or not folder.is_dir() or not os.access(folder, os.W_OK):
+            raise InputError(f"--{option} cannot write {given}; name a file in a folder that you can write to")
+        if option in _SUFFIXES and path.suffix.lower() not in _SUFFIXES[option]:
+            raise InputError(f"--{option} cannot write {given}; end its name in {' or '.join(_SUFFIXES[option])}")
+        if path in files.values():
+            raise InputError(f"two options would write {given}; give each a file of its own")
+        files[option] = path
+    if "plot" in files and not importlib.util.find_spec("matplotlib"):
+        raise InputError("--plot needs matplotlib; pip install matplotlib")
+    return files

@@ -1,0 +1,142 @@
+"""An evaluation: each variant of a policy on the same seeds and noise, going on from what was played before."""
+
+from __future__ import annotations
+
+import hashlib
+import logging
+import os
+import statistics
+import time
+from contextlib import closing
+from dataclasses import dataclass, field, replace
+from itertools import product
+
+import numpy as np
+import torch
+from tqdm import tqdm
+from tqdm.contrib.logging import logging_redirect_tqdm
+
+from dpa_ros import __version__
+from dpa_ros.engine.select import resolve_device
+from dpa_ros.errors import DpaError
+from dpa_ros.evaluate.actors import Actor, Batched, OneByOne
+from dpa_ros.evaluate.journal import Journal
+from dpa_ros.evaluate.plan import Plan, Played, Variant
+from dpa_ros.evaluate.play import play
+from dpa_ros.evaluate.rollout import Rollout
+from dpa_ros.evaluate.workers import Workers
+from dpa_ros.model.diffusion_policy import DiffusionPolicy
+from dpa_ros.policy import Policy
+from dpa_ros.progress import progress_bar
+from dpa_ros.sim.inputs import match_inputs
+
+logger = logging.getLogger(__name__)
+
+_SLOTS = {"cpu": 16, "cuda": 512}  # larger batches gain nothing on a CPU
+_MOST_DEFAULT_WORKERS = 16
+_LATENCY_CALLS, _LATENCY_SECONDS = 3, 0.3  # at least, both
+
+
+@dataclass
+class Scored:
+    """What one variant has played so far."""
+
+    variant: Variant
+    episodes: dict[int, Played] = field(default_factory=dict)  # by seed
+    chunk_seconds: float | None = None  # one `predict` at batch 1, as a robot would wait for it
+    setup_seconds: float = 0.0
+    # These two leave out the episodes of an earlier, interrupted run.
+    play_seconds: float = 0.0
+    steps_played: int = 0
+
+
+class Evaluation:
+    """Refuses a bad plan when it is made. `scored` holds the finished episodes, however `run` ends."""
+
+    def __init__(self, model: DiffusionPolicy, plan: Plan, *, restart: bool = False) -> None:
+        match_inputs(model.spec)
+        self._model, self.plan, self.device = model, plan, resolve_device(plan.device)
+        self.slots = min(plan.batch_size or _SLOTS[self.device.type], plan.episodes)
+        stored = model.spec.sampler
+        samplers = [
+            replace(stored, kind=kind or stored.kind, steps=stored.steps if steps is None else steps)
+            for kind, steps in product(plan.samplers, plan.steps)
+        ]
+        engines = [
+            self._policy(Variant(name, samplers[0].kind, samplers[0].steps)).engine_name for name in plan.engines
+        ]
+        variants = dict.fromkeys(Variant(name, each.kind, each.steps) for name, each in product(engines, samplers))
+        self.journal = Journal(self._key(list(variants)))
+        if restart:
+            self.journal.remove()
+        earlier = self.journal.read()
+        self.scored = [Scored(variant, earlier[variant]) for variant in variants]
+
+    @property
+    def finished(self) -> int:
+        return sum(len(scored.episodes) for scored in self.scored)
+
+    @property
+    def total(self) -> int:
+        return len(self.scored) * self.plan.episodes
+
+    def run(self) -> None:
+        if self.finished:
+            logger.info("Resuming after %d of %d episodes; --restart drops them", self.finished, self.total)
+        count = self.plan.workers
+        if count is None:
+            count = min(len(os.sched_getaffinity(0)), _MOST_DEFAULT_WORKERS)
+        with (
+            closing(Workers(self._model.spec, self.plan.max_steps, min(count, self.slots))) as workers,
+            progress_bar(total=self.total, initial=self.finished, unit="episode", smoothing=0) as bar,
+            logging_redirect_tqdm(),
+        ):
+            try:
+                for scored in self.scored:
+                    self._play_variant(scored, workers, bar)
+            except torch.cuda.OutOfMemoryError:
+                raise DpaError(f"the GPU ran out of memory; use a --batch-size below {self.slots}") from None
+
+    def _play_variant(self, scored: Scored, workers: Workers, bar: tqdm) -> None:
+        bar.set_description(str(scored.variant), refresh=False)
+        start = time.perf_counter()
+        policy = self._policy(scored.variant)
+        # The other engines are built for one observation, and are fast enough to take them in turn.
+        actor: Actor = OneByOne(policy)
+        if policy.engine_name == "eager":
+            actor = Batched(self._model, policy.spec, self.slots, self.device)
+        workers.advance({})  # waits until they have started
+        scored.setup_seconds = time.perf_counter() - start
+        scored.chunk_seconds = _latency(policy)
+
+        start = time.perf_counter()
+        seeds = [seed for seed in self.plan.seeds if seed not in scored.episodes]
+        for played in play(actor, workers, policy.spec, seeds, self.slots, self.plan.noise_seed):
+            self.journal.add(scored.variant, played)
+            scored.episodes[played.result.seed] = played
+            scored.steps_played += played.result.steps
+            scored.play_seconds = time.perf_counter() - start
+            bar.update()
+
+    def _policy(self, variant: Variant) -> Policy:
+        engine = None if variant.engine == "auto" else variant.engine
+        return Policy(self._model, True, str(self.device), variant.sampler, variant.steps, 0, engine=engine)
+
+    def _key(self, variants: list[Variant]) -> str:
+        plan = self.plan
+        facts = (__version__, self._model.spec, variants, plan.seeds, plan.noise_seed, plan.max_steps, self.slots)
+        digest = hashlib.sha256(repr((facts, self.device.type)).encode())
+        for weight in self._model.state_dict().values():
+            digest.update(np.ascontiguousarray(weight.numpy()).data)
+        return digest.hexdigest()[:20]
+
+
+def _latency(policy: Policy) -> float:
+    """The median, which the first, cold call does not move."""
+    observation = Rollout(policy.spec, seed=0, max_steps=1).observation()
+    seconds: list[float] = []
+    while len(seconds) < _LATENCY_CALLS or sum(seconds[1:]) < _LATENCY_SECONDS:
+        start = time.perf_counter()
+        policy.predict(observation)
+        seconds.append(time.perf_counter() - start)
+    return statistics.median(seconds)
