@@ -50,9 +50,9 @@ def with_unet(spec: PolicySpec, unet: nn.Module) -> DiffusionPolicy:
     return model
 
 
-def seeded_observation(spec: PolicySpec) -> dict[str, np.ndarray]:
+def seeded_observation(spec: PolicySpec, seed: int = 0) -> dict[str, np.ndarray]:
     """Random frames, and vectors from -1 to 1 or, where it is known, from the range seen in training."""
-    random = np.random.default_rng(0)
+    random = np.random.default_rng(seed)
     observation: dict[str, np.ndarray] = {}
     for item in spec.inputs:
         shape = (spec.obs_steps, *item.shape)

@@ -23,6 +23,7 @@ from dpa_ros.model.schedule import make_schedule, unet_probe
 
 TOLERANCE = 2e-3  # of the UNet's output, relative to float64
 PEER_TOLERANCE = 2e-2  # peers keep every activation in fp16
+PROBES = 8  # inputs behind the error: one gives only 32 numbers, whose norm varies severalfold
 # A chunk's own cost should vanish among its steps; on a CPU ten do that, and a hundred take seconds.
 DEFAULT_STEPS = {"cuda": 100, "cpu": 10}
 COLUMNS = (
@@ -67,7 +68,7 @@ def bench_steps(lineup: Lineup) -> Report:
 
 
 class _Trial:
-    """One UNet with one input, and its exact output."""
+    """One UNet with seeded inputs, and its exact outputs."""
 
     def __init__(self, lineup: Lineup, model: DiffusionPolicy) -> None:
         self._lineup, self._model = lineup, unet_alone(model)
@@ -76,9 +77,10 @@ class _Trial:
         self.sampler = replace(
             spec.sampler, kind=settings.sampler or "ddpm", steps=steps if settings.steps is None else settings.steps
         )
-        self._observation = seeded_observation(spec)
-        shape = replace(spec, sampler=self.sampler).noise_shape
-        self._noise = np.random.default_rng(0).standard_normal(shape, np.float32)
+        random = np.random.default_rng(0)
+        self._noise = random.standard_normal(replace(spec, sampler=self.sampler).noise_shape, np.float32)
+        self._observations = [seeded_observation(spec, seed) for seed in range(PROBES)]
+        self._samples = random.standard_normal((PROBES, 1, spec.horizon, spec.channels), np.float32)
         self._probe = unet_probe(spec.sampler.train_steps // 2)
         self._exact = self._float64_output()
         self._actions: dict[str, np.ndarray] = {}
@@ -89,11 +91,14 @@ class _Trial:
         with peer_failures_reported() if is_peer else nullcontext():
             start = time.perf_counter()
             make = prepare_peer(name, model, device) if is_peer else partial(make_engine, name, model, device=device)
-            chunk = partial(make(make_schedule(self.sampler)).run, self._observation, self._noise, nothing_committed)
+            engine = make(make_schedule(self.sampler))
+            chunk = partial(engine.run, self._observations[0], self._noise, nothing_committed)
             actions = self._actions[name] = chunk()
             setup_seconds = time.perf_counter() - start
 
-            output = make(self._probe).run(self._observation, self._noise[:1], nothing_committed)
+            probe = make(self._probe)
+            probes = zip(self._observations, self._samples, strict=True)
+            output = np.stack([probe.run(observation, sample, nothing_committed) for observation, sample in probes])
             error = relative_error(output, self._exact) if np.isfinite(actions).all() else float("nan")
             warm_up(chunk)
             timing = time_calls(
@@ -124,10 +129,9 @@ class _Trial:
             return torch.as_tensor(values).to(device).double()
 
         state = {name: exact(tensor) for name, tensor in (*model.named_parameters(), *model.named_buffers())}
-        observation = {name: exact(values)[None] for name, values in self._observation.items()}
+        batch = {name: exact(np.stack([each[name] for each in self._observations])) for name in self._observations[0]}
         with torch.no_grad():
-            output = torch.func.functional_call(model, state, (observation, exact(self._noise[:1])[None], self._probe))
-        return output[0].cpu().numpy()
+            return torch.func.functional_call(model, state, (batch, exact(self._samples), self._probe)).cpu().numpy()
 
     def _step_bytes(self, engine: str) -> int:
         unet = self._model.unet
