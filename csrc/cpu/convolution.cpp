@@ -11,8 +11,6 @@ constexpr int PREFETCH_BYTES = 4096;  // how far ahead of the arithmetic the wei
 
 using Sums = Vector[VECTORS];  // one row of a panel
 
-int divide_up(int a, int b) { return (a + b - 1) / b; }
-
 // A block of one tap's weights, and the inputs that they multiply.
 struct Block {
   const Half* weights;

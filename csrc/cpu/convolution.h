@@ -12,6 +12,8 @@
 constexpr int PANEL = 32;  // output channels that are computed together: one cache line of fp16 weights per input
 constexpr int BAND = 64;   // output rows that are computed together: their sums stay in the L1 cache
 
+constexpr int divide_up(int a, int b) { return (a + b - 1) / b; }
+
 struct Link {
   int input;   // where the row starts in the input, in floats
   int output;  // the row within its band

@@ -1,20 +1,27 @@
-"""The `cpu` engine: the plan on our own C++ kernels, with fp16 weights and fp32 arithmetic."""
+"""The `cpu` engine: the encoders and the plan on our own C++ kernels, with fp16 weights and fp32 arithmetic."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import cast
 
 import numpy as np
 import torch
 
 from dpa_ros.engine.cpu_denoiser import Denoiser
+from dpa_ros.engine.cpu_encoder import CameraEncoder
 from dpa_ros.engine.cpu_library import Pool, load_cpu_library
 from dpa_ros.errors import EngineUnavailableError
 from dpa_ros.model.diffusion_policy import DiffusionPolicy
+from dpa_ros.model.encoder import Encoder
 from dpa_ros.model.schedule import Schedule
+from dpa_ros.spec import ImageInput
 
 
 class CpuEngine:
+    """A chunk makes no PyTorch call: its threads spin for a while after one, on the cores that ours need next."""
+
     name = "cpu"
 
     def __init__(
@@ -22,13 +29,26 @@ class CpuEngine:
     ) -> None:
         if device.type != "cpu":
             raise EngineUnavailableError(f"the device is {device}; pass device='cpu' to use the cpu kernels")
-        library = load_cpu_library()
+        spec, library = model.spec, load_cpu_library()
         pool = Pool(library, threads or torch.get_num_threads())
-        self._model = model
+        self._to_features: dict[str, Callable[[np.ndarray], np.ndarray]] = {}
+        for item in spec.inputs:
+            if isinstance(item, ImageInput):
+                encoder = cast(Encoder, model.encoders[item.encoder])
+                self._to_features[item.name] = CameraEncoder(library, pool, encoder, item, spec.obs_steps)
+            else:
+                self._to_features[item.name] = partial(_affine, np.array([item.scale, item.offset], np.float32))
         self._denoise = Denoiser(library, pool, model, schedule)
-        self._scale, self._offset = np.array([model.spec.action.scale, model.spec.action.offset], np.float32)
+        self._unnormalise = partial(_affine, np.array([spec.action.scale, spec.action.offset], np.float32))
+
+    def features(self, observation: Mapping[str, np.ndarray]) -> np.ndarray:
+        """(obs_steps, step_features)."""
+        return np.concatenate([encode(observation[name]) for name, encode in self._to_features.items()], axis=1)
 
     def run(self, observation: Mapping[str, np.ndarray], noise: np.ndarray, committed: np.ndarray) -> np.ndarray:
-        with torch.inference_mode():
-            features = self._model.features({name: torch.tensor(values)[None] for name, values in observation.items()})
-        return self._denoise(features.numpy(), noise, committed) * self._scale + self._offset
+        return self._unnormalise(self._denoise(self.features(observation), noise, committed))
+
+
+def _affine(statistics: np.ndarray, values: np.ndarray) -> np.ndarray:
+    scale, offset = statistics
+    return values * scale + offset

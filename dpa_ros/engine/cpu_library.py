@@ -69,6 +69,7 @@ def load_cpu_library() -> ctypes.CDLL:
     for function, arguments, result in (
         (library.dpa_cpu_start_pool, [c_int], c_void_p),
         (library.dpa_cpu_stop_pool, [c_void_p], None),
+        (library.dpa_cpu_encode, [c_void_p] * 3, None),
         (library.dpa_cpu_denoise, [c_void_p] * 5 + [c_int], None),
     ):
         function.argtypes, function.restype = arguments, result

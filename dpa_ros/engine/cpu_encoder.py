@@ -1,0 +1,192 @@
+"""Lays a camera's encoder out in memory as the structs of csrc/cpu/encode.cpp, and runs it."""
+
+from __future__ import annotations
+
+import ctypes
+from collections import defaultdict
+from ctypes import c_float, c_int, c_void_p
+from typing import cast
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from dpa_ros.engine.cpu_convolution import PADDING, Convolution, pack_convolution, rows_read
+from dpa_ros.engine.cpu_library import Memory, Pool
+from dpa_ros.errors import EngineUnavailableError
+from dpa_ros.model.encoder import ConvNorm, Encoder, KeypointHead, ResNetBlock
+from dpa_ros.spec import ImageInput
+
+MAX_PIXELS = 2**23  # over a camera's frames, after the crop: four of 1920x1080. It bounds the tables of links.
+
+
+class _Resampling(ctypes.Structure):
+    _fields_ = (
+        *((name, c_void_p) for name in ("first", "weights")),
+        *((name, c_int) for name in ("size", "taps", "frame_size")),
+    )
+
+
+class _Layer(ctypes.Structure):
+    _fields_ = (
+        ("convolution", Convolution),
+        *((name, c_void_p) for name in ("scale", "shift", "residual")),
+        *((name, c_int) for name in ("group_norm", "relu")),
+    )
+
+
+class _MaxPool(ctypes.Structure):
+    _fields_ = (("windows", c_void_p), ("output", c_void_p), ("rows", c_int))
+
+
+class _Encoder(ctypes.Structure):
+    _fields_ = (
+        *((name, _Resampling) for name in ("down", "across")),
+        *((name, c_float * 3) for name in ("scale", "offset")),
+        ("pixels", c_void_p),
+        ("stem", _Layer),
+        ("max_pool", _MaxPool),
+        ("layers", ctypes.POINTER(_Layer)),
+        *((name, c_int) for name in ("layer_count", "images", "border")),
+    )
+
+
+class CameraEncoder:
+    """`preprocess` and `Encoder` for one camera's frames. Its tensors are (images, height, width, channels)."""
+
+    def __init__(self, library: ctypes.CDLL, pool: Pool, encoder: Encoder, camera: ImageInput, images: int) -> None:
+        height, width = camera.cropped_size
+        if images * height * width > MAX_PIXELS:
+            raise EngineUnavailableError(
+                f"camera {camera.name!r} gives {images} frames of {width}x{height}, and the cpu kernels take "
+                f"{MAX_PIXELS:,} pixels at most; use the eager engine"
+            )
+        self._library, self._pool = library, pool
+        self._memory = memory = Memory()
+        self._spare: defaultdict[tuple[int, ...], list[np.ndarray]] = defaultdict(list)
+
+        border = int(encoder.stem.conv.padding[0])
+        pixels = memory.zeros(images, height + 2 * border, width + 2 * border, 3)
+        stem, x = self._pack_stem(encoder.stem, pixels)
+        max_pool, x = self._pack_max_pool(x)
+        self._layers: list[_Layer] = []
+        for block in encoder.modules():
+            if isinstance(block, ResNetBlock):
+                x = self._add_block(block, x)
+        self._keypoints = encoder.head and _Keypoints(encoder.head, *x.shape[1:3])
+        self._result = self._add_layer(encoder.head.heatmaps, None, x) if encoder.head else x
+
+        self._struct = _Encoder(
+            *(_pack_resampling(memory, camera, axis) for axis in (0, 1)),
+            scale=tuple(scale / 255 for scale in camera.scale),
+            offset=tuple(camera.offset),
+            pixels=pixels.ctypes.data,
+            stem=stem,
+            max_pool=max_pool,
+            layers=(_Layer * len(self._layers))(*self._layers),
+            layer_count=len(self._layers),
+            images=images,
+            border=border,
+        )
+
+    def __call__(self, frames: np.ndarray) -> np.ndarray:
+        """uint8 (images, H, W, 3) to (images, features)."""
+        frames = np.ascontiguousarray(frames)
+        self._library.dpa_cpu_encode(self._pool.address, ctypes.byref(self._struct), frames.ctypes.data)
+        return self._keypoints(self._result) if self._keypoints else self._result.mean(axis=(1, 2))
+
+    def _pack_stem(self, stem: ConvNorm, pixels: np.ndarray) -> tuple[_Layer, np.ndarray]:
+        """Three inputs a tap would be all overhead, so a tap is a whole line of the window: 7 pixels, 21 inputs."""
+        side = stem.conv.kernel_size[0]
+        windows = _windows(pixels, side, stem.conv.stride[0], padding=0)
+        weight = stem.conv.weight.permute(0, 3, 1, 2).flatten(1, 2)
+        return self._pack_layer(weight, None, stem.norm, windows[..., ::side], pixels, relu=True)
+
+    def _pack_max_pool(self, x: np.ndarray) -> tuple[_MaxPool, np.ndarray]:
+        windows = _windows(x, side=3, stride=2, padding=1)
+        windows = np.where(windows == PADDING, windows[..., 4:5], windows)  # the centre again changes no maximum
+        output = self._tensor(*windows.shape[:3], x.shape[3])
+        return _MaxPool(self._memory.store(windows, np.int32), output.ctypes.data, windows[..., 0].size), output
+
+    def _add_block(self, block: ResNetBlock, x: np.ndarray) -> np.ndarray:
+        tensors = [x]
+        if block.shortcut is not None:
+            tensors.append(self._add_layer(block.shortcut.conv, block.shortcut.norm, x))
+        residual = tensors[-1]
+        convs = cast(list[ConvNorm], list(block.convs))
+        for item in convs:
+            x = self._add_layer(item.conv, item.norm, x, relu=True)
+            tensors.append(x)
+        self._layers[-1].residual = residual.ctypes.data
+        for tensor in tensors[:-1]:
+            self._spare[tensor.shape].append(tensor)
+        return x
+
+    def _add_layer(self, conv: nn.Conv2d, norm: nn.Module | None, x: np.ndarray, relu: bool = False) -> np.ndarray:
+        windows = _windows(x, conv.kernel_size[0], conv.stride[0], int(conv.padding[0]))
+        layer, output = self._pack_layer(conv.weight.flatten(2), conv.bias, norm, windows, x, relu)
+        self._layers.append(layer)
+        return output
+
+    def _pack_layer(
+        self,
+        weight: Tensor,
+        bias: Tensor | None,
+        norm: nn.Module | None,
+        windows: np.ndarray,
+        x: np.ndarray,
+        relu: bool,
+    ) -> tuple[_Layer, np.ndarray]:
+        output, reads = self._tensor(*windows.shape[:3], len(weight)), windows.reshape(-1, windows.shape[3])
+        layer = _Layer(pack_convolution(self._memory, weight, bias, reads, x, output), relu=relu)
+        if isinstance(norm, nn.GroupNorm):
+            layer.group_norm = True
+            layer.scale, layer.shift = self._memory.store(norm.weight), self._memory.store(norm.bias)
+        elif isinstance(norm, nn.BatchNorm2d):
+            assert norm.running_mean is not None and norm.running_var is not None
+            scale = norm.weight / (norm.running_var + norm.eps).sqrt()
+            layer.scale = self._memory.store(scale)
+            layer.shift = self._memory.store(norm.bias - norm.running_mean * scale)
+        return layer, output
+
+    def _tensor(self, *shape: int) -> np.ndarray:
+        """One that an earlier block has done with, if there is any: it is still in the cache."""
+        return self._spare[shape].pop() if self._spare[shape] else self._memory.zeros(*shape)
+
+
+class _Keypoints:
+    """`KeypointHead` after its convolution. In numpy, since PyTorch would leave its own threads spinning."""
+
+    def __init__(self, head: KeypointHead, height: int, width: int) -> None:
+        self._positions = np.stack(np.meshgrid(np.linspace(-1, 1, width), np.linspace(-1, 1, height)), axis=-1)
+        self._weight, self._bias = head.linear.weight.detach().numpy(), head.linear.bias.detach().numpy()
+
+    def __call__(self, logits: np.ndarray) -> np.ndarray:
+        attention = np.exp(logits - logits.max(axis=(1, 2), keepdims=True))
+        attention /= attention.sum(axis=(1, 2), keepdims=True)
+        points = np.einsum("nhwk,hwa->nka", attention, self._positions).reshape(len(logits), -1)
+        return np.maximum(np.einsum("ni,oi->no", points, self._weight) + self._bias, 0)
+
+
+def _windows(x: np.ndarray, side: int, stride: int, padding: int) -> np.ndarray:
+    """(images, output height, output width, side * side): the pixel of x that each tap reads, or `PADDING`."""
+    images, height, width, _ = x.shape
+    ys, xs = (rows_read(n, (n + 2 * padding - side) // stride + 1, side, padding, stride) for n in (height, width))
+    ys, xs = ys[:, None, :, None], xs[None, :, None, :]
+    pixels = (np.arange(images).reshape(-1, 1, 1, 1, 1) * height + ys) * width + xs
+    return np.where((ys == PADDING) | (xs == PADDING), PADDING, pixels).reshape(*pixels.shape[:3], -1)
+
+
+def _pack_resampling(memory: Memory, camera: ImageInput, axis: int) -> _Resampling:
+    """Resizing is linear, so PyTorch's own weights can be read off what it does to an identity matrix."""
+    frame_size, start, size = camera.size[axis], camera.crop_origin[axis], camera.cropped_size[axis]
+    identity, resized = torch.eye(frame_size)[None, :, None], (1, camera.resized_size[axis])
+    matrix = F.interpolate(identity, resized, mode="bilinear", antialias=camera.antialias)[0, :, 0].T.numpy()
+    matrix = matrix[start : start + size]
+    used = matrix != 0
+    first, end = used.argmax(axis=1), frame_size - used[:, ::-1].argmax(axis=1)
+    taps = int((end - first).max())
+    first = np.minimum(first, frame_size - taps)
+    weights = np.take_along_axis(matrix, first[:, None] + np.arange(taps), axis=1)
+    return _Resampling(memory.store(first, np.int32), memory.store(weights), size, taps, frame_size)
