@@ -6,9 +6,11 @@ root=$(realpath "$(dirname "$0")/..")
 cd "$1"
 export PATH=$root/.venv/bin:$PATH
 
-# colcon holds setuptools to an older release, so it gets an environment of its own.
-python3 -m venv tools
-tools/bin/pip install --quiet build colcon-core colcon-bash colcon-python-setup-py colcon-ros colcon-recursive-crawl
+# colcon holds setuptools to an older release, so it is kept apart. It runs on .venv's Python, as docs/install.md has it.
+pip install --quiet --target tools build colcon-core colcon-bash colcon-python-setup-py colcon-ros colcon-recursive-crawl
+tool() {
+    PYTHONPATH=$PWD/tools${PYTHONPATH:+:$PYTHONPATH} python3 -m "$@" >tool.log 2>&1 || { cat tool.log && false; }
+}
 
 # Usage: check PREFIX FOLDER_OF_COMMANDS
 check() {
@@ -27,7 +29,7 @@ for kind in copy symlink; do
     echo "== colcon, $kind"
     options=(--base-paths src --build-base "$kind/build" --install-base "$kind/install")
     [[ $kind == copy ]] || options+=(--symlink-install)
-    tools/bin/colcon build "${options[@]}"
+    tool colcon build "${options[@]}"
     (
         set +u
         source "$kind/install/setup.bash"
@@ -36,6 +38,6 @@ for kind in copy symlink; do
 done
 
 echo "== a wheel, built from the source archive"
-tools/bin/python -m build --outdir dist src/dpa_ros >build.log
+tool build --outdir dist src/dpa_ros
 pip install --quiet --no-deps --ignore-installed --no-warn-script-location --prefix wheel dist/*.whl
 PYTHONPATH=$(realpath wheel/lib/python*/site-packages)${PYTHONPATH:+:$PYTHONPATH} check wheel wheel/bin

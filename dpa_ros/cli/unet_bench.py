@@ -14,6 +14,7 @@ import argparse
 import importlib.util
 import sys
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import fields
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -24,6 +25,7 @@ from dpa_ros.errors import InputError
 
 if TYPE_CHECKING:
     from dpa_ros.bench.report import Report
+    from dpa_ros.ros.bench_node import BenchNode
 
 _PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 
@@ -87,18 +89,22 @@ def _run(args: argparse.Namespace, for_ros: list[str]) -> int:
     if args.plot and not importlib.util.find_spec("matplotlib"):
         raise InputError("--plot needs matplotlib; pip install matplotlib")
 
+    with _node_if_possible(settings, for_ros) as node:
+        report = _measure(node.settings if node else settings, args)
+        if node:
+            node.publish(report)
+    return 1 if report.failures else 0
+
+
+def _node_if_possible(settings: Settings, for_ros: list[str]) -> AbstractContextManager[BenchNode | None]:
     try:
         from dpa_ros.ros.bench_node import bench_node
     except ImportError as error:
         if for_ros:
             raise InputError(f"--ros-args needs ROS 2 ({error}); source it, or use the options of --help") from None
         print(f"Not publishing on /diagnostics: ROS 2 cannot be imported ({error})", file=sys.stderr)
-        report = _measure(settings, args)
-    else:
-        with bench_node(settings, for_ros) as node:
-            report = _measure(node.settings, args)
-            node.publish(report)
-    return 1 if report.failures else 0
+        return nullcontext()
+    return bench_node(settings, for_ros)
 
 
 def _measure(settings: Settings, args: argparse.Namespace) -> Report:
