@@ -42,7 +42,7 @@ def read_config(path: str | Path, node_name: str = "policy_node") -> dict[str, o
 
 
 class _Loader(yaml.BaseLoader):
-    """Leaves every value as text, so that joints called `y`, `no` or `01` keep their names, and refuses a double key."""
+    """Leaves values as text, so that joints called `y`, `no` or `01` keep their names, and refuses a double key."""
 
     def construct_mapping(self, node: Any, deep: bool = False) -> dict[Any, Any]:
         seen = set()

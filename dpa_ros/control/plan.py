@@ -36,6 +36,11 @@ class Plan:
     def end(self) -> int:
         return int(self.times[-1])
 
+    def points(self, *, lead_in: bool = False) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Times from the stamp, positions and velocities to send. `lead_in` adds where the motion starts."""
+        rows = slice(0 if lead_in else 1, None)
+        return np.maximum(self.times[rows] - self.stamp, 0), self.positions[rows], self.velocities[rows]
+
     def at(self, times: int | np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Positions and velocities on the cubic spline of joint_trajectory_controller; at rest after the end."""
         times = np.minimum(np.maximum(times, self.times[0]), self.times[-1])

@@ -112,7 +112,7 @@ class Robot:
             return ()
         if len(settings.joints) != self.spec.action_dim:
             raise InputError(f"joints names {len(settings.joints)}, but an action has {self.spec.action_dim} values")
-        named = settings.controllers or {"default": ControllerSettings("action_chunk")}
+        named = settings.controllers or {"default": ControllerSettings("action_chunk", lead_in=False)}
         claimed = {joint for controller in named.values() for joint in controller.joints}
         rest = tuple(joint for joint in settings.joints if joint not in claimed)
         controllers = []

@@ -53,6 +53,11 @@ class ControllerSettings:
         choices=("trajectory", "stream"),
     )
     joints: tuple[str, ...] = setting((), "Its joints, in its own order. Empty takes all that no other one names.")
+    lead_in: bool = setting(
+        True,
+        "Begin each trajectory with the point being commanded now. Without it, a controller that starts each "
+        "trajectory from the measured pose pulls a lagging arm back.",
+    )
 
 
 @dataclass(frozen=True)
@@ -67,7 +72,7 @@ class Settings:
     accelerated: bool = setting(True, "Take the fastest engine that can run here; if false, `eager`.")
     engine: str = setting("", "Insist on this engine, and fail if it cannot run.")
     device: str = setting("auto", "`auto`, `cpu`, `cuda` or `cuda:N`.")
-    threads: int = setting(0, "CPU threads for inference. 0 lets the engine choose.", (0, 1024))
+    threads: int = setting(0, "For the `cpu` engine. 0 takes as many as PyTorch does.", (0, 256))
     sampler: str = setting("", "Empty keeps the checkpoint's.", choices=SAMPLERS)
     steps: int = setting(0, "Denoising steps a chunk. 0 keeps the checkpoint's.", (0, MAX_TRAIN_STEPS))
     seed: int = setting(-1, "Seeds the noise, at the start and at each reset. -1 takes a fresh seed.", (-1, MAX_SEED))

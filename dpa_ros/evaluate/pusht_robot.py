@@ -37,12 +37,15 @@ def block_positions(state: np.ndarray) -> list[float]:
 
 def make_robot(values: Mapping[str, object], spec: PolicySpec) -> Robot:
     """From flat parameters. PushT's defaults lie under them if the shapes are PushT's and no other joints are named."""
-    if is_pusht(spec) and parse(Settings, values).joints in ((), PUSHER_JOINTS):
-        values = {**_pusht_defaults(spec), **values}
+    if parse(Settings, values).joints in ((), PUSHER_JOINTS):
+        values = {**pusht_defaults(spec), **values}
     return Robot(parse(Settings, values), spec)
 
 
-def _pusht_defaults(spec: PolicySpec) -> dict[str, object]:
+def pusht_defaults(spec: PolicySpec) -> dict[str, object]:
+    """Empty for any other policy."""
+    if not is_pusht(spec):
+        return {}
     vectors = {name: _JOINTS_OF[quantity] for name, quantity in match_inputs(spec).items() if quantity in _JOINTS_OF}
     sees_block = any(joints != PUSHER_JOINTS for joints in vectors.values())
     return {

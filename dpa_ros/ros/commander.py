@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,17 +13,21 @@ from trajectory_msgs.msg import JointTrajectory
 
 from dpa_ros.control.plan import Plan
 from dpa_ros.control.robot import Robot
+from dpa_ros.control.settings import ControllerSettings
 from dpa_ros.ros.messages import matrix_message, trajectory_message
 from dpa_ros.ros.topics import RAW_CHUNK, SHADOW_CHUNK, resolved
 
-_NEWEST_ONLY = QoSProfile(depth=1)
-# A command with no stamp must not be delivered late, when a broken link comes back.
-_UNSTAMPED = QoSProfile(depth=1, lifespan=Duration(seconds=0.5))
+MESSAGE_TYPES = {"trajectory": JointTrajectory, "stream": Float64MultiArray}
+_QOS = {
+    JointTrajectory: QoSProfile(depth=1),
+    # A command with no stamp must not be delivered late, when a broken link comes back.
+    Float64MultiArray: QoSProfile(depth=1, lifespan=Duration(seconds=0.5)),
+}
 
 
 class _Target(NamedTuple):
     publisher: Any
-    joints: tuple[str, ...]
+    controller: ControllerSettings
     columns: list[int]
 
 
@@ -33,50 +36,46 @@ class Commander:
 
     def __init__(self, node: Node, robot: Robot) -> None:
         self._node, self._robot = node, robot
-        settings = robot.settings
-        for controller in robot.controllers:
+        settings, controllers = robot.settings, robot.controllers
+        for controller in controllers:
             resolved(node, controller.topic)
-        self._trajectories: list[_Target] = []
-        self._streams: list[_Target] = []
-        self._raw = None
-        if not robot.commands_joints:
-            topic = SHADOW_CHUNK if settings.shadow else RAW_CHUNK
-            self._raw = node.create_publisher(Float64MultiArray, topic, _UNSTAMPED)
-        elif settings.shadow:
-            self._trajectories.append(self._target(JointTrajectory, SHADOW_CHUNK, _NEWEST_ONLY, settings.joints))
-        for controller in () if settings.shadow else robot.controllers:
-            if controller.type == "stream":
-                self._streams.append(self._target(Float64MultiArray, controller.topic, _UNSTAMPED, controller.joints))
-            else:
-                target = self._target(JointTrajectory, controller.topic, _NEWEST_ONLY, controller.joints)
-                self._trajectories.append(target)
+        if settings.shadow and controllers:
+            controllers = (ControllerSettings(SHADOW_CHUNK, joints=settings.joints, lead_in=False),)
+        self._publishers: list[Any] = []
+        self._targets: dict[str, list[_Target]] = {kind: [] for kind in MESSAGE_TYPES}
+        for controller in controllers:
+            publisher = self._publisher(MESSAGE_TYPES[controller.type], controller.topic)
+            columns = [settings.joints.index(joint) for joint in controller.joints]
+            self._targets[controller.type].append(_Target(publisher, controller, columns))
+        raw_topic = SHADOW_CHUNK if settings.shadow else RAW_CHUNK
+        self._raw = None if robot.commands_joints else self._publisher(Float64MultiArray, raw_topic)
 
     @property
     def streams(self) -> bool:
-        return bool(self._streams)
+        return bool(self._targets["stream"])
 
     def send(self, plan: Plan) -> None:
         if self._raw is not None:
-            self._raw.publish(matrix_message(plan.positions[1:]))
-        for publisher, joints, columns in self._trajectories:
-            publisher.publish(trajectory_message(plan, joints, columns))
+            self._raw.publish(matrix_message(plan.points()[1]))
+        for publisher, controller, columns in self._targets["trajectory"]:
+            publisher.publish(trajectory_message(plan, controller.joints, columns, controller.lead_in))
 
     def hold(self, plan: Plan | None) -> None:
-        if plan is not None:
-            self.send(plan)
-            self.stream(plan.positions[-1])
-        elif self._raw is not None:
+        if self._raw is not None:
             self._raw.publish(matrix_message(np.empty((0, self._robot.spec.action_dim))))
+        if plan is not None:
+            for publisher, controller, columns in self._targets["trajectory"]:
+                publisher.publish(trajectory_message(plan, controller.joints, columns, lead_in=False))
+            self.stream(plan.positions[-1])
 
     def stream(self, position: np.ndarray) -> None:
-        for publisher, _, columns in self._streams:
+        for publisher, _, columns in self._targets["stream"]:
             publisher.publish(Float64MultiArray(data=position[columns].tolist()))
 
     def close(self) -> None:
-        for publisher in [target.publisher for target in self._trajectories + self._streams] + [self._raw]:
-            if publisher is not None:
-                self._node.destroy_publisher(publisher)
+        while self._publishers:
+            self._node.destroy_publisher(self._publishers.pop())
 
-    def _target(self, kind: Callable[[], Any], topic: str, qos: QoSProfile, joints: tuple[str, ...]) -> _Target:
-        columns = [self._robot.settings.joints.index(joint) for joint in joints]
-        return _Target(self._node.create_publisher(kind, topic, qos), joints, columns)
+    def _publisher(self, message_type: Any, topic: str) -> Any:
+        self._publishers.append(self._node.create_publisher(message_type, topic, _QOS[message_type]))
+        return self._publishers[-1]

@@ -7,7 +7,6 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
 
 import numpy as np
-from rclpy.clock import Clock, ClockType
 from rclpy.node import Node
 from std_srvs.srv import Trigger
 
@@ -17,12 +16,12 @@ from dpa_ros.control.robot import Robot
 from dpa_ros.policy import Policy
 from dpa_ros.ros.commander import Commander
 from dpa_ros.ros.listener import Listener
+from dpa_ros.ros.process import steady_timer
 from dpa_ros.ros.reporter import Reporter
 
 logger = logging.getLogger(__name__)
 
 _WATCH_SECONDS = 0.02
-_MATCH_SECONDS = 0.25
 
 
 class Driver:
@@ -41,17 +40,12 @@ class Driver:
             self.loop = ControlLoop(robot, lambda: clock.now().nanoseconds, self._commander)
             self._reporter = Reporter(node, self.loop, policy.engine_name)
             stack.callback(self._reporter.close)
-            self._listener = Listener(node, self.loop, self._start_job)
+            self._listener = Listener(node, robot, self.loop.history, self.loop.now, self._start_job)
             stack.callback(self._listener.close)
-            self._listener.match_publishers()
 
-            # Steady timers go on while simulated time is paused.
-            steady = Clock(clock_type=ClockType.STEADY_TIME)
-            timers = [(_WATCH_SECONDS, self._watch, steady), (_MATCH_SECONDS, self._listener.match_publishers, steady)]
+            stack.callback(node.destroy_timer, steady_timer(node, _WATCH_SECONDS, self._watch))
             if self._commander.streams:
-                timers.append((1 / robot.settings.stream_rate, self._stream, clock))
-            for seconds, callback, timer_clock in timers:
-                stack.callback(node.destroy_timer, node.create_timer(seconds, callback, clock=timer_clock))
+                stack.callback(node.destroy_timer, node.create_timer(1 / robot.settings.stream_rate, self._stream))
             for name, handler in (("~/reset", self._on_reset), ("~/resume", self._on_resume)):
                 stack.callback(node.destroy_service, node.create_service(Trigger, name, handler))
             self.close = stack.pop_all().close

@@ -12,11 +12,14 @@ from rclpy.qos import QoSProfile, ReliabilityPolicy
 from sensor_msgs.msg import CompressedImage, Image, JointState
 from std_msgs.msg import Float64MultiArray
 
-from dpa_ros.control.loop import ControlLoop
+from dpa_ros.control.history import History
+from dpa_ros.control.robot import Robot
 from dpa_ros.ros.messages import read_frame, read_time
+from dpa_ros.ros.process import steady_timer
 from dpa_ros.ros.topics import resolved
 
 _STATE_DEPTH = 32
+_MATCH_SECONDS = 0.25
 
 
 @dataclass
@@ -30,9 +33,10 @@ class Feed:
 
 
 class Listener:
-    def __init__(self, node: Node, loop: ControlLoop, on_news: Callable[[], None]) -> None:
-        self._node, self._loop, self._on_news = node, loop, on_news
-        robot, history = loop.robot, loop.history
+    def __init__(
+        self, node: Node, robot: Robot, history: History, clock: Callable[[], int], on_news: Callable[[], None]
+    ) -> None:
+        self._node, self._history, self._clock, self._on_news = node, history, clock, on_news
         frame_depth = robot.spec.obs_steps + 3
         self.feeds = []
         for name in history.cameras:
@@ -44,8 +48,10 @@ class Listener:
             self.feeds.append(Feed(topic, JointState, _STATE_DEPTH + frame_depth, partial(self._add_joints, topic)))
         for feed in self.feeds:
             resolved(node, feed.topic)
+        self._match_publishers()
+        self._timer = steady_timer(node, _MATCH_SECONDS, self._match_publishers)
 
-    def match_publishers(self) -> None:
+    def _match_publishers(self) -> None:
         """Subscribes reliably, which loses no large frames, unless a best-effort publisher would then go unheard."""
         for feed in self.feeds:
             publishers = self._node.get_publishers_info_by_topic(resolved(self._node, feed.topic))
@@ -73,6 +79,7 @@ class Listener:
                 feed.add(taken[0])
 
     def close(self) -> None:
+        self._node.destroy_timer(self._timer)
         for feed in self.feeds:
             self._unsubscribe(feed)
 
@@ -88,11 +95,11 @@ class Listener:
 
     def _add_frame(self, camera: str, message: Image | CompressedImage) -> None:
         stamp = read_time(message.header.stamp)
-        self._loop.history.add_frame(camera, stamp, partial(read_frame, message), self._loop.now())
+        self._history.add_frame(camera, stamp, partial(read_frame, message), self._clock())
 
     def _add_array(self, name: str, message: Float64MultiArray) -> None:
-        self._loop.history.add_array(name, message.data[message.layout.data_offset :], self._loop.now())
+        self._history.add_array(name, message.data[message.layout.data_offset :], self._clock())
 
     def _add_joints(self, topic: str, message: JointState) -> None:
         stamp = read_time(message.header.stamp)
-        self._loop.history.add_joints(topic, stamp, message.name, message.position, self._loop.now())
+        self._history.add_joints(topic, stamp, message.name, message.position, self._clock())

@@ -48,15 +48,15 @@ def joint_state_message(names: Sequence[str], positions: Sequence[float] | np.nd
     return JointState(header=_header(stamp), name=list(names), position=np.asarray(positions, np.float64).tolist())
 
 
-def trajectory_message(plan: Plan, names: Sequence[str], columns: Sequence[int]) -> JointTrajectory:
+def trajectory_message(plan: Plan, names: Sequence[str], columns: list[int], lead_in: bool) -> JointTrajectory:
     message = JointTrajectory(header=_header(plan.stamp), joint_names=list(names))
-    times = (plan.times[1:] - plan.stamp).tolist()
-    positions, velocities = plan.positions[1:, columns].tolist(), plan.velocities[1:, columns].tolist()
+    times, positions, velocities = plan.points(lead_in=lead_in)
+    rows = zip(times.tolist(), positions[:, columns].tolist(), velocities[:, columns].tolist(), strict=True)
     message.points = [
         JointTrajectoryPoint(
             positions=position, velocities=velocity, time_from_start=Duration(sec=time // SECOND, nanosec=time % SECOND)
         )
-        for time, position, velocity in zip(times, positions, velocities, strict=True)
+        for time, position, velocity in rows
     ]
     return message
 

@@ -37,7 +37,7 @@ def load(values: Mapping[str, object]) -> tuple[Robot, Policy]:
         settings.steps or None,
         None if settings.seed < 0 else settings.seed,
         engine=settings.engine or None,
-        **({"threads": settings.threads} if settings.threads else {}),
+        threads=settings.threads or None,
     )
     return make_robot(values, policy.spec), policy
 

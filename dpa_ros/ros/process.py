@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import logging
 import signal
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 import rclpy
+from rclpy.clock import Clock, ClockType
 from rclpy.executors import SingleThreadedExecutor
 from rclpy.node import Node
 from rclpy.signals import SignalHandlerOptions
+from rclpy.timer import Timer
 
 from dpa_ros.errors import InputError
 
@@ -43,8 +45,13 @@ def logging_to(node: Node) -> Iterator[None]:
         logger.propagate = True
 
 
+def steady_timer(node: Node, seconds: float, callback: Callable[[], None]) -> Timer:
+    """Goes on while simulated time is paused."""
+    return node.create_timer(seconds, callback, clock=Clock(clock_type=ClockType.STEADY_TIME))
+
+
 class Spinner:
-    """Spins one node. Inside its block, SIGINT and SIGTERM raise `KeyboardInterrupt` between callbacks, never in one."""
+    """Spins one node. In its block, SIGINT and SIGTERM raise `KeyboardInterrupt` between callbacks, never in one."""
 
     def __init__(self, node: Node) -> None:
         self._executor = SingleThreadedExecutor(context=node.context)

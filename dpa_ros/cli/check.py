@@ -1,0 +1,48 @@
+"""Test a robot's config against the live ROS graph, moving nothing.
+
+It checks topics, QoS, rates, stamps, joint names, values against the training ranges, the first move and the
+latency, and gives each finding's cure. It exits with 1 if anything would keep the policy from running.
+"""
+
+from __future__ import annotations
+
+import argparse
+from collections import Counter
+
+from dpa_ros.cli.nodes import require_ros
+from dpa_ros.errors import InputError
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("config", help="the robot's YAML file")
+    parser.add_argument("--checkpoint", help="in place of the config's")
+    parser.add_argument("--namespace", default="", help="the namespace that the policy node will run in")
+    parser.add_argument("--seconds", type=float, default=3, help="how long to listen (default: %(default)s)")
+
+
+def run(args: argparse.Namespace) -> int:
+    from dpa_ros.control.config_file import read_config
+    from dpa_ros.control.fields import parse
+    from dpa_ros.control.findings import FAIL, WARN
+    from dpa_ros.control.settings import Settings
+
+    if not 0.1 <= args.seconds <= 600:
+        raise InputError(f"--seconds must be from 0.1 to 600, not {args.seconds:g}")
+    values = read_config(args.config) | ({"checkpoint": args.checkpoint} if args.checkpoint else {})
+    parse(Settings, values)  # a misspelt name should not wait for torch to load
+    require_ros()
+    from dpa_ros.ros.checker import Checker
+    from dpa_ros.ros.policy_node import load
+    from dpa_ros.ros.process import Spinner, ros_session
+
+    robot, policy = load(values)
+    levels: Counter[str] = Counter()
+    with ros_session(["--ros-args", "-r", f"__ns:=/{args.namespace.strip('/')}"]):
+        node = Checker(robot, policy)
+        with Spinner(node) as spinner:
+            for finding in node.check(spinner.spin_once, args.seconds):
+                print(finding, flush=True)
+                levels[finding.level] += 1
+        node.destroy_node()
+    print(f"{'Not ready' if levels[FAIL] else 'Ready'}: failures {levels[FAIL]}, warnings {levels[WARN]}")
+    return 1 if levels[FAIL] else 0

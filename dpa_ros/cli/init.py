@@ -1,0 +1,38 @@
+"""Write a commented config for running a checkpoint on your robot."""
+
+from __future__ import annotations
+
+import argparse
+from pathlib import Path
+
+from dpa_ros.errors import InputError
+from dpa_ros.files import written_aside
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("checkpoint", help="a name, a path or a hub id")
+    parser.add_argument("output", nargs="?", default="my_robot.yaml", help="- prints it (default: %(default)s)")
+    parser.add_argument("--overwrite", action="store_true", help="replace the file if it is there")
+
+
+def run(args: argparse.Namespace) -> int:
+    output = Path(args.output).expanduser()
+    if output.is_dir():
+        raise InputError(f"{output} is a folder; name a YAML file")
+    if args.output != "-" and output.exists() and not args.overwrite:
+        raise InputError(f"{output} is already there; name another file, or pass --overwrite")
+    from dpa_ros.checkpoint import load_model
+    from dpa_ros.control.template import config_template
+    from dpa_ros.evaluate.pusht_robot import pusht_defaults
+
+    spec = load_model(args.checkpoint).spec
+    path = Path(args.checkpoint).expanduser()
+    source = str(path.absolute()) if args.checkpoint != "pusht" and path.exists() else args.checkpoint
+    text = config_template(source, spec, pusht_defaults(spec))
+    if args.output == "-":
+        print(text, end="")
+        return 0
+    with written_aside(output) as aside:
+        aside.write_text(text, encoding="utf-8")
+    print(f"Wrote {output}. Fill in what is empty, then run `dpa check` on it.")
+    return 0

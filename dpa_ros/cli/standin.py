@@ -1,0 +1,44 @@
+"""Play the robot of a config, to try it with no hardware.
+
+It publishes the config's cameras and joints, follows commands with a lag, and rejects any that break the rules of
+joint_trajectory_controller. Its pictures are a test pattern, so the motion means nothing. Do not run it on the
+ROS domain of a real robot: both would publish on the same topics.
+"""
+
+from __future__ import annotations
+
+import argparse
+
+from dpa_ros.cli.nodes import require_ros
+from dpa_ros.errors import InputError
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("config", help="the robot's YAML file")
+    add("--checkpoint", help="in place of the config's")
+    add("--lag", type=float, default=0.1, metavar="S", help="the joints' time constant (default: %(default)s)")
+    add("--camera-size", type=int, nargs=2, default=(640, 480), metavar=("W", "H"), help="default: 640 480")
+    add("--camera-rate", type=float, default=30, metavar="HZ", help="default: %(default)s")
+    add("--joint-rate", type=float, default=100, metavar="HZ", help="default: %(default)s")
+
+
+def run(args: argparse.Namespace) -> int:
+    rates_fit = all(0.1 <= rate <= 10_000 for rate in (args.camera_rate, args.joint_rate))
+    if not (0 <= args.lag <= 10 and rates_fit and all(1 <= side <= 4096 for side in args.camera_size)):
+        raise InputError("--lag must be from 0 to 10, each rate from 0.1 to 10000, and each side from 1 to 4096")
+    require_ros()
+    from dpa_ros.checkpoint import load_model
+    from dpa_ros.control.config_file import read_config
+    from dpa_ros.control.fields import parse
+    from dpa_ros.control.settings import Settings
+    from dpa_ros.evaluate.pusht_robot import make_robot
+    from dpa_ros.ros import stand_in_node
+
+    values = read_config(args.config)
+    robot = make_robot(values, load_model(args.checkpoint or parse(Settings, values).checkpoint).spec)
+    width, height = args.camera_size
+    rates = {"camera_rate": args.camera_rate, "joint_rate": args.joint_rate}
+    return stand_in_node.run(
+        lambda: stand_in_node.StandInNode(robot, lag=args.lag, camera_size=(height, width), **rates)
+    )

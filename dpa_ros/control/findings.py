@@ -1,0 +1,165 @@
+"""What `dpa check` concludes from a few seconds of listening, each finding with its cure."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from dpa_ros.control.clock import SECOND
+from dpa_ros.control.fields import suggestion
+from dpa_ros.control.history import History
+from dpa_ros.control.robot import Robot
+from dpa_ros.control.settings import ControllerSettings
+from dpa_ros.control.stream import Stream
+
+OK, WARN, FAIL = "ok", "warn", "FAIL"
+_RANGE_MARGIN = 0.1  # of the training range's width
+_LARGE_FRAME_PIXELS = 160_000  # an RGB frame beyond this overflows Fast DDS's default shared memory
+
+
+@dataclass(frozen=True)
+class Finding:
+    level: str
+    subject: str
+    text: str
+
+    def __str__(self) -> str:
+        line = f"{self.level:<5}{self.subject}: {self.text}"
+        return "".join(letter if letter.isprintable() else " " for letter in line)
+
+
+@dataclass(frozen=True)
+class Topic:
+    """One of the config's topics, as the graph shows it."""
+
+    name: str
+    wanted_type: str
+    peer_types: Sequence[str]  # one for each publisher of an input, or subscriber of a command
+    best_effort: bool = False
+    needs_durability: bool = False
+    alternatives: Sequence[str] = ()  # other topics of the wanted type
+
+
+def input_topic(topic: Topic, frame_size: tuple[int, int] | None) -> Finding:
+    if problem := _missing(topic, "publishes it", "start its driver"):
+        return Finding(FAIL, topic.name, problem)
+    if not topic.best_effort:
+        return Finding(OK, topic.name, "published reliably")
+    if topic.wanted_type.endswith("/Image") and (frame_size is None or np.prod(frame_size) > _LARGE_FRAME_PIXELS):
+        cure = "start its driver with the Fast DDS profile config/fastdds.xml, or use its compressed topic"
+        return Finding(WARN, topic.name, f"published best-effort, which loses large frames; {cure}")
+    return Finding(OK, topic.name, "published best-effort")
+
+
+def command_topic(topic: Topic, controller: ControllerSettings | None, its_joints: Sequence[str] | None) -> Finding:
+    """`its_joints` is the subscriber's `joints` parameter, if it has one."""
+    if problem := _missing(topic, "listens to it", "start the controller"):
+        return Finding(FAIL, topic.name, problem)
+    if topic.needs_durability:
+        return Finding(FAIL, topic.name, "its subscriber asks for transient-local durability; make it volatile")
+    if controller is not None and its_joints is not None:
+        arrange = list if controller.type == "stream" else sorted
+        if arrange(its_joints) != arrange(controller.joints):
+            return Finding(
+                FAIL,
+                topic.name,
+                f"the controller has the joints {', '.join(its_joints)}, but would be sent "
+                f"{', '.join(controller.joints)}; list its joints, in its order, under `controllers`",
+            )
+    return Finding(OK, topic.name, "has a subscriber")
+
+
+def inputs(robot: Robot, history: History, rates: Mapping[Stream, float], now: int) -> Iterator[Finding]:
+    """Stamps, joint names, rates and resolutions."""
+    yield from (Finding(FAIL, "input", problem) for problem in history.problems(now))
+    if history.drops:
+        reason = history.last_malformed or "their stamps were repeated, out of order or ahead of this clock"
+        yield Finding(WARN, "input", f"{history.drops} messages were dropped ({reason}); mend their publisher")
+    slowest_joint = sorted(history.joints.values(), key=rates.__getitem__)[:1]
+    for stream in (*history.cameras.values(), *history.arrays.values(), *slowest_joint):
+        if not stream.problem(now):
+            rate, needed = rates[stream], robot.settings.rate
+            if rate < 0.85 * needed:
+                cure = "raise its rate, or mend what loses its messages"
+                yield Finding(WARN, stream.label, f"{rate:.0f} Hz, below the policy's {needed:g} Hz; {cure}")
+            else:
+                yield Finding(OK, stream.label, f"{rate:.0f} Hz")
+    for camera in robot.spec.cameras:
+        stream, (height, width) = history.cameras[camera.name], camera.size
+        if stream.values and (size := stream.values[-1].size) != camera.size:
+            text = f"{size[1]}x{size[0]} is fitted to {width}x{height} by `fit: {robot.inputs[camera.name].fit}`"
+            if abs(size[1] * height / (size[0] * width) - 1) < 0.01:
+                yield Finding(OK, stream.label, text)
+            else:
+                yield Finding(WARN, stream.label, f"{text}; the shapes differ, so choose the fit used in training")
+
+
+def training_ranges(robot: Robot, observation: Mapping[str, np.ndarray]) -> Iterator[Finding]:
+    for item in robot.spec.vectors:
+        if item.low is None or item.high is None:
+            yield Finding(OK, item.name, "the checkpoint holds no training range to compare with")
+            continue
+        names = robot.inputs[item.name].joints or [f"value {index}" for index in range(item.size)]
+        outside = [
+            f"{name} is {value:.3g}, where training saw {low:.3g} to {high:.3g}"
+            for name, value, low, high in zip(names, observation[item.name][-1], item.low, item.high, strict=True)
+            if low < high and not low - _RANGE_MARGIN * (high - low) <= value <= high + _RANGE_MARGIN * (high - low)
+        ]
+        if outside:
+            cure = "check the order of the joints and their scale and offset, or move the robot"
+            yield Finding(WARN, item.name, f"{'; '.join(outside[:8])}; {cure}")
+        else:
+            yield Finding(OK, item.name, "within the training range")
+
+
+def limits(robot: Robot) -> Iterator[Finding]:
+    """The position limits, and the training range against them, which shows wrong units wherever the arm stands."""
+    if (bounds := robot.limits) is None:
+        return
+    action, joints = robot.spec.action, np.array(bounds.joints)
+    if len(free := joints[np.isinf(bounds.low) | np.isinf(bounds.high)]):
+        yield Finding(WARN, "limits", f"no position limits for {', '.join(free)}; set urdf, or per_joint min and max")
+    else:
+        yield Finding(OK, "limits", "every joint has position and speed limits")
+    if action.low is not None and action.high is not None:
+        low, high = np.sort(robot.units(bounds.joints).to_robot(np.array([action.low, action.high])), axis=0)
+        if len(wide := joints[high - low > 3 * (bounds.high - bounds.low)]):
+            text = f"training moved {', '.join(wide)} far beyond the limits; for other units, set per_joint scale"
+            yield Finding(WARN, "limits", text)
+
+
+def first_move(robot: Robot, measured: np.ndarray, actions: np.ndarray) -> Finding:
+    assert robot.limits is not None
+    target = robot.units(robot.settings.joints).to_robot(actions[0])
+    if problem := robot.limits.first_move_problem(measured, target):
+        return Finding(FAIL, "first move", problem)
+    return Finding(OK, "first move", f"at most {np.abs(target - measured).max():.3g} from the measured pose")
+
+
+def latency(robot: Robot, input_age: float, inference: float, engine: str) -> Finding:
+    """The next chunk must be computed, and arrive, while this one still runs."""
+    period, total = robot.period / SECOND, input_age + inference + robot.settings.actuator_delay
+    length = robot.spec.future_steps * period
+    limit = (length - period) / 2
+    budget = min(max(length - robot.replan_steps * period, period), limit)
+    text = (
+        f"{1e3 * total:.0f} ms from stamp to command ({1e3 * inference:.0f} ms of it inference, on {engine}), "
+        f"with a budget of {1e3 * budget:.0f} ms"
+    )
+    if total <= budget:
+        return Finding(OK, "latency", text)
+    cure = "try `sampler: ddim` with `steps: 10`, or a GPU" if inference > input_age else "find what delays the inputs"
+    return Finding(WARN if total <= limit else FAIL, "latency", f"{text}; {cure}")
+
+
+def _missing(topic: Topic, verb: str, start: str) -> str:
+    if topic.wanted_type in topic.peer_types:
+        return ""
+    if topic.peer_types:
+        found = ", ".join(sorted(set(topic.peer_types)))
+        return f"it carries {found}, not {topic.wanted_type}; name another topic, or set its `transport` or `type`"
+    others = f"; others of its type: {', '.join(topic.alternatives[:8])}" if topic.alternatives else ""
+    hint = suggestion(topic.name, topic.alternatives) or others
+    return f"nothing {verb}; {start}, and check the name and ROS_DOMAIN_ID{hint}"

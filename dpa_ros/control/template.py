@@ -1,0 +1,94 @@
+"""The commented config that `dpa init` writes."""
+
+from __future__ import annotations
+
+import json
+import math
+import textwrap
+from collections.abc import Mapping
+
+from dpa_ros.control.fields import declarations
+from dpa_ros.control.settings import Settings
+from dpa_ros.spec import ActionSpec, PolicySpec, VectorInput
+
+_DECLARED = declarations(Settings)
+_SHOWN_RANGES = 32
+
+
+def config_template(checkpoint: str, spec: PolicySpec, known: Mapping[str, object]) -> str:
+    """`known` holds the flat parameters that need no asking. What a checkpoint cannot tell is left empty."""
+    lines = [
+        "# Fill in what is empty, then try it without moving anything:  dpa check THIS_FILE",
+        "# Run it:  ros2 launch dpa_ros policy.launch.py config:=THIS_FILE",
+        "policy_node:",
+        "  ros__parameters:",
+    ]
+
+    def note(text: str, depth: int = 0) -> None:
+        indent = "  " * (depth + 2) + "# "
+        lines.extend(textwrap.wrap(text, 116, initial_indent=indent, subsequent_indent=indent))
+
+    def put(key: str, value: object = None, depth: int = 0, *, active: bool = True) -> None:
+        lines.append(f"{'  ' * (depth + 2)}{'' if active else '# '}{key}: {_yaml(value)}".rstrip())
+
+    def explain(name: str, value: object, depth: int = 0, *, active: bool = True) -> None:
+        declaration = _DECLARED[name]
+        note(declaration.description + (f" One of {declaration.allowed}." if declaration.choices else ""), depth)
+        put(name.rpartition(".")[2], value, depth, active=active)
+
+    put("version", _DECLARED["version"].default)
+    put("checkpoint", checkpoint)
+    note(f"It was saved with {spec.sampler.kind} and {spec.sampler.steps} steps. Fewer steps are faster.")
+    put("sampler", "ddim", active=False)
+    put("steps", min(spec.sampler.steps, 10), active=False)
+    lines.append("")
+    for name in ("rate", "action_space", "joints"):
+        explain(name, known.get(name))
+    note(f"An action has {spec.action_dim} values. {_ranges(spec.action)}")
+    explain("joint_state_topics", known.get("joint_state_topics", _DECLARED["joint_state_topics"].default))
+
+    lines.append("")
+    put("inputs")
+    for camera in spec.cameras:
+        put(json.dumps(camera.name), depth=1)
+        note(f"A camera of {camera.size[1]}x{camera.size[0]}. A topic ending in /compressed carries JPEG or PNG.", 2)
+        put("topic", "image" if known else None, 2)
+        for field in ("fit", "delay"):
+            explain(f"inputs.<name>.{field}", _DECLARED[f"inputs.<name>.{field}"].default, 2)
+    for vector in spec.vectors:
+        put(json.dumps(vector.name), depth=1)
+        note(f"{vector.size} values. {_ranges(vector)}", 2)
+        same = " Empty takes `joints` above." if len(spec.vectors) == 1 and vector.size == spec.action_dim else ""
+        note(f"Name its joints, in the checkpoint's order, or else a Float64MultiArray topic.{same}", 2)
+        put("joints", known.get(f"inputs.{vector.name}.joints"), 2)
+        put("topic", "/my_vector", 2, active=False)
+
+    lines.append("")
+    note("Where joint positions go; with no topic here, to `action_chunk`. Other actions go to `raw_chunk` alone.")
+    put("controllers")
+    put("arm", depth=1)
+    note("Such as /joint_trajectory_controller/joint_trajectory. For a forward controller add `type: stream`.", 2)
+    put("topic", depth=2)
+    note("gripper: {topic: /gripper_controller/commands, type: stream, joints: [gripper]}", 1)
+
+    lines.append("")
+    note("Units and limits of single joints: checkpoint value = robot value * scale + offset. For degrees:")
+    put("per_joint", active=False)
+    note("  elbow: {scale: 57.29578, offset: 0.0, min: -1.5, max: 1.5, max_speed: 2.0}")
+    explain("urdf", "my_robot.urdf", active=False)
+    for name in ("max_speed", "max_first_move", "input_timeout", "actuator_delay", "shadow"):
+        explain(name, known.get(name, _DECLARED[name].default))
+    return "\n".join(lines) + "\n"
+
+
+def _ranges(statistics: ActionSpec | VectorInput) -> str:
+    if statistics.low is None or statistics.high is None or statistics.size > _SHOWN_RANGES:
+        return ""
+    spans = (f"{low:.3g} to {high:.3g}" for low, high in zip(statistics.low, statistics.high, strict=True))
+    return f"In training they ran from {', '.join(spans)}."
+
+
+def _yaml(value: object) -> str:
+    if value is None:
+        return ""
+    return ".inf" if value == math.inf else json.dumps(value, ensure_ascii=False)
