@@ -17,6 +17,7 @@ from dpa_ros.errors import InputError
 from dpa_ros.spec import MAX_VECTOR_SIZE
 
 MAX_CONFIG_BYTES = 16 * 2**20
+_FLOAT32_MAX = 3.4e38
 _REQUIRED: Any = object()
 
 
@@ -71,15 +72,17 @@ class Config:
         return size
 
     def number(self, key: str, default: Any = _REQUIRED) -> float:
-        return self._typed(key, default, (int, float), "a number")
+        if not abs(value := self._typed(key, default, (int, float), "a number")) < _FLOAT32_MAX:
+            raise InputError(f"{self.full_name(key)} must be a finite number, not {reprlib.repr(value)}")
+        return float(value)
 
     def text(self, key: str, default: Any = _REQUIRED) -> str:
         return self._typed(key, default, (str,), "text")
 
     def numbers(self, key: str) -> tuple[float, ...]:
         values = self._typed(key, _REQUIRED, (list, tuple), "a list of numbers, such as [0, 1.5]")
-        if not values or not all(type(value) in (int, float) for value in values):
-            raise InputError(f"{self.full_name(key)} must be a list of numbers, not {reprlib.repr(values)}")
+        if not values or not all(type(value) in (int, float) and abs(value) < _FLOAT32_MAX for value in values):
+            raise InputError(f"{self.full_name(key)} must be a list of finite numbers, not {reprlib.repr(values)}")
         return tuple(values)
 
     def sizes(self, key: str, count: int | None = None, default: Any = _REQUIRED) -> Any:
@@ -145,7 +148,8 @@ _YamlLoader.add_implicit_resolver(
 
 def read_config(path: Path) -> Config:
     """The settings in a JSON or YAML file."""
-    check_file(path)
+    if path.suffix == ".json":
+        check_file(path)
     if path.stat().st_size > MAX_CONFIG_BYTES:
         raise InputError(f"{path.name} is over {MAX_CONFIG_BYTES // 2**20} MiB, too large to be a policy's settings")
     try:
@@ -153,4 +157,4 @@ def read_config(path: Path) -> Config:
     except (ValueError, RecursionError, yaml.YAMLError) as error:
         reason = " ".join(str(error).split())
         raise InputError(f"{path.name} is not valid {path.suffix[1:].upper()} ({reason}); mend or replace it") from None
-    return Config(values, path.name, ": ")
+    return Config({} if values is None else values, path.name, ": ")

@@ -130,8 +130,8 @@ def _normaliser(stats: Config, name: str) -> Normaliser:
     limits = stats.table(name)
     low, high = (np.array(limits.numbers(key), np.float64) for key in ("min", "max"))
     limits.refuse_unknown()
-    if len(low) != len(high) or not np.isfinite([low, high]).all():
-        raise InputError(f"{limits.name} needs a min and a max of finite numbers, as many in one as in the other")
+    if len(low) != len(high):
+        raise InputError(f"{limits.name} has a min of {len(low)} values and a max of {len(high)}; give as many of each")
     return Normaliser.between(low, high).with_range(low, high, limits.name)
 
 

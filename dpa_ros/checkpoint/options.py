@@ -26,7 +26,7 @@ def read_unet(config: Config, film_key: str, defaults: UnetSpec) -> UnetSpec:
 def read_sampler(config: Config, steps: int | None, defaults: SamplerSpec) -> SamplerSpec:
     """`steps` of None means every training step."""
     train_steps = config.integer("num_train_timesteps", defaults.train_steps)
-    clip = float(config.number("clip_sample_range", 1.0))
+    clip = config.number("clip_sample_range", 1.0)
     return SamplerSpec(
         kind=defaults.kind,
         steps=train_steps if steps is None else steps,
