@@ -8,12 +8,16 @@ namespace {
 constexpr int VECTORS = PANEL / LANES;
 constexpr int BLOCK = 64;             // input channels whose weights stay in L1 while every tile passes over them
 constexpr int PREFETCH_BYTES = 4096;  // how far ahead of the arithmetic the weights are asked for
+// Widening competes with multiplying for the vector units, so with this many tiles a block is widened once for all.
+constexpr int TILES_WORTH_WIDENING = 4;
 
 using Sums = Vector[VECTORS];  // one row of a panel
 
-// A block of one tap's weights, and the inputs that they multiply.
+Vector load(const Half* weights) { return widen(weights); }
+Vector load(const float* weights) { return *reinterpret_cast<const Vector*>(weights); }
+
+// The inputs that a block of weights multiplies.
 struct Block {
-  const Half* weights;
   const float* input;
   int channels;
   // Each tile prefetches its share of the coming weights, so that memory is kept busy evenly and not in bursts.
@@ -21,11 +25,12 @@ struct Block {
   int prefetch_step;
 };
 
-// The inner loop. ROWS x PANEL sums stay in registers, and each weight is widened once for all ROWS.
-template <int ROWS>
-void accumulate_tile(Block& block, const Link* links, int rows, Sums* band) {
+// The inner loop. ROWS x PANEL sums stay in registers, and each weight is loaded once for all ROWS.
+// `rows` picks the instance, since registers cannot be indexed at run time.
+template <int ROWS, class Weight>
+void accumulate_tile(const Weight* weights, Block& block, const Link* links, int rows, Sums* band) {
   if constexpr (ROWS > 1) {
-    if (rows < ROWS) return accumulate_tile<ROWS - 1>(block, links, rows, band);
+    if (rows < ROWS) return accumulate_tile<ROWS - 1>(weights, block, links, rows, band);
   }
   const float* inputs[ROWS];
   Vector sums[ROWS][VECTORS];
@@ -40,7 +45,7 @@ void accumulate_tile(Block& block, const Link* links, int rows, Sums* band) {
     block.prefetch += block.prefetch_step;
 #pragma GCC unroll 8
     for (int v = 0; v < VECTORS; ++v) {
-      const Vector weight = widen(block.weights + channel * PANEL + v * LANES);
+      const Vector weight = load(weights + channel * PANEL + v * LANES);
 #pragma GCC unroll 8
       for (int row = 0; row < ROWS; ++row) sums[row][v] = multiply_add(splat(inputs[row][channel]), weight, sums[row][v]);
     }
@@ -58,11 +63,20 @@ void accumulate_tap(const Convolution& layer, const Half* weights, const Link* l
   const int prefetch_step = divide_up(PANEL * sizeof(Half), tiles);
   for (int first = 0; first < layer.inputs; first += BLOCK) {
     const Half* start = weights + first * PANEL;
-    Block block{start, layer.input + first, std::min(BLOCK, layer.inputs - first),
+    Block block{layer.input + first, std::min(BLOCK, layer.inputs - first),
                 reinterpret_cast<uintptr_t>(start) + PREFETCH_BYTES, prefetch_step};
-    for (int tile = 0; tile < tiles; ++tile) {
-      const Link* tile_links = links + tile * rows + std::min(tile, longer_tiles);
-      accumulate_tile<TILE_ROWS>(block, tile_links, rows + (tile < longer_tiles), band);
+    auto accumulate_tiles = [&](const auto* block_weights) {
+      for (int tile = 0; tile < tiles; ++tile) {
+        const Link* tile_links = links + tile * rows + std::min(tile, longer_tiles);
+        accumulate_tile<TILE_ROWS>(block_weights, block, tile_links, rows + (tile < longer_tiles), band);
+      }
+    };
+    if (tiles < TILES_WORTH_WIDENING) {
+      accumulate_tiles(start);
+    } else {
+      Vector widened[BLOCK * VECTORS];
+      for (int v = 0; v < block.channels * VECTORS; ++v) widened[v] = widen(start + v * LANES);
+      accumulate_tiles(reinterpret_cast<const float*>(widened));
     }
   }
 }

@@ -1,5 +1,7 @@
 #include "pool.h"
 
+#include <pthread.h>
+
 #include <chrono>
 
 #include "../dpa.h"
@@ -39,7 +41,12 @@ void Pool::Sleepers::wake() {
 
 Pool::Pool(int threads) {
   try {
-    for (int index = 1; index < threads; ++index) workers_.emplace_back([this] { serve(); });
+    for (int index = 1; index < threads; ++index) {
+      workers_.emplace_back([this] { serve(); });
+#ifdef __linux__
+      pthread_setname_np(workers_.back().native_handle(), "dpa-cpu");  // for top and perf
+#endif
+    }
   } catch (...) {
     stop();
     throw;
