@@ -9,6 +9,7 @@ from contextlib import contextmanager
 import numpy as np
 import torch
 
+from dpa_ros.engine.gpu_faults import device_error
 from dpa_ros.model.diffusion_policy import DiffusionPolicy
 from dpa_ros.model.schedule import Schedule
 
@@ -30,6 +31,14 @@ class EagerEngine:
         self._device = device
 
     def run(self, observation: Mapping[str, np.ndarray], noise: np.ndarray, committed: np.ndarray) -> np.ndarray:
+        try:
+            return self._run(observation, noise, committed)
+        except RuntimeError as error:
+            if self._device.type == "cuda":
+                raise device_error(error, self._device) from error
+            raise
+
+    def _run(self, observation: Mapping[str, np.ndarray], noise: np.ndarray, committed: np.ndarray) -> np.ndarray:
         def batch_of_one(array: np.ndarray) -> torch.Tensor:
             return torch.tensor(array, device=self._device)[None]
 

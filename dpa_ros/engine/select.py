@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 
 import torch
 
 from dpa_ros.engine.base import Engine
 from dpa_ros.engine.cpu import CpuEngine
+from dpa_ros.engine.cuda.engine import CudaEngine
+from dpa_ros.engine.cuda.persistent_loop import PersistentLoop
+from dpa_ros.engine.cuda.staged_loop import StagedLoop
 from dpa_ros.engine.eager import EagerEngine
 from dpa_ros.errors import EngineUnavailableError, InputError
 from dpa_ros.model.diffusion_policy import DiffusionPolicy
@@ -15,6 +19,8 @@ from dpa_ros.model.schedule import Schedule
 
 # Fastest first. Each is made from (model, schedule, device).
 ENGINES: dict[str, Callable[..., Engine]] = {
+    PersistentLoop.name: partial(CudaEngine, PersistentLoop),
+    StagedLoop.name: partial(CudaEngine, StagedLoop),
     "cpu": CpuEngine,
     "eager": EagerEngine,
 }

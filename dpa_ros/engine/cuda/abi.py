@@ -1,0 +1,117 @@
+"""The structs of csrc/, field for field. Their meanings are given there."""
+
+from __future__ import annotations
+
+import ctypes
+from typing import Any
+
+import torch
+
+WARPS = 8
+MAX_TAPS = 5
+MAX_SLABS = MAX_TAPS + 1
+SLAB_BYTES = 512
+MARKS = ("started", "input ready", "multiplied", "published")
+
+
+def _fields(kind: Any, names: str) -> list[tuple[str, Any]]:
+    return [(name, kind) for name in names.split()]
+
+
+def _pointers(names: str) -> list[tuple[str, Any]]:
+    return _fields(ctypes.c_void_p, names)
+
+
+def _ints(names: str) -> list[tuple[str, Any]]:
+    return _fields(ctypes.c_int, names)
+
+
+class Struct(ctypes.Structure):
+    """Takes tensors for its pointers, and keeps them alive."""
+
+    def __init__(self, **values: Any) -> None:
+        if unknown := values.keys() - {field[0] for field in self._fields_}:
+            raise TypeError(f"{type(self).__name__} has no field {unknown}")
+        self.referents = values
+        super().__init__(**{k: v.data_ptr() if isinstance(v, torch.Tensor) else v for k, v in values.items()})
+
+
+class Source(Struct):
+    _fields_ = (
+        *_pointers("values moments residual norm_weight norm_bias"),
+        *_ints("film_scale film_shift octets group_octets segment_octets split_shift passes rounds"),
+        ("inverse_group_size", ctypes.c_float),
+    )
+
+
+class Stage(Struct):
+    _fields_ = (
+        ("sources", Source * 2),
+        *_pointers("weights bias shortcut_bias output moments shortcut"),
+        *_ints("source_count input_rows output_rows output_octets taps sweeps slabs takes shortcut_tap"),
+        *_ints("stride spread_shift padding tile_octets tiles window_rows windows"),
+        *_ints("window_outputs window_step window_origin is_last"),
+    )
+
+
+class Sampler(Struct):
+    _fields_ = (
+        *_pointers("steps noise features committed committed_count action_scale action_offset sample clean actions"),
+        *_ints("step_count noise_count horizon channels action_dim first_action inpainted_rows"),
+    )
+
+
+class Chunk(Struct):
+    _fields_ = (("sampler", Sampler), *_pointers("film failure timeline"), *_ints("film_size stage_count spin_limit"))
+
+
+class StageLaunch(Struct):
+    _fields_ = (("chunk", Chunk), ("stage", Stage), *_pointers("upcoming"), *_ints("upcoming_lines stage_index step"))
+
+
+class PersistentLaunch(Struct):
+    _fields_ = (
+        ("chunk", Chunk),
+        *_pointers("stages programs jobs takes weights"),
+        *_ints("blocks slots prefetch_takes products_at barriers_at stages_at jobs_at takes_at shared_bytes"),
+    )
+
+
+class BeginLaunch(Struct):
+    _fields_ = (("sampler", Sampler), *_pointers("input"))
+
+
+class FilmLaunch(Struct):
+    _fields_ = (*_pointers("weight conditioning table film"), *_ints("size steps conditioning_octets"))
+
+
+class SchedulerLaunch(Struct):
+    _fields_ = (
+        *_pointers("sample prediction previous_clean noise clean next"),
+        ("count", ctypes.c_int64),
+        ("step", ctypes.c_float * 10),
+    )
+
+
+class Filter(Struct):
+    _fields_ = (*_pointers("first weights"), *_ints("inputs outputs taps"))
+
+
+class PreprocessLaunch(Struct):
+    _fields_ = (
+        *_pointers("frames images"),
+        *_fields(Filter, "rows columns"),
+        *_fields(ctypes.c_float * 3, "scale offset"),
+        *_ints("count"),
+    )
+
+
+class NormLaunch(Struct):
+    _fields_ = (
+        *_pointers("values residual weight bias moments"),
+        *_ints("images pixels groups slices standardise relu"),
+    )
+
+
+class DeviceLimits(Struct):
+    _fields_ = tuple(_ints("multiprocessors shared_bytes l2_bytes"))

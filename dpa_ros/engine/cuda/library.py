@@ -1,0 +1,71 @@
+"""Finding nvcc, building the CUDA kernels, and calling them."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import shutil
+from pathlib import Path
+
+import torch
+
+from dpa_ros.engine.build import CSRC, Recipe, build_library
+from dpa_ros.engine.cuda import abi
+from dpa_ros.errors import EngineUnavailableError
+
+OLDEST_ARCHITECTURE = 80
+# The slowest to compile come first, so that the others fill the remaining cores.
+SOURCES = tuple(sorted(CSRC.glob("*.cu"), key=lambda path: (not path.stem.startswith(("persistent", "stage")), path)))
+
+
+def find_nvcc() -> str:
+    homes = [os.environ.get("CUDA_HOME"), os.environ.get("CUDA_PATH")]
+    folders = [*(f"{home}/bin" for home in homes if home), os.environ.get("PATH", ""), "/usr/local/cuda/bin"]
+    if nvcc := shutil.which("nvcc", path=os.pathsep.join(folders)):
+        return nvcc
+    raise EngineUnavailableError("nvcc was not found; install the CUDA toolkit, or point CUDA_HOME at it")
+
+
+def build_cuda_library(architecture: int) -> Path:
+    """Builds for one compute capability, written as 86 for 8.6. It needs no GPU."""
+    if architecture < OLDEST_ARCHITECTURE:
+        raise EngineUnavailableError(f"the kernels need sm_{OLDEST_ARCHITECTURE} or later, not sm_{architecture}")
+    target = f"-gencode=arch=compute_{architecture},code=sm_{architecture}"
+    flags = ("-O3", "-std=c++17", target, "-Xcompiler=-fPIC,-fvisibility=hidden")
+    return build_library(Recipe(f"sm_{architecture}", find_nvcc(), SOURCES, flags, (target,)))
+
+
+def architecture_of(device: torch.device) -> int:
+    if device.type != "cuda":
+        raise EngineUnavailableError("the device is the CPU" if torch.cuda.is_available() else "torch sees no GPU")
+    major, minor = torch.cuda.get_device_capability(device)
+    return 10 * major + minor
+
+
+class Kernels:
+    """The built library. Launches go to torch's current stream, so a CUDA graph captures them like its own."""
+
+    def __init__(self, library: Path, device: torch.device) -> None:
+        try:
+            self._library = ctypes.CDLL(str(library))
+        except OSError as error:
+            raise EngineUnavailableError(f"the kernels do not load ({error}); delete {library} to rebuild") from error
+        self._library.dpa_error_text.restype = ctypes.c_char_p
+        self.device = device
+        self.limits = abi.DeviceLimits()
+        self._check("reading the GPU's limits", self._library.dpa_device_limits(ctypes.byref(self.limits)))
+
+    @classmethod
+    def for_device(cls, device: torch.device) -> Kernels:
+        library = build_cuda_library(architecture_of(device))
+        with torch.cuda.device(device):
+            return cls(library, device)
+
+    def launch(self, kernel: str, arguments: abi.Struct) -> None:
+        stream = torch.cuda.current_stream(self.device).cuda_stream if self.device.type == "cuda" else None
+        error = self._library[f"dpa_{kernel}"](ctypes.byref(arguments), ctypes.c_void_p(stream))
+        self._check(f"launching the {kernel} kernel", error)
+
+    def _check(self, action: str, error: int) -> None:
+        if error:
+            raise EngineUnavailableError(f"{action} failed: {self._library.dpa_error_text(error).decode()}")

@@ -1,0 +1,100 @@
+"""Rearranges weights, once, into the order in which the kernels read them."""
+
+from __future__ import annotations
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from dpa_ros.engine.cuda.abi import WARPS
+from dpa_ros.engine.cuda.tiling import BATCHES, Tiling, ceil_div, group_octets, multiplies_shortcut
+from dpa_ros.engine.plan import Film, Plan, Shape, Stage
+from dpa_ros.errors import EngineUnavailableError
+
+PADDING = -1  # as an index, it picks the zero that is appended to each axis
+
+
+def channel_order(shape: Shape, size: int = 0) -> Tensor:
+    """The channel at each place of a padded tensor, which is at least `size` places long."""
+    groups = torch.arange(shape.channels).view(shape.groups, -1)
+    order = F.pad(groups, (0, 8 * group_octets(shape) - groups.shape[1]), value=PADDING).flatten()
+    return F.pad(order, (0, max(size - len(order), 0)), value=PADDING)
+
+
+def pad_channels(values: Tensor, shape: Shape, size: int = 0) -> Tensor:
+    """Lays the last axis out as a tensor's channels are."""
+    return F.pad(values, (0, 1))[..., channel_order(shape, size).to(values.device)]
+
+
+def to_half(weight: Tensor, device: torch.device) -> Tensor:
+    half = weight.to(device).half()
+    if not half.isfinite().all():
+        raise EngineUnavailableError("some weights are too large for fp16")
+    return half
+
+
+def pack_weights(plan: Plan, stage: Stage, tiling: Tiling, device: torch.device) -> Tensor:
+    """fp16 [tile][take][warp][slab][output channel][input channel]."""
+    weight = to_half(stage.weight, device)
+    outputs, inputs, kernel_size = weight.shape
+    weight = F.pad(weight, (0, tiling.sweeps * tiling.taps - kernel_size)).unflatten(2, (tiling.sweeps, tiling.taps))
+    if stage.shortcut and multiplies_shortcut(plan, stage):
+        matrix = torch.eye(outputs) if stage.shortcut.weight is None else stage.shortcut.weight[:, :, 0]
+        weight = F.pad(weight, (0, 1))
+        weight[:, :, stage.padding // tiling.taps, -1] = to_half(matrix, device)
+    weight = F.pad(weight, (0, 0, 0, 0, 0, 1, 0, 1))
+
+    rows = channel_order(plan.shapes[stage.output], 8 * tiling.tiles * tiling.tile_octets)
+    rows = rows.view(tiling.tiles, tiling.tile_octets, 8)
+    octet_of, sweep_of, columns = _take_order(plan, stage, tiling, inputs)
+    packed = weight[
+        rows[:, octet_of, None, :, None].to(device),
+        columns[None, :, :, None, :].to(device),
+        sweep_of[None, :, None, None, None].to(device),
+    ]
+    return packed.permute(0, 1, 2, 5, 3, 4)
+
+
+def _take_order(plan: Plan, stage: Stage, tiling: Tiling, inputs: int) -> tuple[Tensor, Tensor, Tensor]:
+    """For each take of a job: the tile's octet, the sweep, and each warp's 32 input channels.
+
+    The loops are those of `Convolution` in csrc/convolution.cuh.
+    """
+    takes: list[tuple[int, int, Tensor]] = []
+    batch, end = BATCHES[tiling.window_rows], inputs
+    for source, segments in reversed(list(zip(stage.sources, tiling.segments, strict=True))):
+        shape = plan.shapes[source.tensor]
+        end -= shape.channels
+        order = channel_order(shape)
+        order = torch.where(order == PADDING, PADDING, order + end)
+        columns = torch.full((segments.passes * WARPS, segments.rounds * 32), PADDING)
+        for index, row in enumerate(columns):
+            span = segments.span(index)
+            row[: 8 * len(span)] = order[8 * span.start : 8 * (span.start + len(span))]
+        for sweep in range(tiling.sweeps):
+            for one_pass in columns.view(segments.passes, WARPS, segments.rounds, 32):
+                for rounds in one_pass.split(batch, dim=1):
+                    takes += [(octet, sweep, one) for octet in range(tiling.tile_octets) for one in rounds.unbind(1)]
+    octets, sweeps, channels = zip(*takes, strict=True)
+    return torch.tensor(octets), torch.tensor(sweeps), torch.stack(channels)
+
+
+def pack_film(plan: Plan, device: torch.device) -> tuple[Tensor, Tensor, dict[Film, Film]]:
+    """The FiLM table and weight with padded channels, and where each block's part has moved to."""
+    rows: list[Tensor] = []
+
+    def place(start: int, shape: Shape) -> int:
+        offset, order = sum(map(len, rows)), channel_order(shape)
+        rows.append(torch.where(order == PADDING, PADDING, order + start))
+        return offset
+
+    moved = {}
+    for source in (source for stage in plan.stages for source in stage.sources):
+        if film := source.film:
+            shape = plan.shapes[source.tensor]
+            moved[film] = Film(None if film.scale is None else place(film.scale, shape), place(film.shift, shape))
+    order = torch.cat(rows)
+    order = F.pad(order, (0, -len(order) % 32), value=PADDING).to(device)
+    conditioning = plan.film_weight.shape[1]
+    weight = F.pad(to_half(plan.film_weight, device), (0, 8 * ceil_div(conditioning or 1, 8) - conditioning, 0, 1))
+    return F.pad(plan.film_table.to(device), (0, 1))[:, order].contiguous(), weight[order], moved

@@ -1,0 +1,86 @@
+"""The `cuda-persistent` engine's denoising loop: deals the jobs out to the blocks of one launch."""
+
+from __future__ import annotations
+
+import ctypes
+from dataclasses import dataclass, field
+
+import torch
+
+from dpa_ros.engine.cuda import abi
+from dpa_ros.engine.cuda.library import Kernels
+from dpa_ros.engine.cuda.stages import DeviceStages
+from dpa_ros.errors import EngineUnavailableError
+
+RING_ROW_BYTES = abi.WARPS * abi.MAX_SLABS * abi.SLAB_BYTES  # one slot of every warp's ring
+MAX_SLOTS = 8
+# How much of L2 the prefetch beyond the rings may fill.
+PREFETCH_SHARE = 0.2
+
+
+@dataclass
+class _Program:
+    jobs: list[tuple[int, int, int]] = field(default_factory=list)  # stage, tile, window
+    takes: list[int] = field(default_factory=list)  # `TakeAddress` in csrc/persistent_kernel.cu
+
+
+class PersistentLoop:
+    name = "cuda-persistent"
+    oldest_architecture = 90
+
+    def __init__(self, stages: DeviceStages, chunk: abi.Chunk, kernels: Kernels) -> None:
+        self._kernels, limits = kernels, kernels.limits
+        programs = _deal_jobs(stages, limits.multiprocessors)
+        tables = {
+            "products_at": max(tiling.product_bytes for tiling in stages.tilings),
+            "barriers_at": MAX_SLOTS * abi.WARPS * 8,
+            "stages_at": len(stages.structs) * ctypes.sizeof(abi.Stage),
+            "jobs_at": 12 * max(len(program.jobs) for program in programs),
+            "takes_at": 4 * max(len(program.takes) for program in programs),
+        }
+        slots = min((limits.shared_bytes - sum(tables.values())) // RING_ROW_BYTES, MAX_SLOTS)
+        if slots < 2:
+            raise EngineUnavailableError(
+                f"{limits.shared_bytes // 1024} KB of shared memory leave no room for a ring of weights at this size"
+            )
+        offsets, size = {}, slots * RING_ROW_BYTES
+        for name, table_bytes in tables.items():
+            offsets[name], size = size, size + table_bytes
+
+        spans, jobs, takes = [], [], []  # type: ignore[var-annotated]
+        for program in programs:
+            spans.append((len(jobs), len(program.jobs), len(takes), len(program.takes)))
+            jobs += program.jobs
+            takes += program.takes
+        device, ahead = kernels.device, int(PREFETCH_SHARE * limits.l2_bytes) // (len(programs) * RING_ROW_BYTES)
+        self.launch = abi.PersistentLaunch(
+            chunk=chunk,
+            stages=torch.tensor(list(b"".join(map(bytes, stages.structs))), dtype=torch.uint8, device=device),
+            programs=torch.tensor(spans, dtype=torch.int32, device=device),
+            jobs=torch.tensor(jobs, dtype=torch.int32, device=device),
+            takes=torch.tensor(takes, dtype=torch.int32, device=device),
+            weights=stages.weights.bytes,
+            blocks=len(programs),
+            slots=slots,
+            prefetch_takes=ahead,
+            shared_bytes=size,
+            **offsets,
+        )
+
+    def enqueue(self) -> None:
+        self._kernels.launch("persistent", self.launch)
+
+
+def _deal_jobs(stages: DeviceStages, blocks: int) -> list[_Program]:
+    """Round robin, each stage going on where the last one ended: a block that sits one out gets ready for the next."""
+    programs, dealt = [_Program() for _ in range(blocks)], 0
+    for index, tiling in enumerate(stages.tilings):
+        first_slab = stages.weights[index].storage_offset() * 2 // abi.SLAB_BYTES
+        for tile in range(tiling.tiles):
+            start = first_slab + tile * tiling.tile_slabs
+            slabs = range(start, start + tiling.tile_slabs, abi.WARPS * tiling.slabs)
+            for window in range(tiling.windows):
+                program, dealt = programs[dealt % blocks], dealt + 1
+                program.jobs.append((index, tile, window))
+                program.takes += [8 * slab + tiling.slabs for slab in slabs]
+    return programs

@@ -1,0 +1,31 @@
+"""The `cuda-graph` engine's denoising loop: one launch for each stage of each step."""
+
+from __future__ import annotations
+
+from dpa_ros.engine.cuda import abi
+from dpa_ros.engine.cuda.library import OLDEST_ARCHITECTURE, Kernels
+from dpa_ros.engine.cuda.stages import DeviceStages
+
+# Beyond this share of L2, prefetched weights would push out those that are about to be read.
+PREFETCH_SHARE = 0.25
+
+
+class StagedLoop:
+    name = "cuda-graph"
+    oldest_architecture = OLDEST_ARCHITECTURE
+
+    def __init__(self, stages: DeviceStages, chunk: abi.Chunk, kernels: Kernels) -> None:
+        self._kernels, self._steps = kernels, chunk.sampler.step_count
+        self._launches = []
+        for index, stage in enumerate(stages.structs):
+            upcoming = stages.weights[(index + 1) % len(stages.structs)]
+            lines = min(upcoming.nbytes, int(PREFETCH_SHARE * kernels.limits.l2_bytes)) // 128
+            self._launches.append(
+                abi.StageLaunch(chunk=chunk, stage=stage, upcoming=upcoming, upcoming_lines=lines, stage_index=index)
+            )
+
+    def enqueue(self) -> None:
+        for step in range(self._steps):
+            for launch in self._launches:
+                launch.step = step
+                self._kernels.launch("stage", launch)

@@ -1,0 +1,140 @@
+"""Cuts a stage into jobs that fill the GPU. csrc/stage.h explains the words used here."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from dpa_ros.engine.cuda.abi import MAX_SLABS, MAX_TAPS, WARPS
+from dpa_ros.engine.plan import Plan, Shape, Source, Stage
+
+# (window rows, tile octets): the sizes that csrc/convolution.cuh compiles.
+JOB_SIZES = ((4, 1), (4, 2), (8, 1), (8, 2), (16, 1), (16, 2), (32, 1))
+# The rounds that a job keeps in flight, by its window's rows.
+BATCHES = {4: 4, 8: 2, 16: 2, 32: 1}
+
+
+def ceil_div(count: int, size: int) -> int:
+    return -(-count // size)
+
+
+def group_octets(shape: Shape) -> int:
+    return ceil_div(shape.channels // shape.groups, 8)
+
+
+def octets(shape: Shape) -> int:
+    return shape.groups * group_octets(shape)
+
+
+@dataclass(frozen=True)
+class Segments:
+    """How a source's channels are dealt out to the warps."""
+
+    octets: int
+    group_octets: int
+    split_shift: int
+
+    @classmethod
+    def of(cls, plan: Plan, source: Source) -> Segments:
+        shape = plan.shapes[source.tensor]
+        groups = shape.groups if source.norm else 1
+        return cls(octets(shape), octets(shape) // groups, max(WARPS // groups, 1).bit_length() - 1)
+
+    @property
+    def segment_octets(self) -> int:
+        return ceil_div(self.group_octets, 1 << self.split_shift)
+
+    @property
+    def passes(self) -> int:
+        return ceil_div((self.octets // self.group_octets) << self.split_shift, WARPS)
+
+    @property
+    def rounds(self) -> int:
+        return ceil_div(self.segment_octets, 4)
+
+    def span(self, index: int) -> range:
+        """The octets of one segment; `Segment` in csrc/prologue.cuh is its twin."""
+        group, part = divmod(index, 1 << self.split_shift)
+        first = group * self.group_octets + part * self.segment_octets
+        return range(first, min(first + self.segment_octets, (group + 1) * self.group_octets, self.octets))
+
+
+@dataclass(frozen=True)
+class Tiling:
+    segments: tuple[Segments, ...]  # one for each source
+    sweeps: int
+    taps: int
+    slabs: int
+    tile_octets: int
+    tiles: int
+    window_rows: int
+    window_outputs: int
+    window_origin: int
+    windows: int
+
+    @property
+    def jobs(self) -> int:
+        return self.tiles * self.windows
+
+    @property
+    def rounds(self) -> int:
+        return self.sweeps * sum(source.passes * source.rounds for source in self.segments)
+
+    @property
+    def takes(self) -> int:
+        return self.rounds * self.tile_octets
+
+    @property
+    def tile_slabs(self) -> int:
+        return self.takes * WARPS * self.slabs
+
+    @property
+    def product_bytes(self) -> int:
+        return WARPS * self.tile_octets * MAX_SLABS * self.window_rows * 8 * 4
+
+    def cycles(self, multiprocessors: int) -> int:
+        """A rough guess at the stage's time, good enough to rank tilings."""
+        batches = ceil_div(self.rounds, BATCHES[self.window_rows])
+        waiting = 1500 + 500 * batches
+        activating = 32 * self.rounds * self.window_rows
+        reading_weights = 100 * self.takes * self.slabs
+        summing = 4 * self.tile_octets * self.slabs * self.window_rows
+        return ceil_div(self.jobs, multiprocessors) * (waiting + activating + reading_weights + summing)
+
+
+def multiplies_shortcut(plan: Plan, stage: Stage) -> bool:
+    """An identity shortcut is a copy, unless its input and output are padded differently."""
+    if stage.shortcut is None:
+        return False
+    return stage.shortcut.weight is not None or plan.shapes[stage.sources[0].tensor] != plan.shapes[stage.output]
+
+
+def choose_tiling(plan: Plan, stage: Stage, multiprocessors: int) -> Tiling:
+    candidates = filter(None, (_tiling(plan, stage, *size) for size in JOB_SIZES))
+    return min(candidates, key=lambda tiling: tiling.cycles(multiprocessors))
+
+
+def _tiling(plan: Plan, stage: Stage, window_rows: int, tile_octets: int) -> Tiling | None:
+    output, kernel_size = plan.shapes[stage.output], stage.weight.shape[2]
+    sweeps = ceil_div(kernel_size, MAX_TAPS)
+    taps = ceil_div(kernel_size, sweeps)
+    if sweeps == 1 and plan.shapes[stage.sources[0].tensor].length <= window_rows:
+        origin, outputs = 0, output.length
+    else:
+        # As many fours of output rows as have all their taps inside the window.
+        origin = -(stage.padding // stage.spread)
+        last_position = (origin + window_rows) * stage.spread - 1
+        outputs = ((last_position + stage.padding - taps + 1) // stage.stride + 1) // 4 * 4
+        if outputs <= 0:
+            return None
+    return Tiling(
+        segments=tuple(Segments.of(plan, source) for source in stage.sources),
+        sweeps=sweeps,
+        taps=taps,
+        slabs=taps + multiplies_shortcut(plan, stage),
+        tile_octets=tile_octets,
+        tiles=ceil_div(octets(output), tile_octets),
+        window_rows=window_rows,
+        window_outputs=outputs,
+        window_origin=origin,
+        windows=ceil_div(output.length, outputs),
+    )

@@ -1,0 +1,66 @@
+"""The CUDA kernels on the GPU where there is one, and on the CPU emulator in test/emulator everywhere."""
+
+import functools
+import platform
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+import torch
+
+from dpa_ros.engine.build import Recipe, build_library
+from dpa_ros.engine.cuda.engine import CudaEngine
+from dpa_ros.engine.cuda.library import SOURCES, Kernels, architecture_of
+from dpa_ros.engine.cuda.pipeline import Pipeline
+from dpa_ros.engine.eager import full_float32
+
+EMULATOR = Path(__file__).parent / "emulator"
+
+
+@functools.cache
+def _emulator_library():
+    compiler = shutil.which("g++")
+    probe = [compiler, "-x", "c++", "-fsyntax-only", "-"]
+    if not compiler or subprocess.run(probe, input=b"_Float16 x;", capture_output=True, check=False).returncode:
+        return None
+    sources = (*(source for source in SOURCES if source.stem != "device"), EMULATOR / "device.cpp")
+    flags = ("-O1", "-std=c++20", "-fPIC", "-fno-strict-aliasing", "-U_FORTIFY_SOURCE", "-fvisibility=hidden")
+    flags += ("-mf16c",) if platform.machine() == "x86_64" else ()
+    return build_library(
+        Recipe("emulated", compiler, sources, (*flags, "-include", str(EMULATOR / "ptx.h"), "-x", "c++"))
+    )
+
+
+def kernels_on(target, **limits):
+    """`limits` cap what the device reports, to stand in for a smaller one."""
+    if target == "gpu":
+        if not torch.cuda.is_available():
+            pytest.skip("needs a GPU")
+        kernels = Kernels.for_device(torch.device("cuda", 0))
+    elif library := _emulator_library():
+        kernels = Kernels(library, torch.device("cpu"))
+    else:
+        pytest.skip("the emulator needs g++ 12 or later")
+    for name, value in limits.items():
+        setattr(kernels.limits, name, value)
+    return kernels
+
+
+class EmulatedEngine:
+    def __init__(self, loop, model, schedule, kernels, timed=False):
+        self.pipeline = Pipeline(model, schedule, kernels, loop, timed=timed)
+
+    def run(self, observation, noise, committed):
+        self.pipeline.write_inputs(observation, noise, committed)
+        with torch.no_grad(), full_float32():
+            self.pipeline.enqueue()
+        return self.pipeline.read_actions()
+
+
+def engine_on(kernels, loop, model, schedule, timed=False):
+    if kernels.device.type == "cpu":
+        return EmulatedEngine(loop, model, schedule, kernels, timed)
+    if architecture_of(kernels.device) < loop.oldest_architecture:
+        pytest.skip(f"{loop.name} needs a newer GPU")
+    return CudaEngine(loop, model, schedule, kernels.device, kernels=kernels, timed=timed)

@@ -1,0 +1,194 @@
+// Stands in for csrc/ptx.cuh, so that the CUDA kernels compile as C++ and their logic is tested with no GPU.
+//
+// Every CUDA thread is a fiber on one OS thread. A fiber runs until it meets a barrier, a shuffle or a poll, and
+// blocks advance at different random speeds, so a missing wait shows up as a wrong result. Copies to shared
+// memory land only when they are waited for. It says nothing of speed, or of the GPU's memory ordering.
+#define DPA_PTX
+#include <setjmp.h>
+#include <sys/mman.h>
+#include <ucontext.h>
+
+#include <algorithm>
+#include <cmath>
+#include <cstdint>
+#include <cstdlib>
+#include <cstring>
+#include <functional>
+#include <map>
+#include <random>
+#include <vector>
+
+#define DEVICE inline
+#define HAS_COPY_ENGINE
+#define __global__
+#define __grid_constant__
+#define __launch_bounds__(...)
+using std::min;
+
+struct uint2 { uint32_t x, y; };
+struct uint4 { uint32_t x, y, z, w; };
+struct float2 { float x, y; };
+struct float4 { float x, y, z, w; };
+struct dim3 {
+  unsigned x, y, z;
+  dim3(unsigned x = 1, unsigned y = 1, unsigned z = 1) : x(x), y(y), z(z) {}
+};
+inline dim3 threadIdx, blockIdx, gridDim;
+
+namespace emulator {
+constexpr size_t STACK_BYTES = 64 << 10;
+
+struct Barrier { unsigned arrived = 0, generation = 0; };
+struct Operands { uint2 top, bottom, b; };
+struct Warp { Barrier barrier; Operands posted[2][32]; };
+struct Copy { void* to; const void* from; uint32_t bytes; };
+struct Fiber { jmp_buf place; Barrier* awaited = nullptr; unsigned generation = 0; bool started = false, done = false; };
+struct Block {
+  dim3 index;
+  std::vector<char> shared;
+  std::vector<Fiber> fibers;
+  std::vector<Warp> warps;
+  std::map<uint64_t*, Copy> copies;
+  Barrier barrier;
+  char* stacks;
+};
+
+inline Block* block;
+inline Fiber* fiber;
+inline jmp_buf scheduler;
+inline std::function<void()> body;
+
+inline void yield() { if (!_setjmp(fiber->place)) _longjmp(scheduler, 1); }
+
+inline void meet(Barrier& barrier, unsigned count) {
+  if (++barrier.arrived == count) return void(barrier = {0, barrier.generation + 1});
+  fiber->awaited = &barrier, fiber->generation = barrier.generation;
+  yield();
+}
+
+// Each lane posts its operands and gets all 32. Two boards alternate, since a lane may be one exchange ahead.
+inline const Operands* exchange(Operands own) {
+  Warp& warp = block->warps[threadIdx.x / 32];
+  Operands* board = warp.posted[warp.barrier.generation % 2];
+  board[threadIdx.x % 32] = own;
+  meet(warp.barrier, 32);
+  return board;
+}
+
+template <class Value>
+Value shuffle(Value value, unsigned lane) {
+  Operands own = {};
+  memcpy(&own, &value, sizeof value);
+  memcpy(&value, exchange(own) + lane, sizeof value);
+  return value;
+}
+
+inline void run_fiber() { body(), fiber->done = true, _longjmp(scheduler, 1); }
+
+[[gnu::noinline]] inline void resume(Block& owner, unsigned thread) {
+  block = &owner, fiber = &owner.fibers[thread], blockIdx = owner.index, threadIdx = thread;
+  if (fiber->done || (fiber->awaited && fiber->awaited->generation == fiber->generation)) return;
+  fiber->awaited = nullptr;
+  if (_setjmp(scheduler)) return;
+  if (fiber->started) _longjmp(fiber->place, 1);
+  fiber->started = true;
+  static ucontext_t context;
+  if (!context.uc_stack.ss_sp) getcontext(&context);
+  context.uc_stack = {owner.stacks + thread * STACK_BYTES, 0, STACK_BYTES};
+  makecontext(&context, run_fiber, 0);
+  setcontext(&context);
+}
+
+inline void run_together(std::vector<dim3> indices, int threads, int shared_bytes) {
+  static char* stacks = (char*)mmap(0, STACK_BYTES << 16, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  static std::minstd_rand random;
+  std::vector<Block> blocks(indices.size());
+  for (size_t i = 0; i < blocks.size(); i++)  // shared memory starts as NaN
+    blocks[i] = {indices[i], std::vector<char>(shared_bytes, -1), std::vector<Fiber>(threads), std::vector<Warp>(threads / 32),
+                 {}, {}, stacks + i * threads * STACK_BYTES};
+  auto is_done = [](Block& one) { return std::all_of(one.fibers.begin(), one.fibers.end(), [](Fiber& f) { return f.done; }); };
+  while (!std::all_of(blocks.begin(), blocks.end(), is_done)) {
+    Block& chosen = blocks[random() % blocks.size()];
+    for (int turns = 1 + random() % 64; turns--;) {
+      int warp = random() % (threads / 32);
+      for (int lane = 0; lane < 32; lane++) resume(chosen, 32 * warp + lane);
+    }
+  }
+  for (Block& finished : blocks)
+    if (!finished.copies.empty()) abort();  // a block must not end with a copy in flight
+}
+}  // namespace emulator
+
+inline void __syncthreads() { emulator::meet(emulator::block->barrier, emulator::block->fibers.size()); }
+inline void __syncwarp() { emulator::exchange({}); }
+template <class Value>
+Value __shfl_xor_sync(unsigned, Value value, int mask) { return emulator::shuffle(value, threadIdx.x % 32 ^ mask); }
+template <class Value>
+Value __shfl_down_sync(unsigned, Value value, unsigned by) { return emulator::shuffle(value, min(threadIdx.x % 32 + by, 31u)); }
+inline float __uint_as_float(uint32_t bits) { return __builtin_bit_cast(float, bits); }
+inline uint32_t __float_as_uint(float value) { return __builtin_bit_cast(uint32_t, value); }
+inline float rsqrtf(float x) { return 1 / sqrtf(x); }
+
+inline char* shared_memory() { return emulator::block->shared.data(); }
+inline float fast_exp2(float x) { return exp2f(x); }
+inline float fast_reciprocal(float x) { return 1 / x; }
+
+struct Halves { _Float16 low, high; };
+inline uint32_t pack_halves(float low, float high) { return __builtin_bit_cast(uint32_t, Halves{_Float16(low), _Float16(high)}); }
+inline float2 unpack_halves(uint32_t pair) {
+  Halves halves = __builtin_bit_cast(Halves, pair);
+  return {float(halves.low), float(halves.high)};
+}
+
+inline void multiply_accumulate(float4& sums, uint2 top, uint2 bottom, uint2 b) {
+  const emulator::Operands* lanes = emulator::exchange({top, bottom, b});
+  auto dot = [](uint2 left, uint2 right) {
+    float2 a = unpack_halves(left.x), b = unpack_halves(right.x), c = unpack_halves(left.y), d = unpack_halves(right.y);
+    return a.x * b.x + a.y * b.y + c.x * d.x + c.y * d.y;
+  };
+  int g = threadIdx.x % 32 / 4, q = threadIdx.x % 4;
+  for (int k = 0; k < 4; k++) {
+    const emulator::Operands &row = lanes[4 * g + k], &left = lanes[8 * q + k], &right = lanes[8 * q + 4 + k];
+    sums.x += dot(row.top, left.b), sums.y += dot(row.top, right.b);
+    sums.z += dot(row.bottom, left.b), sums.w += dot(row.bottom, right.b);
+  }
+}
+
+template <int COUNT>
+void load_fresh(uint2 (&words)[COUNT], const uint2* from) {
+  std::copy_n(from, COUNT, words);
+  emulator::yield();
+}
+inline void store_fresh(uint2* to, uint2 word) { *to = word; }
+inline float4 load_constant(const float4* from) { return *from; }
+inline uint4 load_streaming(const uint4* from) { return *from; }
+inline void prefetch_line(const void*) {}
+inline void prefetch_bytes(const void*, uint32_t) {}
+inline uint64_t nanoseconds() { static uint64_t ticks; return ++ticks; }
+
+inline void init_barrier(uint64_t* barrier) { *barrier = 0; }
+inline void start_copy(void* to, const void* from, uint32_t bytes, uint64_t* barrier) {
+  memset(to, -1, bytes);
+  emulator::block->copies[barrier] = {to, from, bytes};
+}
+inline bool has_landed(uint64_t* barrier, uint32_t phase) {
+  if (*barrier != phase) return true;
+  if (auto copy = emulator::block->copies.extract(barrier))
+    memcpy(copy.mapped().to, copy.mapped().from, copy.mapped().bytes), *barrier ^= 1;
+  return false;
+}
+
+constexpr int cudaErrorInvalidValue = 1;
+
+template <class Arguments>
+int launch(void (*kernel)(Arguments), dim3 blocks, int threads, int shared_bytes, void*, const Arguments& arguments,
+           bool cooperative = false) {
+  gridDim = blocks;
+  emulator::body = [&] { kernel(arguments); };
+  std::vector<dim3> indices;
+  for (unsigned i = 0; i < blocks.x * blocks.y * blocks.z; i++)
+    indices.emplace_back(i % blocks.x, i / blocks.x % blocks.y, i / blocks.x / blocks.y);
+  if (cooperative) emulator::run_together(indices, threads, shared_bytes);
+  else for (dim3 index : indices) emulator::run_together({index}, threads, shared_bytes);
+  return 0;
+}

@@ -1,0 +1,162 @@
+"""Both CUDA engines against the PyTorch model."""
+
+import copy
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from emulated import engine_on, kernels_on
+from factories import random_model, random_noise, random_observation, random_spec, small_pusht_spec, small_spec
+
+from dpa_ros.engine.cuda import tiling
+from dpa_ros.engine.cuda.persistent_loop import PersistentLoop
+from dpa_ros.engine.cuda.pipeline import Pipeline
+from dpa_ros.engine.cuda.staged_loop import StagedLoop
+from dpa_ros.engine.eager import EagerEngine
+from dpa_ros.errors import DeviceError, EngineUnavailableError
+from dpa_ros.model.schedule import make_schedule, unet_probe
+from dpa_ros.spec import SamplerSpec, UnetSpec
+
+
+@pytest.fixture(params=["emulator", "gpu"])
+def target(request):
+    return request.param
+
+
+@pytest.fixture(params=[StagedLoop, PersistentLoop], ids=["graph", "persistent"])
+def loop(request):
+    return request.param
+
+
+def no_actions(spec):
+    return np.empty((0, spec.action_dim), np.float32)
+
+
+def unet_error(kernels, loop, spec):
+    model, observation, noise = random_model(spec), random_observation(spec), random_noise(spec)[:1]
+    actual = engine_on(kernels, loop, model, unet_probe(40)).run(observation, noise, no_actions(spec))
+    inputs = {name: torch.tensor(values)[None] for name, values in observation.items()}
+    exact = copy.deepcopy(model).double()(inputs, torch.tensor(noise).double()[None], unet_probe(40))[0].numpy()
+    return np.linalg.norm(actual - exact) / np.linalg.norm(exact - spec.action.offset)
+
+
+def assert_matches_eager(kernels, loop, spec, counts=(0,)):
+    model, schedule = random_model(spec), make_schedule(spec.sampler)
+    engine, eager = engine_on(kernels, loop, model, schedule), EagerEngine(model, schedule, torch.device("cpu"))
+    for seed, count in enumerate(counts):
+        committed = np.random.default_rng(seed).uniform(-1, 1, (count, spec.action_dim)).astype(np.float32)
+        arguments = random_observation(spec, seed), random_noise(spec, seed), committed
+        assert np.abs((engine.run(*arguments) - eager.run(*arguments)) / spec.action.scale).max() < 5e-3
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_awkward_shapes_give_eagers_actions(target, loop, seed):
+    if target == "emulator" and seed >= 8:
+        pytest.skip("the emulator is slow, and takes the first few")
+    assert_matches_eager(kernels_on(target), loop, random_spec(seed), counts=[seed % 2])
+
+
+@pytest.mark.parametrize("size", tiling.JOB_SIZES, ids=str)
+def test_every_size_of_job_is_within_tolerance_of_float64(target, loop, size, monkeypatch):
+    def dislike(self, _):
+        return (self.window_rows, self.tile_octets) != size, self.jobs
+
+    monkeypatch.setattr(tiling.Tiling, "cycles", dislike)
+    spec = small_spec(
+        unet=UnetSpec((24, 16), time_size=8, groups=2),
+        horizon=min(size[0] + 4, 36) if size[0] > 4 else 4,
+        action_steps=2,
+    )
+    assert unet_error(kernels_on(target), loop, spec) < 2e-3
+
+
+SHAPES = {
+    "several-batches-and-many-moments": (UnetSpec((1160,), 1, groups=1), 4),
+    "longest-kernel": (UnetSpec((16, 24), 15, groups=2), 10),
+    "more-groups-than-warps": (UnetSpec((40,), 3, groups=20), 6),
+    "identity-of-a-concatenation": (UnetSpec((32, 16), 3, groups=4), 4),
+    "one-row": (UnetSpec((64,), 5), 1),
+}
+
+
+@pytest.mark.parametrize("name", SHAPES)
+def test_extreme_shapes_are_within_tolerance_of_float64(target, loop, name):
+    unet, horizon = SHAPES[name]
+    spec = small_spec(unet=replace(unet, time_size=8), horizon=horizon, action_steps=1, first_action=0)
+    assert unet_error(kernels_on(target), loop, spec) < 2e-3
+
+
+@pytest.mark.parametrize("multiprocessors", [None, 16])
+@pytest.mark.parametrize(("widths", "horizon"), [((256, 512, 1024), 16), ((256, 512), 64), ((64, 128), 1024)])
+def test_real_sizes_on_a_large_and_on_a_small_gpu(loop, widths, horizon, multiprocessors):
+    limits = {"multiprocessors": 16, "shared_bytes": 99 << 10, "l2_bytes": 4 << 20} if multiprocessors else {}
+    try:
+        error = unet_error(kernels_on("gpu", **limits), loop, small_spec(unet=UnetSpec(widths), horizon=horizon))
+    except EngineUnavailableError as refusal:
+        assert loop is PersistentLoop and multiprocessors and "shared memory" in str(refusal)
+    else:
+        assert error < 2e-3
+
+
+def test_the_number_of_committed_actions_may_change_between_chunks(target, loop):
+    spec = small_spec(unet=UnetSpec((16,), time_size=8), sampler=SamplerSpec("ddpm", 3, prediction="sample"))
+    assert_matches_eager(kernels_on(target), loop, spec, counts=[3, 0, spec.future_steps])
+
+
+def test_frames_go_all_the_way_to_actions(target, loop):
+    assert_matches_eager(kernels_on(target), loop, small_pusht_spec(unet=UnetSpec((16,), time_size=8)))
+
+
+def test_repeats_give_the_same_bits(target, loop):
+    spec = small_spec(unet=UnetSpec((128, 256, 512) if target == "gpu" else (16,)))
+    engine = engine_on(kernels_on(target), loop, random_model(spec), make_schedule(spec.sampler))
+    arguments = random_observation(spec), random_noise(spec), no_actions(spec)
+    first = engine.run(*arguments)
+    engine.run(random_observation(spec, 1), random_noise(spec, 1), no_actions(spec))
+    assert all(np.array_equal(engine.run(*arguments), first) for _ in range(1000 if target == "gpu" else 2))
+
+
+def test_a_nan_reaches_the_actions_and_does_not_outlive_its_chunk(target, loop):
+    spec = small_spec(unet=UnetSpec((16,), time_size=8))
+    engine = engine_on(kernels_on(target), loop, random_model(spec), make_schedule(spec.sampler))
+    broken = {"state": np.full((2, 5), np.nan, np.float32)}
+    assert np.isnan(engine.run(broken, random_noise(spec), no_actions(spec))).all()
+    assert np.isfinite(engine.run(random_observation(spec), random_noise(spec), no_actions(spec))).all()
+
+
+def test_a_block_that_never_delivers_is_an_error_and_not_a_hang(target):
+    spec = small_spec(unet=UnetSpec((16,), time_size=8), sampler=SamplerSpec("ddim", 1))
+    kernels = kernels_on(target)
+    if target == "gpu" and torch.cuda.get_device_capability() < (9, 0):
+        pytest.skip("cuda-persistent needs a newer GPU")
+    pipeline = Pipeline(random_model(spec), make_schedule(spec.sampler), kernels, PersistentLoop)
+    launch = pipeline.loop.launch
+
+    def run():
+        pipeline.enqueue()
+        if target == "gpu":
+            torch.cuda.synchronize()
+        return pipeline.read_actions()
+
+    expected, programs, limit = run(), launch.referents["programs"], launch.chunk.spin_limit
+    intact = programs.clone()
+    programs[1], launch.chunk.spin_limit = 0, limit if target == "gpu" else 512
+    with pytest.raises(DeviceError, match="gave up waiting") as raised:
+        run()
+    assert not raised.value.needs_restart
+    programs[:], launch.chunk.spin_limit = intact, limit
+    assert np.array_equal(run(), expected)
+
+
+def test_too_little_shared_memory_for_a_ring_is_refused_with_the_reason(target):
+    spec = small_spec()
+    with pytest.raises(EngineUnavailableError, match="48 KB of shared memory"):
+        Pipeline(random_model(spec), unet_probe(0), kernels_on(target, shared_bytes=48 << 10), PersistentLoop)
+
+
+def test_weights_beyond_fp16_are_refused(target):
+    model = random_model(small_spec())
+    model.unet.output.weight[0, 0, 0] = 1e6
+    with pytest.raises(EngineUnavailableError, match="too large for fp16"):
+        Pipeline(model, unet_probe(0), kernels_on(target), StagedLoop)
