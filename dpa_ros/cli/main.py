@@ -16,6 +16,9 @@ COMMANDS: tuple[str, ...] = (
     "convert",
     "verify",
     "demo",
+    "init",
+    "check",
+    "standin",
     "train",
     "eval",
 )

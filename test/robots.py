@@ -1,0 +1,119 @@
+"""A small arm, a policy for it, and a control loop on a clock that the test turns."""
+
+from pathlib import Path
+
+import numpy as np
+
+from dpa_ros.control.clock import MILLISECOND, SECOND
+from dpa_ros.control.fields import parse
+from dpa_ros.control.images import RawFrame
+from dpa_ros.control.loop import ControlLoop
+from dpa_ros.control.robot import Robot
+from dpa_ros.control.settings import Settings
+from dpa_ros.spec import ActionSpec, EncoderSpec, ImageInput, PolicySpec, SamplerSpec, UnetSpec, VectorInput
+
+ROOT = Path(__file__).parents[1]
+EXAMPLE = ROOT / "config" / "example_arm.yaml"
+JOINTS = ("shoulder", "elbow", "gripper")
+ARM = {"rate": 10, "action_space": "joint_position", "joints": list(JOINTS)}
+START = 1000 * SECOND
+PERIOD = 100 * MILLISECOND
+_SMALL = {"unet": UnetSpec((16, 32), time_size=16), "sampler": SamplerSpec("ddim", 2, prediction="v_prediction")}
+
+
+def arm_spec(**changes):
+    """One camera and three joints that stay within 0.3 of zero."""
+    bounds = {"low": (-0.3,) * 3, "high": (0.3,) * 3}
+    fields = {
+        "inputs": (ImageInput("camera", (32, 32)), VectorInput("state", (1 / 0.3,) * 3, (0.0,) * 3, **bounds)),
+        "action": ActionSpec((0.3,) * 3, (0.0,) * 3, **bounds),
+        "encoders": (EncoderSpec(width=16),),
+    }
+    return PolicySpec(**_SMALL | fields | changes)
+
+
+def example_spec():
+    """What config/example_arm.yaml is written for: degrees, and a gripper near the middle of 0 to 100."""
+    middle = (0.0,) * 5 + (50.0,)
+    bounds = {"low": tuple(value - 20 for value in middle), "high": tuple(value + 20 for value in middle)}
+    state = VectorInput("observation.state", (0.05,) * 6, tuple(-value / 20 for value in middle), **bounds)
+    cameras = [ImageInput(f"observation.images.{name}", (48, 64)) for name in ("top", "wrist")]
+    action = ActionSpec((20.0,) * 6, middle, **bounds)
+    return PolicySpec((state, *cameras), action, (EncoderSpec(width=16),), **_SMALL)
+
+
+def make_arm(spec=None, **changes):
+    return Robot(parse(Settings, ARM | changes), spec or arm_spec())
+
+
+def flat_frame(grey, size=(32, 32)):
+    return RawFrame(bytes([grey % 256]) * (size[0] * size[1]), "mono8", *size, size[1])
+
+
+class Scripted:
+    """A policy whose every joint moves on from the observed state at `speed` a second, and keeps what is committed."""
+
+    engine_name = "scripted"
+
+    def __init__(self, spec=None, speed=0.2):
+        self.spec, self.speed = spec or arm_spec(), speed
+        self.calls, self.resets = [], 0
+        self.tamper = lambda actions: actions
+
+    def reset(self):
+        self.resets += 1
+
+    def predict(self, observation, committed=None, whole_horizon=False):
+        self.calls.append((observation, committed))
+        held = np.empty((0, self.spec.action_dim)) if committed is None else committed
+        start = held[-1] if len(held) else observation["state"][-1]
+        steps = np.arange(1, self.spec.future_steps - len(held) + 1)[:, None]
+        return self.tamper(np.vstack([held, start + steps * self.speed / 10]).astype(np.float32))
+
+
+class Bench:
+    """Turns the clock in ticks of 10 ms: joints each tick, a frame every third, and inference that takes `delay`."""
+
+    def __init__(self, policy=None, delay=0, **changes):
+        self.policy, self.delay = policy or Scripted(), delay
+        self.now = START
+        self.sent, self.holds = [], []
+        self.pose = np.zeros(3)
+        self.camera_on = self.joints_on = True
+        self.loop = ControlLoop(make_arm(self.policy.spec, **changes), lambda: self.now, self)
+        self.history = self.loop.history
+        self.loop.activate()
+        self._pending, self._ticks = None, 0
+
+    def send(self, plan):
+        self.sent.append(plan)
+
+    def hold(self, plan):
+        self.holds.append(plan)
+
+    def frame(self, stamp=None, grey=0):
+        self.history.add_frame("camera", self.now if stamp is None else stamp, lambda: flat_frame(grey), self.now)
+
+    def joints(self, stamp=None, names=JOINTS, positions=None):
+        positions = self.pose.tolist() if positions is None else positions
+        self.history.add_joints("joint_states", self.now if stamp is None else stamp, names, positions, self.now)
+
+    def think(self):
+        self.loop.watch()
+        if (job := self.loop.next_job()) is not None:
+            self._pending = self.now + self.delay, job
+        if self._pending and self.now >= self._pending[0]:
+            job, self._pending = self._pending[1], None
+            self.loop.finish(job.run(self.policy))
+
+    def run(self, seconds, each_tick=lambda: None):
+        for _ in range(round(seconds * 100)):
+            self.now += 10 * MILLISECOND
+            each_tick()
+            if self.joints_on:
+                self.joints()
+            if self.camera_on and self._ticks % 3 == 0:
+                self.frame()
+            self._ticks += 1
+            self.think()
+        return self
