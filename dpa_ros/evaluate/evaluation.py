@@ -83,9 +83,7 @@ class Evaluation:
     def run(self) -> None:
         if self.finished:
             logger.info("Resuming after %d of %d episodes; --restart drops them", self.finished, self.total)
-        count = self.plan.workers
-        if count is None:
-            count = min(len(os.sched_getaffinity(0)), _MOST_DEFAULT_WORKERS)
+        count = min(_usable_cores(), _MOST_DEFAULT_WORKERS) if self.plan.workers is None else self.plan.workers
         with (
             closing(Workers(self._model.spec, self.plan.max_steps, min(count, self.slots))) as workers,
             progress_bar(total=self.total, initial=self.finished, unit="episode", smoothing=0) as bar,
@@ -129,6 +127,10 @@ class Evaluation:
         for weight in self._model.state_dict().values():
             digest.update(np.ascontiguousarray(weight.numpy()).data)
         return digest.hexdigest()[:20]
+
+
+def _usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def _latency(policy: Policy) -> float:
