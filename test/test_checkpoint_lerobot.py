@@ -173,12 +173,13 @@ def test_missing_statistics_are_refused_by_name(layout, state, write):
 
 
 def test_each_file_of_the_folder_is_missed_by_name(write):
-    for file in sorted(write().iterdir()):
+    folder = write()
+    for file in sorted(folder.iterdir()):
         file.unlink()
         with pytest.raises(InputError, match=f"{file.name} is missing"):
-            load_model(file.parent)
+            load_model(folder)
         write()
-    for file in file.parent.glob("policy_*"):
+    for file in folder.glob("policy_*"):
         file.unlink()
     with pytest.raises(InputError, match=r"statistics are missing.*policy_preprocessor\.json"):
-        load_model(file.parent)
+        load_model(folder)
