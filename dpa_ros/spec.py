@@ -31,6 +31,8 @@ MAX_KERNEL_SIZE = 15
 MAX_HORIZON = 1024
 MAX_OBS_STEPS = 64
 MAX_TRAIN_STEPS = 10_000
+# In one observation's frames, or in one chunk's noise: sizes that are each legal can still multiply to terabytes.
+MAX_CHUNK_VALUES = 2**28
 
 
 def _check_int(name: str, value: object, low: int, high: int) -> None:
@@ -285,6 +287,13 @@ class PolicySpec:
                 f"a UNet of {levels} levels halves the horizon {levels - 1} times, which {self.horizon} does not "
                 f"allow; use a multiple of {2 ** (levels - 1)}"
             )
+        pixels = sum(max(math.prod(camera.size), math.prod(camera.resized_size)) for camera in self.cameras)
+        for name, count in (("frames", 3 * self.obs_steps * pixels), ("noise", math.prod(self.noise_shape))):
+            if count > MAX_CHUNK_VALUES:
+                raise InputError(
+                    f"one chunk's {name} would hold {count:,} values, over the limit of {MAX_CHUNK_VALUES:,}; "
+                    "check the sizes in the config"
+                )
 
     @property
     def cameras(self) -> tuple[ImageInput, ...]:
