@@ -9,6 +9,7 @@ from __future__ import annotations
 import argparse
 import importlib.util
 import os
+from functools import partial
 from pathlib import Path
 
 from dpa_ros.errors import InputError
@@ -25,10 +26,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--seed", type=int, default=Plan.seed, metavar="N", help=f"the first episode's seed {default}")
     add("--noise-seed", type=int, default=Plan.noise_seed, metavar="N", help=f"seeds the sampler's noise {default}")
     add("--max-steps", type=int, default=Plan.max_steps, metavar="N", help=f"control steps in an episode {default}")
-    several = {"nargs": "+", "action": "extend"}
-    add("--engines", **several, metavar="NAME", help="eager, cpu, cuda-graph, ... (default: auto, the fastest here)")
-    add("--samplers", **several, choices=SAMPLERS, help="default: the checkpoint's")
-    add("--steps", **several, type=int, metavar="N", help="denoising steps in a chunk (default: the checkpoint's)")
+    add_list = partial(add, nargs="+", action="extend")
+    add_list("--engines", metavar="NAME", help="eager, cpu, cuda-graph, ... (default: auto, the fastest here)")
+    add_list("--samplers", choices=SAMPLERS, help="default: the checkpoint's")
+    add_list("--steps", type=int, metavar="N", help="denoising steps in a chunk (default: the checkpoint's)")
     add("--device", default=Plan.device, help=f"auto, cpu, cuda or cuda:N {default}")
     add("--workers", type=int, metavar="N", help="simulator processes, or 0 for none (default: one a core, up to 16)")
     add("--batch-size", type=int, metavar="N", help="episodes at once (default: 16 on a CPU, 512 on a GPU)")

@@ -57,7 +57,7 @@ def evaluate_and_report(checkpoint: str, plan: Plan, files: Mapping[str, Path], 
         if 0 < evaluation.finished < evaluation.total:
             print(
                 f"Stopped after {evaluation.finished} of {evaluation.total} episodes; the same command goes on. "
-                "Successes end sooner, so these figures are too high.",
+                "Successes end sooner, so an unfinished variant's figures are too high.",
                 file=sys.stderr,
             )
     if "plot" in files:

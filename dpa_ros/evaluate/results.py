@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from dpa_ros.evaluate.evaluation import Scored
-from dpa_ros.evaluate.intervals import mean_score, score_difference, success_difference, success_rate
+from dpa_ros.evaluate.intervals import Estimate, mean_score, score_difference, success_difference, success_rate
 from dpa_ros.files import written_aside
 from dpa_ros.sim.score import CONTROL_PERIOD
 
@@ -52,7 +52,7 @@ def save_csv(path: Path, variants: Sequence[Scored]) -> None:
 
 def save_json(path: Path, variants: Sequence[Scored], facts: Mapping[str, object]) -> None:
     summaries = [
-        {name: value._asdict() if isinstance(value, tuple) else value for name, value in summary.items()}
+        {name: value._asdict() if isinstance(value, Estimate) else value for name, value in summary.items()}
         for summary in summarise(variants)
     ]
     content = {"format_version": FORMAT_VERSION, **facts, "summary": summaries, "episodes": _episode_rows(variants)}

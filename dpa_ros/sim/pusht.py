@@ -24,6 +24,12 @@ _BLOCK_CENTRE = (0, 45)
 class PushT:
     """One episode, from the start that gym-pusht gives the same seed."""
 
+    _space: pymunk.Space
+    _pusher: pymunk.Body
+    _block: pymunk.Body
+    _best_coverage: float
+    _measured_pose: tuple[float, ...]
+
     def __init__(self, seed: int = 0, max_steps: int = MAX_STEPS) -> None:
         if seed < 0:
             raise InputError(f"an episode's seed must be a whole number from 0 up, not {seed}")
@@ -88,7 +94,7 @@ class PushT:
     def _build(self) -> None:
         self.steps = 0
         self._best_coverage = self._coverage = 0.0
-        self._measured_pose: tuple[float, ...] = ()
+        self._measured_pose = ()
         self._space = space = pymunk.Space()
         space.damping = 0
         for start, end in zip(WALL_CORNERS, (*WALL_CORNERS[1:], WALL_CORNERS[0]), strict=True):

@@ -59,7 +59,7 @@ class Learner:
         return loss
 
     def state(self) -> dict[str, Tensor]:
-        tensors = {}
+        tensors: dict[str, Tensor] = {}
         for (name, weight), average in zip(self._model.named_parameters(), self._averages, strict=True):
             tensors |= {f"weight.{name}": weight, f"average.{name}": average}
             tensors |= {f"{part}.{name}": self._optimizer.state[weight][part] for part in _OPTIMIZER_STATE}

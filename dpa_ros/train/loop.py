@@ -71,7 +71,7 @@ def train(
                     break
             loss, seconds = learner.take_loss(), time.monotonic() - start
             if not math.isfinite(loss):
-                raise DpaError(f"the loss became {loss} by update {updates}; start again with another --seed")
+                raise DpaError(f"the loss became {loss} by update {updates}; pass --overwrite and another --seed")
             bar.set_postfix_str(f"update {updates}, loss {loss:.4f}", refresh=False)
             bar.update(progress - bar.n)
             stopped = stop is not None and stop.is_set()
