@@ -3,8 +3,9 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 
-# rclpy comes from the sourced ROS if there is one, and otherwise from wheels.
-ROS := $(shell $(PYTHON) -c "import rclpy" 2>/dev/null && echo $${ROS_DISTRO:-system} || echo wheels)
+# rclpy comes from the sourced ROS if there is one, and otherwise from wheels. -S hides the wheels of an active .venv.
+SOURCED := $(shell $(PYTHON) -S -c "from importlib.util import find_spec; print(find_spec('rclpy') or '')")
+ROS := $(if $(SOURCED),$(or $(ROS_DISTRO),sourced),wheels)
 READY := $(VENV)/ready-$(ROS)
 
 .PHONY: demo test lint clean

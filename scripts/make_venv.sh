@@ -18,7 +18,11 @@ fi
 
 # A sourced ROS leans on the system's Python packages.
 options=()
-[[ $ros == wheels ]] || options=(--system-site-packages)
+if [[ $ros != wheels ]]; then
+    "$python" -c "import rclpy" ||
+        fail "$python cannot import the sourced ROS; name the Python it was built for: make demo PYTHON=/usr/bin/python3"
+    options=(--system-site-packages)
+fi
 "$python" -m venv "${options[@]}" "$venv" || fail "cannot make $venv; on Debian and Ubuntu, install python3-venv"
 
 if [[ $ros == wheels ]]; then
