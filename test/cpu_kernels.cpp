@@ -23,7 +23,9 @@ std::vector<float> random_floats(size_t count) {
   return values;
 }
 
-double half_value(Half bits) { return std::ldexp(1024 + (bits & 1023), (bits >> 10 & 31) - 25) * (bits >> 15 ? -1 : 1); }
+double half_value(Half bits) {
+  return std::ldexp(1024 + (bits & 1023), (bits >> 10 & 31) - 25) * (bits >> 15 ? -1 : 1);
+}
 
 // A random layer in which each tap of each row reads any row, or none.
 void check_convolution(Pool& pool, int rows, int inputs, int outputs, int taps) {

@@ -101,9 +101,9 @@ def test_workers_are_as_many_as_asked_sleep_between_chunks_and_end_with_the_poli
     eventually(lambda: not any(task.exists() for task in workers))
 
 
-def test_policies_run_side_by_side_from_any_thread():
-    policies = [make_policy(threads=2) for _ in range(3)]
-    with ThreadPoolExecutor(3) as executor:
+def test_threads_may_run_policies_side_by_side_or_share_one():
+    policies = [make_policy(threads=2) for _ in range(2)] * 2
+    with ThreadPoolExecutor(4) as executor:
         results = executor.map(lambda policy: {predict(policy).tobytes() for _ in range(20)}, policies)
     assert set.union(*results) == {predict(policies[0]).tobytes()}
 

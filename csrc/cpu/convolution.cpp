@@ -47,7 +47,9 @@ void accumulate_tile(const Weight* weights, Block& block, const Link* links, int
     for (int v = 0; v < VECTORS; ++v) {
       const Vector weight = load(weights + channel * PANEL + v * LANES);
 #pragma GCC unroll 8
-      for (int row = 0; row < ROWS; ++row) sums[row][v] = multiply_add(splat(inputs[row][channel]), weight, sums[row][v]);
+      for (int row = 0; row < ROWS; ++row) {
+        sums[row][v] = multiply_add(splat(inputs[row][channel]), weight, sums[row][v]);
+      }
     }
   }
 #pragma GCC unroll 8

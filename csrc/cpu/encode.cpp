@@ -95,7 +95,8 @@ void run_layer(Pool& pool, const Layer& layer, int images) {
   convolve(pool, &layer.convolution, 1);
   if (!layer.scale) return;
   const int rows = layer.convolution.rows / images, groups = layer.convolution.outputs / GROUP;
-  pool.for_each(images * groups, [&](int item) { normalise_group(layer, item / groups * rows, rows, item % groups * GROUP); });
+  pool.for_each(images * groups,
+                [&](int item) { normalise_group(layer, item / groups * rows, rows, item % groups * GROUP); });
 }
 
 void pool_row(const Encoder& encoder, int row) {

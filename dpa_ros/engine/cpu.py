@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import cast
@@ -31,6 +32,7 @@ class CpuEngine:
             raise EngineUnavailableError(f"the device is {device}; pass device='cpu' to use the cpu kernels")
         spec, library = model.spec, load_cpu_library()
         pool = Pool(library, threads or torch.get_num_threads())
+        self._lock = threading.Lock()  # two callers at once would corrupt the pool, and take the process down
         self._to_features: dict[str, Callable[[np.ndarray], np.ndarray]] = {}
         for item in spec.inputs:
             if isinstance(item, ImageInput):
@@ -46,7 +48,8 @@ class CpuEngine:
         return np.concatenate([encode(observation[name]) for name, encode in self._to_features.items()], axis=1)
 
     def run(self, observation: Mapping[str, np.ndarray], noise: np.ndarray, committed: np.ndarray) -> np.ndarray:
-        return self._unnormalise(self._denoise(self.features(observation), noise, committed))
+        with self._lock:
+            return self._unnormalise(self._denoise(self.features(observation), noise, committed))
 
 
 def _affine(statistics: np.ndarray, values: np.ndarray) -> np.ndarray:
