@@ -7,65 +7,87 @@
 #include "math.cuh"
 #include "sampler.cuh"
 
-template <int ROWS, int OCTETS>
-struct Products {
-  float values[WARPS][OCTETS][MAX_SLABS][ROWS][8];
-};
+// Products lie in shared memory as [octet][slab][row][warp][8]. Eight floats of padding put neighbouring rows in
+// different banks.
+constexpr int PRODUCT_PITCH = WARPS * 8 + 8;
 
-// A warp finishes 4 rows by 8 channels at a time, one value a lane.
-template <int ROWS, int OCTETS>
-struct Epilogue {
-  float bias = 0, shortcut_bias = 0;
+DPA_INLINE int product_index(int octet, int slab, int row, int window_rows) {
+  return ((octet * MAX_SLABS + slab) * window_rows + row) * PRODUCT_PITCH;
+}
 
-  // The shortcut is dealt out from the last warp down, to those that the output leaves idle.
-  static DEVICE int first_piece(bool of_shortcut) { return of_shortcut ? WARPS - 1 - threadIdx.x / 32 : threadIdx.x / 32; }
+// What a warp finishes at a time: 4 rows of one octet, one value a lane.
+struct Piece {
+  int octet, row;
+  bool exists;
 
-  // Loads the biases at the job's start, so that they are here by its end.
-  DEVICE Epilogue(const Stage& stage, Job job) {
-    auto channel = [&](bool of_shortcut) { return 8 * (job.tile * OCTETS + first_piece(of_shortcut) % OCTETS) + threadIdx.x % 8; };
-    bias = stage.bias[channel(false)];
-    if (stage.shortcut_bias) shortcut_bias = stage.shortcut_bias[channel(true)];
+  DEVICE Piece(const Stage& stage, Job job, int index) {
+    int quad = index >> (stage.tile_octets - 1);
+    octet = job.tile * stage.tile_octets + (index & (stage.tile_octets - 1));
+    row = job.window * stage.window_outputs + 4 * quad + lane_index() / 8;
+    exists = 4 * quad < stage.window_outputs && row < stage.output_rows && octet < stage.output_octets;
   }
 
-  // One slab's product for an output row, summed over the warps in a fixed order.
-  static DEVICE float gather(const Products<ROWS, OCTETS>& products, const Stage& stage, Job job, int octet, int row,
-                             int slab, int tap) {
+  DEVICE int channel() const { return 8 * octet + lane_index() % 8; }
+
+  // Where this lane's products with a tap start, or -1 if the tap meets no input row.
+  DEVICE int locate(const Stage& stage, Job job, int slab, int tap) const {
     int position = row * stage.stride + tap - stage.padding;
     int input_row = (position >> stage.spread_shift) - job.window * stage.window_step - stage.window_origin;
-    bool counts = tap < stage.taps && !(position & stage.spread_shift) && unsigned(input_row) < unsigned(ROWS);
-    float parts[WARPS];
+    bool meets = tap < stage.taps && !(position & stage.spread_shift) && unsigned(input_row) < unsigned(stage.window_rows);
+    int index = product_index(octet & (stage.tile_octets - 1), slab, input_row, stage.window_rows) + lane_index() % 8;
+    return meets ? index : -1;
+  }
+};
+
+// The warps' products in a fixed order, so that the bits never change.
+DEVICE float sum_over_warps(const float* products, int index) {
+  const float* p = products + max(index, 0);
+  float sum = ((p[0] + p[8]) + (p[16] + p[24])) + ((p[32] + p[40]) + (p[48] + p[56]));
+  return index < 0 ? 0 : sum;
+}
+
+// A warp's first piece is worked out at the job's start, while the input is on its way. Most jobs have no second.
+class Epilogue {
+  Piece piece;
+  int taps[MAX_TAPS];
+  float bias;
+
+ public:
+  DEVICE Epilogue(const Stage& stage, Job job, int index = warp_index()) : piece(stage, job, index) {
+    bias = stage.bias[piece.channel()];
 #pragma unroll
-    for (int warp = 0; warp < WARPS; warp++)
-      parts[warp] = counts ? products.values[warp][octet][slab][input_row][threadIdx.x % 8] : 0;
-    return ((parts[0] + parts[1]) + (parts[2] + parts[3])) + ((parts[4] + parts[5]) + (parts[6] + parts[7]));
+    for (int tap = 0; tap < MAX_TAPS; tap++) taps[tap] = piece.locate(stage, job, tap, tap);
   }
 
-  DEVICE void run(const Products<ROWS, OCTETS>& products, const Chunk& chunk, const Stage& stage, Job job, int step) const {
-    int lane = threadIdx.x % 32, rows = stage.output_rows, pieces = OCTETS * quads(stage.window_outputs);
-    int first_row = job.window * stage.window_outputs + lane / 8;
-    uint32_t tag = tag_of(step);
-
-    for (int piece = first_piece(false); piece < pieces; piece += WARPS) {
-      int octet = job.tile * OCTETS + piece % OCTETS, row = first_row + 4 * (piece / OCTETS);
-      bool exists = row < rows && octet < stage.output_octets;
-      float value = bias;
-#pragma unroll
-      for (int tap = 0; tap < MAX_TAPS; tap++) value += gather(products, stage, job, piece % OCTETS, row, tap, tap);
-      if (!exists) value = 0;
-      int channel = 8 * octet + lane % 8;
-      if (stage.is_last && exists && channel < chunk.sampler.channels)
-        value = advance_sample(chunk.sampler, step, row, channel, value);
-      publish(stage.output + word_index(octet, row, rows), exists, value, tag_of(step + stage.is_last));
-      if (stage.moments) {
-        uint2 moments = {__float_as_uint(warp_sum(value)), __float_as_uint(warp_sum(value * value))};
-        if (lane == 0 && exists) store_fresh(stage.moments + octet * quads(rows) + row / 4, tagged(moments, tag));
-      }
+  DEVICE void run(const float* products, const Chunk& chunk, const Stage& stage, Job job, int step) {
+    const int pieces = stage.tile_octets * quads(stage.window_outputs);
+    for (int index = warp_index(); index < pieces;) {
+      finish_piece(products, chunk, stage, step);
+      if ((index += WARPS) < pieces) *this = Epilogue(stage, job, index);
     }
     if (!stage.shortcut_bias) return;
-    for (int piece = first_piece(true); piece < pieces; piece += WARPS) {
-      int octet = job.tile * OCTETS + piece % OCTETS, row = first_row + 4 * (piece / OCTETS);
-      float value = shortcut_bias + gather(products, stage, job, piece % OCTETS, row, stage.taps, stage.shortcut_tap);
-      publish(stage.shortcut + word_index(octet, row, rows), row < rows && octet < stage.output_octets, value, tag);
+    // The shortcut is dealt out from the last warp down, to those that the output leaves idle.
+    for (int index = WARPS - 1 - warp_index(); index < pieces; index += WARPS) {
+      Piece side(stage, job, index);
+      float value = stage.shortcut_bias[side.channel()];
+      value += sum_over_warps(products, side.locate(stage, job, stage.taps, stage.shortcut_tap));
+      publish(stage.shortcut + word_index(side.octet, side.row, stage.output_rows), side.exists, value, tag_of(step));
     }
+  }
+
+ private:
+  DEVICE void finish_piece(const float* products, const Chunk& chunk, const Stage& stage, int step) const {
+    float value = bias;
+#pragma unroll
+    for (int index : taps) value += sum_over_warps(products, index);
+    if (!piece.exists) value = 0;
+    if (stage.is_last && piece.exists && piece.channel() < chunk.sampler.channels)
+      value = advance_sample(chunk.sampler, step, piece.row, piece.channel(), value);
+
+    // The last stage writes the next step's input.
+    const int word = word_index(piece.octet, piece.row, stage.output_rows);
+    publish(stage.output + word, piece.exists, value, tag_of(step + stage.is_last));
+    uint2 moments = {__float_as_uint(warp_sum(value)), __float_as_uint(warp_sum(value * value))};
+    if (stage.moments && piece.exists && lane_index() == 0) store_fresh(stage.moments + word / 8, tagged(moments, tag_of(step)));
   }
 };

@@ -11,22 +11,14 @@ DEVICE uint32_t tag_of(int step) { return ~step & 1; }
 DEVICE uint2 tagged(uint2 word, uint32_t tag) { return {(word.x & ~1u) | tag, word.y}; }
 DEVICE uint2 untagged(uint2 word) { return tagged(word, 0); }
 
-// Words that another block writes. A lane with nothing to read holds zeros that count as arrived.
-template <int COUNT>
-struct Incoming {
-  uint2 words[COUNT];
-
-  DEVICE void request(const uint2* from, bool wanted, uint32_t tag) {
-    for (uint2& word : words) word = {tag, 0};
-    if (wanted) load_fresh(words, from);
-  }
-
-  DEVICE bool is_stale(uint32_t tag) const { return ((words[0].x ^ tag) | (words[COUNT - 1].x ^ tag)) & 1; }
-
-  DEVICE void request_again(const uint2* from, uint32_t tag) {
-    if (is_stale(tag)) load_fresh(words, from);
-  }
-};
+// 1 if any of the words is still the last step's.
+template <int ITEMS, int WORDS>
+DEVICE uint32_t staleness(const uint2 (&items)[ITEMS][WORDS], uint32_t tag) {
+  uint32_t differences = 0;
+#pragma unroll
+  for (int i = 0; i < ITEMS * WORDS; i++) differences |= items[i / WORDS][i % WORDS].x ^ tag;
+  return differences & 1;
+}
 
 // Bounds a spin. Whoever runs out raises the failure flag; then every wait gives up, the kernel runs to its end
 // on stale values, and the host throws the chunk away. Spins are counted and not timed, because the clock runs
@@ -34,12 +26,14 @@ struct Incoming {
 struct Patience {
   int spins = 0;
 
-  DEVICE bool lasts(const Chunk& chunk) {
+  // Whether to go round again. A warp decides as one, and so never splits up.
+  DEVICE bool waits_for(bool missing, const Chunk& chunk) {
+    if (!__any_sync(ALL_LANES, missing)) return false;
     if (++spins % 256) return true;
     if (spins >= chunk.spin_limit) store_fresh(chunk.failure, {1, 0});
     uint2 failure[1];
     load_fresh(failure, chunk.failure);
-    return !failure[0].x;
+    return !__any_sync(ALL_LANES, failure[0].x);
   }
 };
 
@@ -49,6 +43,8 @@ DEVICE void publish(uint2* row_words, bool wanted, float value, uint32_t tag) {
   float second = __shfl_down_sync(ALL_LANES, value, 1);
   float third = __shfl_down_sync(ALL_LANES, value, 2);
   float fourth = __shfl_down_sync(ALL_LANES, value, 3);
-  uint2 word = {pack_halves(value, second), pack_halves(third, fourth)};
+  // The tag takes the first value's last bit. Rounding that bit off here halves the error of just dropping it.
+  float first = fmaf(-16384, value, fmaf(16384, value, value));
+  uint2 word = {pack_halves(first, second), pack_halves(third, fourth)};
   if (wanted && channel % 4 == 0) store_fresh(row_words + channel / 4, tagged(word, tag));
 }

@@ -31,56 +31,63 @@ class WeightRing {
   static constexpr int SLOT_BYTES = MAX_SLABS * SLAB_BYTES;
 
   const PersistentLaunch& launch;
-  int takes, unordered;  // takes a step, and takes of the chunk not yet ordered
-  int slot = 0, phase = 0, to_order = 0, to_prefetch;
+  int takes;  // this block's, in one step
+  int slot = 0, phase = 0, to_order = 0;
 
  public:
   static constexpr bool INPUT_MAY_BE_LATE = true;
 
-  DEVICE WeightRing(const PersistentLaunch& launch, int takes)
-      : launch(launch), takes(takes), unordered(takes * launch.chunk.sampler.step_count),
-        to_prefetch(launch.prefetch_takes % takes) {
+  DEVICE WeightRing(const PersistentLaunch& launch, int takes) : launch(launch), takes(takes) {
     for (int i = 0; i < launch.slots; i++) {
-      if (threadIdx.x % 32 == 0) init_barrier(barrier(i));
-      order(i);
+      if (lane_index() == 0) init_barrier(barrier());
+      order();
     }
+    phase = 0;
     __syncwarp();
   }
 
-  DEVICE void next(Take& take, int slabs) {
-    for (Patience patience; !has_landed(barrier(slot), phase) && patience.lasts(launch.chunk);) {
-    }
-    const uint4* from = reinterpret_cast<const uint4*>(memory(slot)) + threadIdx.x % 32;
+  DEVICE void next(Take& take, int) {
+    await();
+    const uint4* from = reinterpret_cast<const uint4*>(memory()) + lane_index();
 #pragma unroll
-    for (int slab = 0; slab < MAX_SLABS; slab++)
-      if (slab < slabs) take[slab] = from[32 * slab];
+    for (int slab = 0; slab < MAX_SLABS; slab++) take[slab] = from[32 * slab];
     __syncwarp();
-    order(slot);
-    if (++slot == launch.slots) slot = 0, phase ^= 1;
+    order();
+  }
+
+  // L2 is a second ring beyond this one. Each warp tops it up by one of the takes that the last job used.
+  DEVICE void prefetch(int used) const {
+    int index = WARPS - 1 - warp_index();
+    if (lane_index() || index >= min(used, launch.prefetch_takes)) return;
+    TakeAddress take = addresses()[(to_order + launch.prefetch_takes - 1 - index) % takes];
+    prefetch_bytes(launch.weights + size_t(take / 8) * SLAB_BYTES, take % 8 * WARPS * SLAB_BYTES);
+  }
+
+  // The ring is always full, and a block must not end while copies to its memory are in flight.
+  DEVICE void drain() {
+    for (int i = 0; i < launch.slots; i++) await(), advance();
   }
 
  private:
-  DEVICE char* memory(int index) const { return shared_memory() + (index * WARPS + threadIdx.x / 32) * SLOT_BYTES; }
+  DEVICE char* memory() const { return shared_memory() + (slot * WARPS + warp_index()) * SLOT_BYTES; }
+  DEVICE uint64_t* barrier() const { return reinterpret_cast<uint64_t*>(shared_memory() + launch.barriers_at) + slot * WARPS + warp_index(); }
+  DEVICE const TakeAddress* addresses() const { return reinterpret_cast<const TakeAddress*>(shared_memory() + launch.takes_at); }
 
-  DEVICE uint64_t* barrier(int index) const {
-    return reinterpret_cast<uint64_t*>(shared_memory() + launch.barriers_at) + index * WARPS + threadIdx.x / 32;
+  DEVICE void await() const {
+    for (Patience patience; patience.waits_for(!has_landed(barrier(), phase), launch.chunk);) {
+    }
   }
 
-  DEVICE void order(int index) {
-    const auto* addresses = reinterpret_cast<const TakeAddress*>(shared_memory() + launch.takes_at);
-    if (threadIdx.x % 32 == 0 && unordered > 0) {
-      TakeAddress take = addresses[to_order];
-      size_t first_slab = take / 8 + threadIdx.x / 32 * (take % 8);
-      start_copy(memory(index), launch.weights + first_slab * SLAB_BYTES, take % 8 * SLAB_BYTES, barrier(index));
-      // L2 is a second, longer ring. The warps take turns to prefetch for the whole block.
-      if (launch.prefetch_takes && unordered % WARPS == threadIdx.x / 32) {
-        TakeAddress later = addresses[to_prefetch];
-        prefetch_bytes(launch.weights + size_t(later / 8) * SLAB_BYTES, later % 8 * WARPS * SLAB_BYTES);
-      }
-    }
-    unordered--;
+  DEVICE void order() {
+    TakeAddress take = addresses()[to_order];
+    size_t first_slab = take / 8 + warp_index() * (take % 8);
+    if (lane_index() == 0) start_copy(memory(), launch.weights + first_slab * SLAB_BYTES, take % 8 * SLAB_BYTES, barrier());
     if (++to_order == takes) to_order = 0;
-    if (++to_prefetch == takes) to_prefetch = 0;
+    advance();
+  }
+
+  DEVICE void advance() {
+    if (++slot == launch.slots) slot = 0, phase ^= 1;
   }
 };
 
@@ -103,18 +110,26 @@ __global__ void __launch_bounds__(THREADS, 1) persistent_kernel(const __grid_con
   __syncthreads();
 
   WeightRing weights(launch, program.takes);
-  char* products = shared_memory() + launch.products_at;
+  float* products = reinterpret_cast<float*>(shared_memory() + launch.products_at);
   for (int step = 0; step < chunk.sampler.step_count; step++)
     for (int index = 0; index < program.jobs; index++) {
       const Job job = jobs[index];
       const Stage& stage = stages[job.stage];
-#define RUN(ROWS, OCTETS)                                       \
-  if (stage.window_rows == ROWS && stage.tile_octets == OCTETS) \
-    Convolution<ROWS, OCTETS, WeightRing>(chunk, stage, job, step, weights).run(products); \
-  else
-      FOR_EACH_JOB_SIZE(RUN) return;
+      Timeline timeline(chunk, job, step);
+      Epilogue epilogue(stage, job);
+      switch (stage.job_size) {
+#define RUN(SIZE, ROWS, ROUNDS, OCTETS) \
+  case SIZE: Convolution<ROWS, ROUNDS, OCTETS, WeightRing>{chunk, stage, job, step, weights, timeline}.run(products); break;
+        FOR_EACH_JOB_SIZE(RUN)
+      }
+      __syncthreads();
+      timeline.mark(MULTIPLIED);
+      epilogue.run(products, chunk, stage, job, step);
+      timeline.mark(PUBLISHED);
+      weights.prefetch(stage.takes);
       __syncthreads();  // the next job overwrites the products
     }
+  weights.drain();
 }
 
 #else

@@ -1,7 +1,8 @@
 // A stage's prologue: GroupNorm, Mish, FiLM and the residual, applied to the input on its way to the tensor core.
 //
 // Lane 4g + q loads row g of octet q, which is where the tensor core wants it, so activations go from L2 to
-// registers and never through shared memory.
+// registers and never through shared memory. A lane that lies outside the tensor loads the nearest value inside
+// and drops it later: a job is a few hundred instructions, and a branch around each load would double them.
 #pragma once
 #include "exchange.cuh"
 #include "math.cuh"
@@ -14,6 +15,7 @@ struct Segment {
     group = index >> source.split_shift;
     first_octet = group * source.group_octets + (index - (group << source.split_shift)) * source.segment_octets;
     end_octet = min(min(first_octet + source.segment_octets, (group + 1) * source.group_octets), source.octets);
+    group = min(group, source.groups - 1), first_octet = min(first_octet, source.octets);
   }
 };
 
@@ -22,131 +24,119 @@ template <int LOADS>
 struct GroupMoments {
   const uint2* from;
   int count;
-  Incoming<1> partials[LOADS];
+  uint2 partials[LOADS][1] = {};
 
-  DEVICE void request(const Source& source, const Segment& segment, int rows, bool wanted, uint32_t tag) {
-    int lane = threadIdx.x % 32, size = source.group_octets * quads(rows);
-    from = source.moments + segment.group * size + lane;
-    count = wanted && segment.first_octet < source.octets ? size - lane : 0;
-#pragma unroll
-    for (int i = 0; i < LOADS; i++) partials[i].request(from + 32 * i, 32 * i < count, tag);
+  DEVICE GroupMoments(const Source& source, const Segment& segment, int rows)
+      : count(source.group_octets * quads(rows)) {
+    from = source.moments + segment.group * count;
   }
 
-  DEVICE bool is_stale(uint32_t tag) const {
-    bool stale = false;
+  DEVICE void request() {
 #pragma unroll
-    for (int i = 0; i < LOADS; i++) stale |= partials[i].is_stale(tag);
-    return stale;
+    for (int i = 0; i < LOADS; i++) load_fresh(partials[i], from + min(32 * i + lane_index(), count - 1));
   }
 
-  DEVICE void request_again(uint32_t tag) {
-#pragma unroll
-    for (int i = 0; i < LOADS; i++) partials[i].request_again(from + 32 * i, tag);
-  }
-
-  DEVICE Standardiser total(const Chunk& chunk, const Source& source, uint32_t tag) const {
+  DEVICE Standardiser total(const Chunk& chunk, float inverse_size, uint32_t tag) const {
     float sum = 0, squares = 0;
-    auto add = [&](uint2 word) { sum += __uint_as_float(untagged(word).x), squares += __uint_as_float(word.y); };
+    auto add = [&](uint2 word, int first) {
+      if (first + lane_index() < count) sum += __uint_as_float(untagged(word).x), squares += __uint_as_float(word.y);
+    };
 #pragma unroll
-    for (int i = 0; i < LOADS; i++) add(partials[i].words[0]);
+    for (int i = 0; i < LOADS; i++) add(partials[i][0], 32 * i);
 #pragma unroll 1
-    for (int at = 32 * LOADS; at < count; at += 32) {  // only very large groups get here
-      Incoming<1> partial;
-      partial.request(from + at, true, tag);
-      for (Patience patience; partial.is_stale(tag) && patience.lasts(chunk);) partial.request_again(from + at, tag);
-      add(partial.words[0]);
+    for (int first = 32 * LOADS; first < count; first += 32) {  // only very large groups get here
+      uint2 partial[1][1];
+      Patience patience;
+      do load_fresh(partial[0], from + min(first + lane_index(), count - 1));
+      while (patience.waits_for(staleness(partial, tag), chunk));
+      add(partial[0][0], first);
     }
-    return standardiser(warp_sum(sum), warp_sum(squares), source.inverse_group_size);
+    return standardiser(warp_sum(sum), warp_sum(squares), inverse_size);
   }
 };
 
-// One lane's share of 32 channels by ROWS rows.
-template <int ROWS>
-struct Round {
+// One lane's share of a batch: ROUNDS times 32 channels, by ROWS rows.
+template <int ROWS, int ROUNDS>
+struct Batch {
   // With 4 rows, half the lanes would idle. They take half of each octet instead, and hand it over when done.
-  static constexpr int WORDS = ROWS == 4 ? 1 : 2, BANDS = ROWS == 4 ? 1 : ROWS / 8;
+  static constexpr int WORDS = ROWS == 4 ? 1 : 2;
+  // A lane's rows lie 8 apart, one in each band. Item `round * BANDS + band` is one load.
+  static constexpr int BANDS = ROWS == 4 ? 1 : ROWS / 8, ITEMS = ROUNDS * BANDS;
 
-  int octet, row, index;  // of the first band; the others lie 8 rows apart
-  bool in_segment;
-  Incoming<WORDS> values[BANDS], residual[BANDS];
-  float4 norm_weight[WORDS], norm_bias[WORDS], film_scale[WORDS], film_shift[WORDS];
+  struct Affine {
+    float4 scale, shift;
+  };
 
-  DEVICE bool has(int band, int rows) const { return in_segment && unsigned(row + 8 * band) < unsigned(rows); }
+  int first_octet, first_row;
+  int index[ITEMS];
+  bool inside[ITEMS];
+  uint2 values[ITEMS][WORDS], residual[ITEMS][WORDS] = {};
+  Affine norm[ROUNDS][WORDS], film[ROUNDS][WORDS];
 
-  // Starts every load. None is waited for here.
-  DEVICE void request(const Source& source, const Segment& segment, int round, int first_row, int rows,
-                      const float* film, uint32_t tag) {
-    int lane = threadIdx.x % 32, first_word = ROWS == 4 ? lane / 16 : 0;
-    octet = segment.first_octet + 4 * round + lane % 4;
-    row = first_row + lane / 4 % ROWS;
-    index = word_index(octet, row, rows) + first_word;
-    in_segment = octet < segment.end_octet;
+  DEVICE int octet(int item) const { return first_octet + 4 * (item / BANDS); }
+  DEVICE int row(int item) const { return first_row + 8 * (item % BANDS); }
+
+  // Starts the loads of the constants, which no block has to wait for.
+  DEVICE Batch(const Source& source, const Segment& segment, int round, int window_row, int rows, int step) {
+    const int lane = lane_index(), first_word = ROWS == 4 ? lane / 16 : 0;
+    first_octet = segment.first_octet + 4 * round + lane % 4;
+    first_row = window_row + lane / 4 % ROWS;
+    const float4* norms = source.norm + 4 * first_octet + first_word;
+    const float4* films = source.film + size_t(step) * source.film_stride + 4 * first_octet + first_word;
 #pragma unroll
-    for (int word = 0; word < WORDS; word++) {
-      auto constants = [&](const float* from, bool present, float otherwise) {
-        float4 result = {otherwise, otherwise, otherwise, otherwise};
-        if (present && in_segment)
-          result = load_constant(reinterpret_cast<const float4*>(from) + 2 * octet + first_word + word);
-        return result;
-      };
-      norm_weight[word] = constants(source.norm_weight, source.moments, 0);
-      norm_bias[word] = constants(source.norm_bias, source.moments, 0);
-      film_scale[word] = constants(film + source.film_scale, source.film_scale >= 0, 1);
-      film_shift[word] = constants(film + source.film_shift, source.film_shift >= 0, 0);
-    }
-#pragma unroll
-    for (int band = 0; band < BANDS; band++) {
-      residual[band].request(source.residual + index + 16 * band, source.residual && has(band, rows), tag);
-      values[band].request(source.values + index + 16 * band, has(band, rows), tag);
-    }
-  }
-
-  DEVICE bool is_stale(uint32_t tag) const {
-    bool stale = false;
-#pragma unroll
-    for (int band = 0; band < BANDS; band++) stale |= values[band].is_stale(tag) | residual[band].is_stale(tag);
-    return stale;
-  }
-
-  DEVICE void request_again(const Source& source, uint32_t tag) {
-#pragma unroll
-    for (int band = 0; band < BANDS; band++) {
-      values[band].request_again(source.values + index + 16 * band, tag);
-      residual[band].request_again(source.residual + index + 16 * band, tag);
-    }
-  }
-
-  // Replaces the raw values with the convolution's input. Rows past either end become its zero padding.
-  DEVICE void activate(Standardiser standardise, int rows) {
-#pragma unroll
-    for (int band = 0; band < BANDS; band++)
+    for (int i = 0; i < ROUNDS; i++)
 #pragma unroll
       for (int word = 0; word < WORDS; word++) {
-        float4 x = widen(values[band].words[word]), r = widen(residual[band].words[word]);
-        float4 w = norm_weight[word], b = norm_bias[word], scale = film_scale[word], shift = film_shift[word];
-        x.x = fmaf(mish(fmaf(standardise(x.x), w.x, b.x)), scale.x, shift.x + r.x);
-        x.y = fmaf(mish(fmaf(standardise(x.y), w.y, b.y)), scale.y, shift.y + r.y);
-        x.z = fmaf(mish(fmaf(standardise(x.z), w.z, b.z)), scale.z, shift.z + r.z);
-        x.w = fmaf(mish(fmaf(standardise(x.w), w.w, b.w)), scale.w, shift.w + r.w);
-        uint32_t mask = has(band, rows) ? ~0u : 0;
-        values[band].words[word] = {pack_halves(x.x, x.y) & mask, pack_halves(x.z, x.w) & mask};
+        norm[i][word] = {load_constant(norms + 16 * i + word), load_constant(norms + 16 * i + word + 2)};
+        film[i][word] = {load_constant(films + 16 * i + word), load_constant(films + 16 * i + word + 2)};
+      }
+#pragma unroll
+    for (int item = 0; item < ITEMS; item++) {
+      inside[item] = octet(item) < segment.end_octet && unsigned(row(item)) < unsigned(rows);
+      index[item] = word_index(min(octet(item), source.octets - 1), max(min(row(item), rows - 1), 0), rows) + first_word;
+    }
+  }
+
+  DEVICE void request(uint2 (&words)[ITEMS][WORDS], const uint2* tensor) const {
+#pragma unroll
+    for (int item = 0; item < ITEMS; item++) load_fresh(words[item], tensor + index[item]);
+  }
+
+  // Replaces the raw values with the convolution's input.
+  DEVICE void activate(Standardiser standardise) {
+#pragma unroll
+    for (int item = 0; item < ITEMS; item++)
+#pragma unroll
+      for (int word = 0; word < WORDS; word++) {
+        float4 x = widen(values[item][word]), r = widen(residual[item][word]);
+        const Affine n = norm[item / BANDS][word], f = film[item / BANDS][word];
+        x.x = fmaf(mish(fmaf(standardise(x.x), n.scale.x, n.shift.x)), f.scale.x, f.shift.x + r.x);
+        x.y = fmaf(mish(fmaf(standardise(x.y), n.scale.y, n.shift.y)), f.scale.y, f.shift.y + r.y);
+        x.z = fmaf(mish(fmaf(standardise(x.z), n.scale.z, n.shift.z)), f.scale.z, f.shift.z + r.z);
+        x.w = fmaf(mish(fmaf(standardise(x.w), n.scale.w, n.shift.w)), f.scale.w, f.shift.w + r.w);
+        keep(item, word, {pack_halves(x.x, x.y), pack_halves(x.z, x.w)});
       }
   }
 
   // The same for a source with no GroupNorm.
   DEVICE void drop_tags() {
 #pragma unroll
-    for (int band = 0; band < BANDS; band++)
-      for (uint2& word : values[band].words) word = untagged(word);
+    for (int item = 0; item < ITEMS; item++)
+#pragma unroll
+      for (int word = 0; word < WORDS; word++) keep(item, word, untagged(values[item][word]));
   }
 
   // The first or the second four channels of this lane's octet, as the tensor core takes them.
-  DEVICE uint2 operand(int band, int word) const {
+  DEVICE uint2 operand(int round, int band, int word) const {
     if (band >= BANDS) return {0, 0};
-    if (word < WORDS) return values[band].words[word % WORDS];
-    uint2 own = values[0].words[0];
+    uint2 own = values[round * BANDS + band][word % WORDS];
+    if (word < WORDS) return own;
     return {__shfl_xor_sync(ALL_LANES, own.x, 16), __shfl_xor_sync(ALL_LANES, own.y, 16)};
   }
+
+ private:
+  // Rows past either end become the convolution's zero padding.
+  DEVICE void keep(int item, int word, uint2 result) { values[item][word] = inside[item] ? result : uint2{0, 0}; }
 
   static DEVICE float4 widen(uint2 word) {
     float2 low = unpack_halves(untagged(word).x), high = unpack_halves(word.y);

@@ -18,15 +18,16 @@ constexpr int SLAB_BYTES = 512;
 constexpr unsigned ALL_LANES = 0xffffffff;
 
 // The input channels are cut into segments, none across a group's edge. In each pass a warp takes one segment,
-// 32 channels a round.
+// 32 channels a round, and a batch of rounds at a time.
 struct Source {
   const uint2* values;
   const uint2* moments;   // [octet][4 rows]: sum and sum of squares; null if the values are used as they are
   const uint2* residual;  // may be null
-  const float* norm_weight;
-  const float* norm_bias;
-  int film_scale, film_shift;  // offsets into the step's FiLM vector, or -1
-  int octets, group_octets, segment_octets;
+  // Both are [octet][8 scales, 8 shifts], with room to read past the end. Where there is none, it is 1 and 0.
+  const float4* norm;
+  const float4* film;
+  int film_stride;  // from one denoising step to the next
+  int octets, groups, group_octets, segment_octets;
   int split_shift;  // a group has 1 << split_shift segments
   int passes, rounds;
   float inverse_group_size;
@@ -36,7 +37,7 @@ struct Stage {
   Source sources[2];
   const uint4* weights;  // [tile][take][warp][slab][lane]
   const float* bias;
-  const float* shortcut_bias;  // null if the shortcut is the input itself
+  const float* shortcut_bias;  // null unless the shortcut is a convolution
   uint2* output;
   uint2* moments;   // null if no GroupNorm follows
   uint2* shortcut;  // may be null
@@ -48,7 +49,8 @@ struct Stage {
   int tile_octets, tiles;
   int window_rows, windows;
   int window_outputs, window_step, window_origin;  // window w reads from row w * step + origin
-  int is_last;
+  int job_size;  // which of FOR_EACH_JOB_SIZE
+  int copies_input, is_last;
 };
 
 // The sampler's state, all fp32, and the values that it must hold fixed.
@@ -69,18 +71,17 @@ struct Sampler {
 // What all stages of a chunk share.
 struct Chunk {
   Sampler sampler;
-  const float* film;   // [step][film_size]
   uint2* failure;      // nonzero once a wait has been given up
   uint64_t* timeline;  // [step][stage][Mark], or null
-  int film_size, stage_count;
-  int spin_limit;
+  int stage_count, spin_limit;
 };
 
 struct Job {
   int stage, tile, window;
 };
 
-enum Mark { STARTED, INPUT_READY, MULTIPLIED, PUBLISHED, MARKS };
+DEVICE int lane_index() { return threadIdx.x % 32; }
+DEVICE int warp_index() { return threadIdx.x / 32; }
 
 // Rows are stored in fours, so that a warp's output fills whole 32-byte sectors.
 DPA_INLINE int quads(int rows) { return (rows + 3) >> 2; }

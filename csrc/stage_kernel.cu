@@ -16,33 +16,41 @@ struct DirectWeights {
 
   DEVICE void next(Take& take, int slabs) {
 #pragma unroll
-    for (int slab = 0; slab < MAX_SLABS; slab++)
-      if (slab < slabs) take[slab] = load_streaming(from + 32 * slab);
+    for (int slab = 0; slab < MAX_SLABS; slab++) take[slab] = slab < slabs ? load_streaming(from + 32 * slab) : uint4{};
     from += WARPS * 32 * slabs;
   }
 };
 
-template <int ROWS, int OCTETS>
+template <int ROWS, int ROUNDS, int OCTETS>
 __global__ void __launch_bounds__(THREADS, 1) stage_kernel(const __grid_constant__ StageLaunch launch) {
   const Stage& stage = launch.stage;
   Job job = {launch.stage_index, int(blockIdx.x), int(blockIdx.y)};
   size_t first_slab = (size_t(job.tile) * stage.takes * WARPS + threadIdx.x / 32) * stage.slabs;
   DirectWeights weights = {stage.weights + 32 * first_slab + threadIdx.x % 32};
 
-  // DRAM would idle through this stage's arithmetic and the next launch, so it fetches the next weights to L2.
+  Timeline timeline(launch.chunk, job, launch.step);
+  Epilogue epilogue(stage, job);
+  float* products = reinterpret_cast<float*>(shared_memory());
+  Convolution<ROWS, ROUNDS, OCTETS, DirectWeights>{launch.chunk, stage, job, launch.step, weights, timeline}.run(products);
+
+  // DRAM would idle through the epilogue and the next launch, so it fetches the next stage's weights to L2.
   int threads = gridDim.x * gridDim.y * THREADS;
   for (int line = (blockIdx.y * gridDim.x + blockIdx.x) * THREADS + threadIdx.x; line < launch.upcoming_lines; line += threads)
     prefetch_line(launch.upcoming + 128 * size_t(line));
 
-  Convolution<ROWS, OCTETS, DirectWeights>(launch.chunk, stage, job, launch.step, weights).run(shared_memory());
+  __syncthreads();
+  timeline.mark(MULTIPLIED);
+  epilogue.run(products, launch.chunk, stage, job, launch.step);
+  timeline.mark(PUBLISHED);
 }
 
 DPA_EXPORT int dpa_stage(const StageLaunch* arguments, void* stream) {
   const Stage& stage = arguments->stage;
-#define LAUNCH(ROWS, OCTETS)                                                                   \
-  if (stage.window_rows == ROWS && stage.tile_octets == OCTETS)                                \
-    return launch(stage_kernel<ROWS, OCTETS>, dim3(stage.tiles, stage.windows), THREADS,       \
-                  sizeof(Products<ROWS, OCTETS>), stream, *arguments);
-  FOR_EACH_JOB_SIZE(LAUNCH)
+  int shared_bytes = product_index(stage.tile_octets, 0, 0, stage.window_rows) * sizeof(float);
+  switch (stage.job_size) {
+#define LAUNCH(SIZE, ROWS, ROUNDS, OCTETS) \
+  case SIZE: return launch(stage_kernel<ROWS, ROUNDS, OCTETS>, dim3(stage.tiles, stage.windows), THREADS, shared_bytes, stream, *arguments);
+    FOR_EACH_JOB_SIZE(LAUNCH)
+  }
   return cudaErrorInvalidValue;
 }

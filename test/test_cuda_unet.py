@@ -16,7 +16,7 @@ from dpa_ros.engine.cuda.staged_loop import StagedLoop
 from dpa_ros.engine.eager import EagerEngine
 from dpa_ros.errors import DeviceError, EngineUnavailableError
 from dpa_ros.model.schedule import make_schedule, unet_probe
-from dpa_ros.spec import SamplerSpec, UnetSpec
+from dpa_ros.spec import ActionSpec, SamplerSpec, UnetSpec
 
 
 @pytest.fixture(params=["emulator", "gpu"])
@@ -57,10 +57,10 @@ def test_awkward_shapes_give_eagers_actions(target, loop, seed):
     assert_matches_eager(kernels_on(target), loop, random_spec(seed), counts=[seed % 2])
 
 
-@pytest.mark.parametrize("size", tiling.JOB_SIZES, ids=str)
+@pytest.mark.parametrize("size", tiling.JOB_SIZES, ids=lambda size: "x".join(map(str, size)))
 def test_every_size_of_job_is_within_tolerance_of_float64(target, loop, size, monkeypatch):
     def dislike(self, _):
-        return (self.window_rows, self.tile_octets) != size, self.jobs
+        return self.size != size, self.jobs
 
     monkeypatch.setattr(tiling.Tiling, "cycles", dislike)
     spec = small_spec(
@@ -72,9 +72,9 @@ def test_every_size_of_job_is_within_tolerance_of_float64(target, loop, size, mo
 
 
 SHAPES = {
-    "several-batches-and-many-moments": (UnetSpec((1160,), 1, groups=1), 4),
+    "several-batches-and-many-moments": (UnetSpec((296,), 1, groups=1), 16),
     "longest-kernel": (UnetSpec((16, 24), 15, groups=2), 10),
-    "more-groups-than-warps": (UnetSpec((40,), 3, groups=20), 6),
+    "more-groups-than-warps": (UnetSpec((80,), 3, groups=20), 6),
     "identity-of-a-concatenation": (UnetSpec((32, 16), 3, groups=4), 4),
     "one-row": (UnetSpec((64,), 5), 1),
 }
@@ -83,7 +83,8 @@ SHAPES = {
 @pytest.mark.parametrize("name", SHAPES)
 def test_extreme_shapes_are_within_tolerance_of_float64(target, loop, name):
     unet, horizon = SHAPES[name]
-    spec = small_spec(unet=replace(unet, time_size=8), horizon=horizon, action_steps=1, first_action=0)
+    action = ActionSpec((1.0,) * 16, (0.0,) * 16)  # a relative error over two values would be luck
+    spec = small_spec(unet=replace(unet, time_size=8), action=action, horizon=horizon, action_steps=1, first_action=0)
     assert unet_error(kernels_on(target), loop, spec) < 2e-3
 
 

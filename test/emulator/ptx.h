@@ -1,6 +1,6 @@
 // Stands in for csrc/ptx.cuh, so that the CUDA kernels compile as C++ and their logic is tested with no GPU.
 //
-// Every CUDA thread is a fiber on one OS thread. A fiber runs until it meets a barrier, a shuffle or a poll, and
+// Every CUDA thread is a fiber on one OS thread. A fiber runs until it meets a barrier, a shuffle or a vote, and
 // blocks advance at different random speeds, so a missing wait shows up as a wrong result. Copies to shared
 // memory land only when they are waited for. It says nothing of speed, or of the GPU's memory ordering.
 #define DPA_PTX
@@ -23,7 +23,7 @@
 #define __global__
 #define __grid_constant__
 #define __launch_bounds__(...)
-using std::min;
+using std::max, std::min;
 
 struct uint2 { uint32_t x, y; };
 struct uint4 { uint32_t x, y, z, w; };
@@ -125,6 +125,10 @@ template <class Value>
 Value __shfl_xor_sync(unsigned, Value value, int mask) { return emulator::shuffle(value, threadIdx.x % 32 ^ mask); }
 template <class Value>
 Value __shfl_down_sync(unsigned, Value value, unsigned by) { return emulator::shuffle(value, min(threadIdx.x % 32 + by, 31u)); }
+inline bool __any_sync(unsigned, bool vote) {
+  const emulator::Operands* lanes = emulator::exchange({{vote}});
+  return std::any_of(lanes, lanes + 32, [](const emulator::Operands& lane) { return lane.top.x; });
+}
 inline float __uint_as_float(uint32_t bits) { return __builtin_bit_cast(float, bits); }
 inline uint32_t __float_as_uint(float value) { return __builtin_bit_cast(uint32_t, value); }
 inline float rsqrtf(float x) { return 1 / sqrtf(x); }
@@ -157,7 +161,6 @@ inline void multiply_accumulate(float4& sums, uint2 top, uint2 bottom, uint2 b) 
 template <int COUNT>
 void load_fresh(uint2 (&words)[COUNT], const uint2* from) {
   std::copy_n(from, COUNT, words);
-  emulator::yield();
 }
 inline void store_fresh(uint2* to, uint2 word) { *to = word; }
 inline float4 load_constant(const float4* from) { return *from; }

@@ -11,7 +11,7 @@ WARPS = 8
 MAX_TAPS = 5
 MAX_SLABS = MAX_TAPS + 1
 SLAB_BYTES = 512
-MARKS = ("started", "input ready", "multiplied", "published")
+MARKS = ("started", "weights ready", "input ready", "multiplied", "published")
 
 
 def _fields(kind: Any, names: str) -> list[tuple[str, Any]]:
@@ -38,8 +38,8 @@ class Struct(ctypes.Structure):
 
 class Source(Struct):
     _fields_ = (
-        *_pointers("values moments residual norm_weight norm_bias"),
-        *_ints("film_scale film_shift octets group_octets segment_octets split_shift passes rounds"),
+        *_pointers("values moments residual norm film"),
+        *_ints("film_stride octets groups group_octets segment_octets split_shift passes rounds"),
         ("inverse_group_size", ctypes.c_float),
     )
 
@@ -50,7 +50,7 @@ class Stage(Struct):
         *_pointers("weights bias shortcut_bias output moments shortcut"),
         *_ints("source_count input_rows output_rows output_octets taps sweeps slabs takes shortcut_tap"),
         *_ints("stride spread_shift padding tile_octets tiles window_rows windows"),
-        *_ints("window_outputs window_step window_origin is_last"),
+        *_ints("window_outputs window_step window_origin job_size copies_input is_last"),
     )
 
 
@@ -62,7 +62,7 @@ class Sampler(Struct):
 
 
 class Chunk(Struct):
-    _fields_ = (("sampler", Sampler), *_pointers("film failure timeline"), *_ints("film_size stage_count spin_limit"))
+    _fields_ = (("sampler", Sampler), *_pointers("failure timeline"), *_ints("stage_count spin_limit"))
 
 
 class StageLaunch(Struct):

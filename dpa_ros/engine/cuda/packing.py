@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from dpa_ros.engine.cuda.abi import WARPS
-from dpa_ros.engine.cuda.tiling import BATCHES, Tiling, ceil_div, group_octets, multiplies_shortcut
+from dpa_ros.engine.cuda.tiling import Tiling, group_octets, multiplies_shortcut
 from dpa_ros.engine.plan import Film, Plan, Shape, Stage
 from dpa_ros.errors import EngineUnavailableError
 
@@ -44,8 +44,8 @@ def pack_weights(plan: Plan, stage: Stage, tiling: Tiling, device: torch.device)
         weight[:, :, stage.padding // tiling.taps, -1] = to_half(matrix, device)
     weight = F.pad(weight, (0, 0, 0, 0, 0, 1, 0, 1))
 
-    rows = channel_order(plan.shapes[stage.output], 8 * tiling.tiles * tiling.tile_octets)
-    rows = rows.view(tiling.tiles, tiling.tile_octets, 8)
+    rows = channel_order(plan.shapes[stage.output], 8 * tiling.tiles * tiling.size.tile_octets)
+    rows = rows.view(tiling.tiles, tiling.size.tile_octets, 8)
     octet_of, sweep_of, columns = _take_order(plan, stage, tiling, inputs)
     packed = weight[
         rows[:, octet_of, None, :, None].to(device),
@@ -61,7 +61,7 @@ def _take_order(plan: Plan, stage: Stage, tiling: Tiling, inputs: int) -> tuple[
     The loops are those of `Convolution` in csrc/convolution.cuh.
     """
     takes: list[tuple[int, int, Tensor]] = []
-    batch, end = BATCHES[tiling.window_rows], inputs
+    batch, end = tiling.size.batch_rounds, inputs
     for source, segments in reversed(list(zip(stage.sources, tiling.segments, strict=True))):
         shape = plan.shapes[source.tensor]
         end -= shape.channels
@@ -74,27 +74,30 @@ def _take_order(plan: Plan, stage: Stage, tiling: Tiling, inputs: int) -> tuple[
         for sweep in range(tiling.sweeps):
             for one_pass in columns.view(segments.passes, WARPS, segments.rounds, 32):
                 for rounds in one_pass.split(batch, dim=1):
-                    takes += [(octet, sweep, one) for octet in range(tiling.tile_octets) for one in rounds.unbind(1)]
+                    takes += [(octet, sweep, one) for octet in range(tiling.size.tile_octets) for one in rounds.unbind(1)]
     octets, sweeps, channels = zip(*takes, strict=True)
     return torch.tensor(octets), torch.tensor(sweeps), torch.stack(channels)
 
 
-def pack_film(plan: Plan, device: torch.device) -> tuple[Tensor, Tensor, dict[Film, Film]]:
-    """The FiLM table and weight with padded channels, and where each block's part has moved to."""
+def interleave(scales: Tensor, shifts: Tensor) -> Tensor:
+    """[octet][8 scales, 8 shifts]."""
+    return torch.stack([scales.view(-1, 8), shifts.view(-1, 8)], dim=1).flatten()
+
+
+def pack_film(plan: Plan, device: torch.device) -> tuple[Tensor, Tensor, dict[Film, int]]:
+    """The FiLM table and weight with padded, interleaved channels, and where each block's part now starts."""
+    size, conditioning = plan.film_weight.shape
+    zero, one = size, size + 1  # rows appended below
     rows: list[Tensor] = []
-
-    def place(start: int, shape: Shape) -> int:
-        offset, order = sum(map(len, rows)), channel_order(shape)
-        rows.append(torch.where(order == PADDING, PADDING, order + start))
-        return offset
-
-    moved = {}
+    starts = {}
     for source in (source for stage in plan.stages for source in stage.sources):
         if film := source.film:
-            shape = plan.shapes[source.tensor]
-            moved[film] = Film(None if film.scale is None else place(film.scale, shape), place(film.shift, shape))
+            order = channel_order(plan.shapes[source.tensor])
+            scales = torch.where(order == PADDING, zero, one if film.scale is None else order + film.scale)
+            starts[film] = sum(map(len, rows))
+            rows.append(interleave(scales, torch.where(order == PADDING, zero, order + film.shift)))
     order = torch.cat(rows)
-    order = F.pad(order, (0, -len(order) % 32), value=PADDING).to(device)
-    conditioning = plan.film_weight.shape[1]
-    weight = F.pad(to_half(plan.film_weight, device), (0, 8 * ceil_div(conditioning or 1, 8) - conditioning, 0, 1))
-    return F.pad(plan.film_table.to(device), (0, 1))[:, order].contiguous(), weight[order], moved
+    order = F.pad(order, (0, -len(order) % 32), value=zero).to(device)
+    table = F.pad(F.pad(plan.film_table.to(device), (0, 1)), (0, 1), value=1)
+    weight = F.pad(to_half(plan.film_weight, device), (0, -conditioning % 8, 0, 2))
+    return table[:, order].contiguous(), weight[order], starts

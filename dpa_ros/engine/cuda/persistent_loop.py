@@ -62,7 +62,7 @@ class PersistentLoop:
             weights=stages.weights.bytes,
             blocks=len(programs),
             slots=slots,
-            prefetch_takes=ahead,
+            prefetch_takes=min(ahead, abi.WARPS),
             shared_bytes=size,
             **offsets,
         )

@@ -58,13 +58,12 @@ class Pipeline:
 
         self.features = Features(model, {item.name: self._inputs["input", item.name] for item in spec.inputs}, kernels)
         self.stages = stages = DeviceStages(make_plan(model, schedule.timesteps), kernels)
-        film = torch.empty_like(stages.film_table)
         self.film = abi.FilmLaunch(
             weight=stages.film_weight,
             conditioning=self.features.values,
             table=stages.film_table,
-            film=film,
-            size=film.shape[1],
+            film=stages.film,
+            size=stages.film_table.shape[1],
             steps=steps,
             conditioning_octets=(spec.conditioning_size + 7) // 8,
         )
@@ -92,10 +91,8 @@ class Pipeline:
         self.timeline = torch.zeros(marks, dtype=torch.int64, device=device) if timed else None
         chunk = abi.Chunk(
             sampler=sampler,
-            film=film,
             failure=self._outputs["failure"],
             timeline=self.timeline,
-            film_size=film.shape[1],
             stage_count=len(stages.structs),
             spin_limit=SPIN_LIMIT,
         )

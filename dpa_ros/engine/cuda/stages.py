@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections.abc import Hashable
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from dpa_ros.engine.cuda import abi
 from dpa_ros.engine.cuda.arena import Arena
 from dpa_ros.engine.cuda.library import Kernels
-from dpa_ros.engine.cuda.packing import pack_film, pack_weights, pad_channels
-from dpa_ros.engine.cuda.tiling import Segments, ceil_div, choose_tiling, multiplies_shortcut, octets
+from dpa_ros.engine.cuda.packing import interleave, pack_film, pack_weights, pad_channels
+from dpa_ros.engine.cuda.tiling import JOB_SIZES, Segments, ceil_div, choose_tiling, multiplies_shortcut, octets
 from dpa_ros.engine.plan import SAMPLE, Plan, Shape, Source
 
 
@@ -23,7 +24,12 @@ class DeviceStages:
         sizes = [tiling.tiles * tiling.tile_slabs * abi.SLAB_BYTES // 2 for tiling in self.tilings]
         self.weights = Arena({index: (torch.half, (size,)) for index, size in enumerate(sizes)}, self._device)
         self.tensors = Arena(_tensor_layout(plan), self._device)
-        self.film_table, self.film_weight, self._films = pack_film(plan, self._device)
+        self.film_table, self.film_weight, self._film_starts = pack_film(plan, self._device)
+        # Lanes outside a tensor read constants past its end, by at most one segment.
+        self._slack = 64 * max(source.rounds for tiling in self.tilings for source in tiling.segments)
+        self.film = self.film_table.new_zeros(self.film_table.numel() + self._slack)
+        channels = 8 * max(map(octets, plan.shapes))
+        self._identity = self._affine(torch.ones(channels), torch.zeros(channels))
         self.structs = [self._stage(plan, index) for index in range(len(plan.stages))]
 
     def _stage(self, plan: Plan, index: int) -> abi.Stage:
@@ -32,16 +38,16 @@ class DeviceStages:
         self.weights[index].view(packed.shape).copy_(packed)
 
         shape, is_last = plan.shapes[stage.output], stage is plan.stages[-1]
-        padded = 8 * tiling.tiles * tiling.tile_octets
+        padded = 8 * tiling.tiles * tiling.size.tile_octets
         shortcut_bias = None
         if stage.shortcut and multiplies_shortcut(plan, stage):
             bias = torch.zeros(shape.channels) if stage.shortcut.bias is None else stage.shortcut.bias
-            shortcut_bias = self._channels(bias, shape, padded)
+            shortcut_bias = pad_channels(bias, shape, padded).to(self._device)
         return abi.Stage(
             sources=tuple(map(self._source, stage.sources, tiling.segments)),
             source_count=len(stage.sources),
             weights=self.weights[index],
-            bias=self._channels(stage.bias, shape, padded),
+            bias=pad_channels(stage.bias, shape, padded).to(self._device),
             shortcut_bias=shortcut_bias,
             output=self.tensors[SAMPLE if is_last else stage.output],
             moments=self.tensors.get(("moments", stage.output)),
@@ -57,26 +63,30 @@ class DeviceStages:
             stride=stage.stride,
             spread_shift=stage.spread - 1,
             padding=stage.padding,
-            tile_octets=tiling.tile_octets,
+            tile_octets=tiling.size.tile_octets,
             tiles=tiling.tiles,
-            window_rows=tiling.window_rows,
+            window_rows=tiling.size.window_rows,
             windows=tiling.windows,
             window_outputs=tiling.window_outputs,
             window_step=tiling.window_outputs * stage.stride // stage.spread,
             window_origin=tiling.window_origin,
+            job_size=JOB_SIZES.index(tiling.size),
+            copies_input=stage.shortcut is not None and shortcut_bias is None,
             is_last=is_last,
         )
 
     def _source(self, source: Source, segments: Segments) -> abi.Source:
-        shape, film = self._shapes[source.tensor], source.film and self._films[source.film]
+        shape, norm = self._shapes[source.tensor], self._identity
+        if source.norm:
+            norm = self._affine(pad_channels(source.norm.weight, shape), pad_channels(source.norm.bias, shape))
         return abi.Source(
             values=self.tensors[source.tensor],
             moments=self.tensors.get(("moments", source.tensor)),
             residual=self.tensors.get(source.residual),
-            norm_weight=source.norm and self._channels(source.norm.weight, shape),
-            norm_bias=source.norm and self._channels(source.norm.bias, shape),
-            film_scale=film.scale if film and film.scale is not None else -1,
-            film_shift=film.shift if film else -1,
+            norm=norm,
+            film=self.film[self._film_starts[source.film] :] if source.film else self._identity,
+            film_stride=self.film_table.shape[1] // 4 if source.film else 0,
+            groups=segments.groups,
             octets=segments.octets,
             group_octets=segments.group_octets,
             segment_octets=segments.segment_octets,
@@ -86,8 +96,8 @@ class DeviceStages:
             inverse_group_size=shape.groups / (shape.channels * shape.length),
         )
 
-    def _channels(self, values: Tensor, shape: Shape, size: int = 0) -> Tensor:
-        return pad_channels(values, shape, size).to(self._device)
+    def _affine(self, scales: Tensor, shifts: Tensor) -> Tensor:
+        return F.pad(interleave(scales, shifts), (0, self._slack)).to(self._device)
 
 
 def _tensor_layout(plan: Plan) -> dict[Hashable, tuple[torch.dtype, tuple[int, ...]]]:

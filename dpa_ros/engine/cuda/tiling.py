@@ -3,14 +3,23 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from dpa_ros.engine.cuda.abi import MAX_SLABS, MAX_TAPS, WARPS
 from dpa_ros.engine.plan import Plan, Shape, Source, Stage
 
-# (window rows, tile octets): the sizes that csrc/convolution.cuh compiles.
-JOB_SIZES = ((4, 1), (4, 2), (8, 1), (8, 2), (16, 1), (16, 2), (32, 1))
-# The rounds that a job keeps in flight, by its window's rows.
-BATCHES = {4: 4, 8: 2, 16: 2, 32: 1}
+
+class JobSize(NamedTuple):
+    window_rows: int
+    batch_rounds: int
+    tile_octets: int
+
+
+# `FOR_EACH_JOB_SIZE` in csrc/convolution.cuh compiles the same sizes, in the same order.
+JOB_SIZES = tuple(
+    JobSize(*size)
+    for size in ((4, 2, 1), (4, 4, 1), (4, 4, 2), (8, 1, 1), (8, 2, 1), (8, 2, 2), (16, 1, 1), (16, 2, 2), (32, 1, 1))
+)
 
 
 def ceil_div(count: int, size: int) -> int:
@@ -32,12 +41,17 @@ class Segments:
     octets: int
     group_octets: int
     split_shift: int
+    batch_rounds: int
 
     @classmethod
-    def of(cls, plan: Plan, source: Source) -> Segments:
+    def of(cls, plan: Plan, source: Source, batch_rounds: int) -> Segments:
         shape = plan.shapes[source.tensor]
         groups = shape.groups if source.norm else 1
-        return cls(octets(shape), octets(shape) // groups, max(WARPS // groups, 1).bit_length() - 1)
+        return cls(octets(shape), octets(shape) // groups, max(WARPS // groups, 1).bit_length() - 1, batch_rounds)
+
+    @property
+    def groups(self) -> int:
+        return self.octets // self.group_octets
 
     @property
     def segment_octets(self) -> int:
@@ -45,11 +59,11 @@ class Segments:
 
     @property
     def passes(self) -> int:
-        return ceil_div((self.octets // self.group_octets) << self.split_shift, WARPS)
+        return ceil_div(self.groups << self.split_shift, WARPS)
 
     @property
     def rounds(self) -> int:
-        return ceil_div(self.segment_octets, 4)
+        return ceil_div(self.segment_octets, 4 * self.batch_rounds) * self.batch_rounds
 
     def span(self, index: int) -> range:
         """The octets of one segment; `Segment` in csrc/prologue.cuh is its twin."""
@@ -64,9 +78,8 @@ class Tiling:
     sweeps: int
     taps: int
     slabs: int
-    tile_octets: int
+    size: JobSize
     tiles: int
-    window_rows: int
     window_outputs: int
     window_origin: int
     windows: int
@@ -81,7 +94,7 @@ class Tiling:
 
     @property
     def takes(self) -> int:
-        return self.rounds * self.tile_octets
+        return self.rounds * self.size.tile_octets
 
     @property
     def tile_slabs(self) -> int:
@@ -89,15 +102,15 @@ class Tiling:
 
     @property
     def product_bytes(self) -> int:
-        return WARPS * self.tile_octets * MAX_SLABS * self.window_rows * 8 * 4
+        return self.size.tile_octets * MAX_SLABS * self.size.window_rows * (WARPS * 8 + 8) * 4
 
     def cycles(self, multiprocessors: int) -> int:
         """A rough guess at the stage's time, good enough to rank tilings."""
-        batches = ceil_div(self.rounds, BATCHES[self.window_rows])
+        batches = self.rounds // self.size.batch_rounds
         waiting = 1500 + 500 * batches
-        activating = 32 * self.rounds * self.window_rows
+        activating = 32 * self.rounds * self.size.window_rows
         reading_weights = 100 * self.takes * self.slabs
-        summing = 4 * self.tile_octets * self.slabs * self.window_rows
+        summing = 4 * self.size.tile_octets * self.slabs * self.size.window_rows
         return ceil_div(self.jobs, multiprocessors) * (waiting + activating + reading_weights + summing)
 
 
@@ -109,11 +122,12 @@ def multiplies_shortcut(plan: Plan, stage: Stage) -> bool:
 
 
 def choose_tiling(plan: Plan, stage: Stage, multiprocessors: int) -> Tiling:
-    candidates = filter(None, (_tiling(plan, stage, *size) for size in JOB_SIZES))
+    candidates = filter(None, (_tiling(plan, stage, size) for size in JOB_SIZES))
     return min(candidates, key=lambda tiling: tiling.cycles(multiprocessors))
 
 
-def _tiling(plan: Plan, stage: Stage, window_rows: int, tile_octets: int) -> Tiling | None:
+def _tiling(plan: Plan, stage: Stage, size: JobSize) -> Tiling | None:
+    window_rows, batch_rounds, tile_octets = size
     output, kernel_size = plan.shapes[stage.output], stage.weight.shape[2]
     sweeps = ceil_div(kernel_size, MAX_TAPS)
     taps = ceil_div(kernel_size, sweeps)
@@ -127,13 +141,12 @@ def _tiling(plan: Plan, stage: Stage, window_rows: int, tile_octets: int) -> Til
         if outputs <= 0:
             return None
     return Tiling(
-        segments=tuple(Segments.of(plan, source) for source in stage.sources),
+        segments=tuple(Segments.of(plan, source, batch_rounds) for source in stage.sources),
         sweeps=sweeps,
         taps=taps,
         slabs=taps + multiplies_shortcut(plan, stage),
-        tile_octets=tile_octets,
+        size=size,
         tiles=ceil_div(octets(output), tile_octets),
-        window_rows=window_rows,
         window_outputs=outputs,
         window_origin=origin,
         windows=ceil_div(output.length, outputs),
