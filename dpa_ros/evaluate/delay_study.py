@@ -1,0 +1,90 @@
+"""Real-time PushT with slow inference, through the policy node's own control loop.
+
+The clock is simulated, so the world keeps moving during inference and a score does not depend on the machine.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from dpa_ros.control.clock import MILLISECOND, SECOND, nanoseconds
+from dpa_ros.control.inference import Job
+from dpa_ros.control.loop import ControlLoop
+from dpa_ros.control.plan import Plan
+from dpa_ros.errors import DpaError
+from dpa_ros.evaluate.pusht_robot import BLOCK_JOINTS, PUSHER_JOINTS, block_positions, make_robot
+from dpa_ros.policy import Policy
+from dpa_ros.sim.drawing import draw_image
+from dpa_ros.sim.pusht import PushT
+from dpa_ros.sim.score import MAX_STEPS, EpisodeResult
+
+# With no added delay, a chunk still just misses the step that its observation began.
+_OWN_LATENCY = MILLISECOND
+
+
+@dataclass(frozen=True)
+class DelayedEpisode:
+    result: EpisodeResult
+    seam_jumps: tuple[float, ...]  # how far the target moved, in pixels, on the first step of each new chunk
+    other_jumps: tuple[float, ...]  # the same on every other step
+
+
+def play_delayed(
+    policy: Policy, seed: int, delay: float, *, max_steps: int = MAX_STEPS, **settings: object
+) -> DelayedEpisode:
+    """One episode in which each chunk takes `delay` seconds. `settings` are the node's parameters, such as `seam`."""
+    now = SECOND
+    robot = make_robot(settings, policy.spec)
+    loop = ControlLoop(robot, lambda: now, _Unsent())
+    loop.activate()
+    world = PushT(seed, max_steps)
+    latency = nanoseconds(delay) + _OWN_LATENCY
+    job: Job | None = None
+    ready = 0
+    last_plan, last_target = None, None
+    jumps: dict[bool, list[float]] = {True: [], False: []}
+    while not world.done:
+        state, next_step = world.state, now + robot.period
+        loop.history.add_joints("", now, PUSHER_JOINTS + BLOCK_JOINTS, [*state[:2], *block_positions(state)], now)
+        for camera in policy.spec.cameras:
+            loop.history.add_frame(camera.name, now, partial(_Drawing, state, camera.size), now)
+        loop.watch()
+        if loop.stop_cause:
+            raise DpaError(f"the control loop stopped: {loop.stop_cause}")
+        if (plan := loop.planner.plan) is not None:
+            target = plan.target(now)
+            if last_target is not None:
+                jumps[plan is not last_plan].append(float(np.linalg.norm(target - last_target)))
+            last_plan, last_target = plan, target
+            world.step(target)
+        while True:
+            if job is None and (job := loop.next_job()) is not None:
+                ready = now + latency
+            if job is None or ready >= next_step:
+                break
+            now = ready
+            loop.finish(job.run(policy))
+            job = None
+        now = next_step
+    return DelayedEpisode(world.result, tuple(jumps[True]), tuple(jumps[False]))
+
+
+class _Drawing:
+    """A frame that is drawn only if a chunk uses it."""
+
+    def __init__(self, state: np.ndarray, size: tuple[int, int]) -> None:
+        self._state, self.size = state, size
+
+    def rgb(self) -> np.ndarray:
+        return draw_image(self._state, self.size[0])
+
+
+class _Unsent:
+    """The episode reads the plan from the loop."""
+
+    def send(self, plan: Plan) -> None: ...
+
+    def hold(self, plan: Plan | None) -> None: ...
