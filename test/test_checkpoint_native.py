@@ -1,4 +1,5 @@
 import json
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -112,3 +113,11 @@ def test_an_edited_config_is_checked(edit, message, saved):
     (saved / "policy.json").write_text(json.dumps(config))
     with pytest.raises(InputError, match=message):
         load_native(saved)
+
+
+def test_the_working_folder_is_filled_and_not_replaced(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for horizon in (16, 32):
+        save_native(random_model(small_spec(horizon=horizon)), Path(), overwrite=True)
+        assert load_native(Path()).spec.horizon == horizon
+    assert set(contents(Path())) == {"policy.json", "weights.safetensors"}

@@ -74,8 +74,8 @@ def _import(path: Path) -> tuple[DiffusionPolicy, str]:
         return native.load_native(path.parent), "dpa_ros"
     if path.suffix == ".safetensors":
         return load_lerobot(path), "LeRobot"
+    settings = _read_settings(path)
     with open_archive(path) as payload:
-        settings = _read_settings(path)
         if isinstance(payload, dict) and ("cfg" in payload or "state_dicts" in payload):
             return load_stanford(payload, settings), "Stanford workspace"
         return load_notebook(state_dict(payload, path.name), settings, path), "notebook"

@@ -71,7 +71,9 @@ def save_native(
     check_destination(folder, overwrite=overwrite)
     weights = _stored_weights(model, dtype)
     folder = folder.resolve()
-    aside = folder.with_name(f".{folder.name}.{secrets.token_hex(4)}.partial")
+    # A mount point cannot be renamed, and a shell would be left behind in a renamed working folder.
+    stays = folder.is_dir() and (folder.is_mount() or folder.samefile(".") or not os.access(folder.parent, os.W_OK))
+    aside = (folder if stays else folder.parent) / f".{folder.name}.{secrets.token_hex(4)}.partial"
     aside.mkdir(parents=True)
     try:
         (aside / CONFIG_NAME).write_text(_config_text(model.spec), encoding="utf-8")
@@ -80,7 +82,10 @@ def save_native(
         for name in (CONFIG_NAME, WEIGHTS_NAME):
             with (aside / name).open("rb") as file:
                 os.fsync(file.fileno())
-        if overwrite and (folder / CONFIG_NAME).exists():
+        if stays:
+            for name in (WEIGHTS_NAME, CONFIG_NAME):
+                (aside / name).replace(folder / name)
+        elif overwrite and (folder / CONFIG_NAME).exists():
             _swap(aside, folder)
         else:
             aside.rename(folder)  # fails if something has appeared there meanwhile
@@ -92,7 +97,7 @@ def save_native(
 
 def check_destination(folder: Path, *, overwrite: bool) -> None:
     """Allows a new or empty folder, and with `overwrite` a native checkpoint."""
-    if not folder.exists() or (folder.is_dir() and not any(folder.iterdir())):
+    if not folder.exists() or (folder.is_dir() and all(item.match(".*.partial") for item in folder.iterdir())):
         return
     try:
         read_config(folder / CONFIG_NAME).choice("format", [FORMAT_NAME])
