@@ -11,7 +11,7 @@
 // Registers can only be indexed by constants, so each size of job is compiled apart: (window rows, rounds a batch,
 // tile octets). engine/cuda/tiling.py lists the same sizes, in the same order.
 #define FOR_EACH_JOB_SIZE(DO) \
-  DO(0, 4, 2, 1) DO(1, 4, 4, 1) DO(2, 4, 4, 2) DO(3, 8, 1, 1) DO(4, 8, 2, 1) DO(5, 8, 2, 2) DO(6, 16, 1, 1) \
+  DO(0, 4, 2, 1) DO(1, 4, 4, 1) DO(2, 4, 2, 2) DO(3, 8, 1, 1) DO(4, 8, 2, 1) DO(5, 8, 2, 2) DO(6, 16, 1, 1) \
   DO(7, 16, 2, 2) DO(8, 32, 1, 1)
 
 using Take = uint4[MAX_SLABS];  // one lane's share; slabs that a stage lacks hold anything, and are never summed
@@ -19,7 +19,7 @@ using Take = uint4[MAX_SLABS];  // one lane's share; slabs that a stage lacks ho
 template <int ROWS, int ROUNDS, int OCTETS, class Weights>
 struct Convolution {
   using Input = Batch<ROWS, ROUNDS>;
-  using Moments = GroupMoments<ROWS >= 16 || OCTETS == 2 ? 4 : 1>;
+  using Moments = GroupMoments<ROWS >= 16 ? 4 : 1>;
   static constexpr int ROW_TILES = ROWS == 32 ? 2 : 1;
 
   const Chunk& chunk;
@@ -61,8 +61,7 @@ struct Convolution {
 
       // Weights do not depend on the input, so they move to registers while it is on its way.
       Take takes[ROUNDS];
-#pragma unroll
-      for (Take& take : takes) weights.next(take, slabs);
+      weights.next(takes, slabs);
       timeline.mark(WEIGHTS_READY, round == 0);
 
       if (Weights::INPUT_MAY_BE_LATE) {
@@ -82,8 +81,7 @@ struct Convolution {
 
       multiply(sums[0], input, takes);
       if (OCTETS == 2) {
-#pragma unroll
-        for (Take& take : takes) weights.next(take, slabs);
+        weights.next(takes, slabs);
         multiply(sums[OCTETS - 1], input, takes);
       }
       if (stage.copies_input) publish_input(input);

@@ -14,10 +14,14 @@ struct DirectWeights {
   static constexpr bool INPUT_MAY_BE_LATE = false;  // the launch before this one has ended
   const uint4* from;
 
-  DEVICE void next(Take& take, int slabs) {
+  template <int COUNT>
+  DEVICE void next(Take (&takes)[COUNT], int slabs) {
 #pragma unroll
-    for (int slab = 0; slab < MAX_SLABS; slab++) take[slab] = slab < slabs ? load_streaming(from + 32 * slab) : uint4{};
-    from += WARPS * 32 * slabs;
+    for (Take& take : takes) {
+#pragma unroll
+      for (int slab = 0; slab < MAX_SLABS; slab++) take[slab] = slab < slabs ? load_streaming(from + 32 * slab) : uint4{};
+      from += WARPS * 32 * slabs;
+    }
   }
 };
 

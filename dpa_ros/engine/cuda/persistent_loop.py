@@ -4,65 +4,73 @@ from __future__ import annotations
 
 import ctypes
 from dataclasses import dataclass, field
+from itertools import cycle, islice
 
 import torch
 
 from dpa_ros.engine.cuda import abi
 from dpa_ros.engine.cuda.library import Kernels
 from dpa_ros.engine.cuda.stages import DeviceStages
+from dpa_ros.engine.cuda.tiling import JOB_SIZES, JobSize
 from dpa_ros.errors import EngineUnavailableError
 
-RING_ROW_BYTES = abi.WARPS * abi.MAX_SLABS * abi.SLAB_BYTES  # one slot of every warp's ring
+SLOT_BYTES = abi.WARPS * abi.MAX_SLABS * abi.SLAB_BYTES
 MAX_SLOTS = 8
-# How much of L2 the prefetch beyond the rings may fill.
-PREFETCH_SHARE = 0.2
+PREFETCH_SHARE = 0.2  # how much of L2 the prefetch beyond the rings may fill
 
 
 @dataclass
 class _Program:
     jobs: list[tuple[int, int, int]] = field(default_factory=list)  # stage, tile, window
-    takes: list[int] = field(default_factory=list)  # `TakeAddress` in csrc/persistent_kernel.cu
+    takes: list[int] = field(default_factory=list)  # `TakeSpan` in csrc/persistent_kernel.cu
 
 
 class PersistentLoop:
     name = "cuda-persistent"
     oldest_architecture = 90
 
+    @staticmethod
+    def job_sizes(kernels: Kernels) -> list[JobSize]:
+        """Four rounds at a time need a ring that only the largest shared memories hold."""
+        return [size for size in JOB_SIZES if 2 * size.batch_rounds * SLOT_BYTES <= max(kernels.limits.shared_bytes, 4 * SLOT_BYTES)]
+
     def __init__(self, stages: DeviceStages, chunk: abi.Chunk, kernels: Kernels) -> None:
-        self._kernels, limits = kernels, kernels.limits
+        self._kernels, limits, device = kernels, kernels.limits, kernels.device
         programs = _deal_jobs(stages, limits.multiprocessors)
+        prefetch_takes = int(PREFETCH_SHARE * limits.l2_bytes) // (len(programs) * SLOT_BYTES)
+        lookahead = MAX_SLOTS + prefetch_takes
         tables = {
-            "products_at": max(tiling.product_bytes for tiling in stages.tilings),
-            "barriers_at": MAX_SLOTS * abi.WARPS * 8,
+            "products_at": max(tiling.size.product_bytes for tiling in stages.tilings),
+            "barriers_at": MAX_SLOTS * 8,
             "stages_at": len(stages.structs) * ctypes.sizeof(abi.Stage),
             "jobs_at": 12 * max(len(program.jobs) for program in programs),
-            "takes_at": 4 * max(len(program.takes) for program in programs),
+            "takes_at": 4 * (max(len(program.takes) for program in programs) + lookahead),
         }
-        slots = min((limits.shared_bytes - sum(tables.values())) // RING_ROW_BYTES, MAX_SLOTS)
-        if slots < 2:
+        slots = min((limits.shared_bytes - sum(tables.values())) // SLOT_BYTES, MAX_SLOTS)
+        if slots < max(2, *(tiling.size.batch_rounds for tiling in stages.tilings)):
             raise EngineUnavailableError(
                 f"{limits.shared_bytes // 1024} KB of shared memory leave no room for a ring of weights at this size"
             )
-        offsets, size = {}, slots * RING_ROW_BYTES
+        offsets, size = {}, slots * SLOT_BYTES
         for name, table_bytes in tables.items():
             offsets[name], size = size, size + table_bytes
 
-        spans, jobs, takes = [], [], []  # type: ignore[var-annotated]
+        spans, joined = [], _Program()
         for program in programs:
-            spans.append((len(jobs), len(program.jobs), len(takes), len(program.takes)))
-            jobs += program.jobs
-            takes += program.takes
-        device, ahead = kernels.device, int(PREFETCH_SHARE * limits.l2_bytes) // (len(programs) * RING_ROW_BYTES)
+            spans.append((len(joined.jobs), len(program.jobs), len(joined.takes), len(program.takes)))
+            joined.jobs += program.jobs
+            joined.takes += islice(cycle(program.takes), len(program.takes) + lookahead)
         self.launch = abi.PersistentLaunch(
             chunk=chunk,
             stages=torch.tensor(list(b"".join(map(bytes, stages.structs))), dtype=torch.uint8, device=device),
             programs=torch.tensor(spans, dtype=torch.int32, device=device),
-            jobs=torch.tensor(jobs, dtype=torch.int32, device=device),
-            takes=torch.tensor(takes, dtype=torch.int32, device=device),
+            jobs=torch.tensor(joined.jobs, dtype=torch.int32, device=device),
+            takes=torch.tensor(joined.takes, dtype=torch.int32, device=device),
             weights=stages.weights.bytes,
             blocks=len(programs),
             slots=slots,
-            prefetch_takes=min(ahead, abi.WARPS),
+            prefetch_takes=prefetch_takes,
+            lookahead=lookahead,
             shared_bytes=size,
             **offsets,
         )

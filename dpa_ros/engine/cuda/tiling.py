@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -14,11 +15,16 @@ class JobSize(NamedTuple):
     batch_rounds: int
     tile_octets: int
 
+    @property
+    def product_bytes(self) -> int:
+        """The shared memory in which the warps' products meet; see csrc/epilogue.cuh."""
+        return self.tile_octets * MAX_SLABS * self.window_rows * (WARPS * 8 + 8) * 4
+
 
 # `FOR_EACH_JOB_SIZE` in csrc/convolution.cuh compiles the same sizes, in the same order.
 JOB_SIZES = tuple(
     JobSize(*size)
-    for size in ((4, 2, 1), (4, 4, 1), (4, 4, 2), (8, 1, 1), (8, 2, 1), (8, 2, 2), (16, 1, 1), (16, 2, 2), (32, 1, 1))
+    for size in ((4, 2, 1), (4, 4, 1), (4, 2, 2), (8, 1, 1), (8, 2, 1), (8, 2, 2), (16, 1, 1), (16, 2, 2), (32, 1, 1))
 )
 
 
@@ -100,10 +106,6 @@ class Tiling:
     def tile_slabs(self) -> int:
         return self.takes * WARPS * self.slabs
 
-    @property
-    def product_bytes(self) -> int:
-        return self.size.tile_octets * MAX_SLABS * self.size.window_rows * (WARPS * 8 + 8) * 4
-
     def cycles(self, multiprocessors: int) -> int:
         """A rough guess at the stage's time, good enough to rank tilings."""
         batches = self.rounds // self.size.batch_rounds
@@ -121,8 +123,8 @@ def multiplies_shortcut(plan: Plan, stage: Stage) -> bool:
     return stage.shortcut.weight is not None or plan.shapes[stage.sources[0].tensor] != plan.shapes[stage.output]
 
 
-def choose_tiling(plan: Plan, stage: Stage, multiprocessors: int) -> Tiling:
-    candidates = filter(None, (_tiling(plan, stage, size) for size in JOB_SIZES))
+def choose_tiling(plan: Plan, stage: Stage, multiprocessors: int, sizes: Sequence[JobSize]) -> Tiling:
+    candidates = filter(None, (_tiling(plan, stage, size) for size in sizes))
     return min(candidates, key=lambda tiling: tiling.cycles(multiprocessors))
 
 
