@@ -1,0 +1,46 @@
+"""Build the kernels now, so that the first run does not have to.
+
+With no option it builds what this machine would run: the CUDA kernels for each of its GPUs, or else the CPU
+kernels. They are kept in ~/.cache/dpa_ros, or in the folder that DPA_CACHE names.
+"""
+
+from __future__ import annotations
+
+import argparse
+import time
+from functools import partial
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--arch",
+        nargs="+",
+        type=_architecture,
+        default=[],
+        metavar="SM",
+        help="compute capabilities to build for, such as 86 or 8.6; needs nvcc but no GPU",
+    )
+    parser.add_argument("--cpu", action="store_true", help="build the CPU kernels")
+
+
+def _architecture(text: str) -> int:
+    digits = text.removeprefix("sm_").replace(".", "")
+    if not digits.isdecimal():
+        raise argparse.ArgumentTypeError(f"{text!r} is not a compute capability; write it as 86, 8.6 or sm_86")
+    return int(digits)
+
+
+def run(args: argparse.Namespace) -> int:
+    import torch
+
+    from dpa_ros.engine.cpu_library import build_cpu_library
+    from dpa_ros.engine.cuda.library import architecture_of, build_cuda_library
+
+    architectures = args.arch
+    if not architectures and not args.cpu:
+        architectures = {architecture_of(torch.device("cuda", index)) for index in range(torch.cuda.device_count())}
+    builds = [partial(build_cuda_library, architecture) for architecture in architectures]
+    for build in [*builds, *([build_cpu_library] if args.cpu or not builds else [])]:
+        start = time.perf_counter()
+        print(f"{build()} ({time.perf_counter() - start:.0f} s)")
+    return 0
