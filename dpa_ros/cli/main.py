@@ -12,6 +12,7 @@ from dpa_ros import __version__
 from dpa_ros.errors import DpaError
 
 COMMANDS: tuple[str, ...] = (
+    "build",
     "inspect",
     "convert",
     "verify",
