@@ -15,6 +15,7 @@ import torch
 from dpa_ros.engine import cpu_library
 from dpa_ros.engine.build import CSRC, build_library
 from dpa_ros.engine.cpu_library import cpu_recipe
+from dpa_ros.engine.cpu_memory import Memory
 
 TESTS = Path(__file__).parent
 COMPARISONS = ("test_features_match_the_model", "test_actions_match_eager_as_the_committed_count_changes")
@@ -60,12 +61,11 @@ def use_address_sanitizer():
         recipe, flags = cpu_recipe(instruction_set, compiler), ("-fsanitize=address,undefined", "-fno-sanitize-recover")
         return replace(recipe, flags=(*recipe.flags, "-O1", "-g", *flags), link_flags=(*recipe.link_flags, *flags))
 
-    def exact_zeros(memory, *shape, dtype=np.float32):
-        block = torch.zeros(int(np.prod(shape)) * np.dtype(dtype).itemsize, dtype=torch.uint8).numpy()
-        memory._arrays.append(block)
-        return block.view(dtype).reshape(shape) if len(block) else np.zeros(shape, dtype)
+    def exact_block(memory, size):
+        memory._slabs.append(torch.zeros(size, dtype=torch.uint8).numpy() if size else np.zeros(0, np.uint8))
+        return memory._slabs[-1]
 
-    cpu_library.cpu_recipe, cpu_library.Memory.zeros = instrumented_recipe, exact_zeros
+    cpu_library.cpu_recipe, Memory._cut = instrumented_recipe, exact_block
 
 
 def test_avx2_matches_pytorch_on_an_avx512_machine(cpu_kernels):

@@ -1,4 +1,4 @@
-"""Builds and loads csrc/cpu/, and holds what its calls need: threads and memory."""
+"""Builds and loads csrc/cpu/, and starts and stops its threads."""
 
 from __future__ import annotations
 
@@ -10,10 +10,7 @@ import weakref
 from ctypes import c_int, c_void_p
 from pathlib import Path
 
-import numpy as np
 import torch
-from numpy.typing import ArrayLike, DTypeLike
-from torch import Tensor
 
 from dpa_ros.engine.build import CSRC, Recipe, build_library
 from dpa_ros.errors import EngineUnavailableError
@@ -27,7 +24,6 @@ INSTRUCTION_SETS = {
 # The two math flags let loops with comparisons and roots vectorise. Unlike -ffast-math, they keep NaN.
 _FLAGS = ("-std=c++17", "-O3", "-fno-trapping-math", "-fno-math-errno", "-ffp-contract=fast", "-fopenmp-simd")
 _LIBRARY_FLAGS = ("-pthread", "-fPIC", "-fvisibility=hidden")
-_CACHE_LINE = 64
 
 
 def native_instruction_set() -> str:
@@ -100,25 +96,3 @@ class Pool:
 def _stop_pool(library: ctypes.CDLL, address: int, process: int) -> None:
     if process == os.getpid():
         library.dpa_cpu_stop_pool(address)
-
-
-class Memory:
-    """Keeps alive the arrays whose addresses the library is given."""
-
-    def __init__(self) -> None:
-        self._arrays: list[np.ndarray] = []
-
-    def zeros(self, *shape: int, dtype: DTypeLike = np.float32) -> np.ndarray:
-        """Starts on a cache line, so that no vector straddles two, and no two threads write to one."""
-        size = int(np.prod(shape)) * np.dtype(dtype).itemsize
-        # numpy asks Linux for huge pages for large arrays, which saves a TLB miss every 4 KB of weights.
-        block = np.zeros(size + _CACHE_LINE, np.uint8)
-        self._arrays.append(block)
-        return block[-block.ctypes.data % _CACHE_LINE :][:size].view(dtype).reshape(shape)
-
-    def store(self, values: ArrayLike | Tensor, dtype: DTypeLike = np.float32) -> int:
-        """The address of a copy."""
-        source = np.asarray(values.detach() if isinstance(values, Tensor) else values)
-        copy = self.zeros(*source.shape, dtype=dtype)
-        copy[...] = source
-        return copy.ctypes.data
