@@ -179,7 +179,8 @@ def hub(server, tmp_path, monkeypatch):
         "DOWNLOAD_CHUNK_SIZE": 10_000,
     }
     for name, value in settings.items():
-        monkeypatch.setattr(constants, name, value, raising=False)
+        for module in (constants, file_download):  # older versions copy the constants
+            monkeypatch.setattr(module, name, value, raising=False)
     monkeypatch.setenv("HF_TOKEN", "test-token")
     monkeypatch.setattr(file_download.time, "sleep", lambda seconds: None)
     server.folder, server.answer, server.library = tmp_path / "repository", answer, library

@@ -1,5 +1,3 @@
-import logging
-
 import numpy as np
 import pytest
 import torch
@@ -27,8 +25,7 @@ def write(tmp_path):
 @pytest.mark.parametrize("inputs", [{"obs": 5}, {"image": (96, 96, 0), "agent_pos": 2}])
 def test_pusht_shapes_get_pusht_statistics_and_say_so(inputs, write, caplog):
     model = network(inputs, encoders=[EncoderSpec()] * ("image" in inputs))
-    with caplog.at_level(logging.INFO):
-        loaded = load_model(write(model))
+    loaded = load_model(write(model))
     assert_same_weights(loaded, model)
     spec = loaded.spec
     assert [(item.name, item.shape) for item in spec.inputs] == [(item.name, item.shape) for item in model.spec.inputs]

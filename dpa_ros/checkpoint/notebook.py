@@ -95,7 +95,11 @@ def load_notebook(tensors: Tensors, settings: Config, path: Path) -> DiffusionPo
     )
     settings.refuse_unknown()
     if assumed:
-        logger.info("%s holds no settings, so the notebook's are used: %s", path.name, _listed(assumed))
+        logger.warning(
+            "Assuming the notebook's %s; any that differed in training belong in %s",
+            _listed(assumed),
+            settings_path.name,
+        )
     return build_model(spec, tensors, Layout(prefix, ORIGINAL_UNET, [_VISION], TORCHVISION_ENCODER).stored_name)
 
 
