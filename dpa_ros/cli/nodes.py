@@ -12,10 +12,12 @@ from collections.abc import Sequence
 from dpa_ros.cli.main import run_command
 from dpa_ros.errors import DpaError
 
+_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+
 
 def require_ros() -> None:
     if importlib.util.find_spec("rclpy") is None:
-        raise DpaError("this needs ROS 2; source its setup.bash, or with no ROS run: pip install 'dpa_ros[ros]'")
+        raise DpaError("this needs ROS 2; source its setup.bash, or with no ROS install this package's `ros` extra")
 
 
 def node_main(name: str, module: str, description: str | None, argv: Sequence[str] | None) -> int:
@@ -30,7 +32,8 @@ def node_main(name: str, module: str, description: str | None, argv: Sequence[st
     ).parse_args(arguments[:first])
 
     def command() -> int:
-        signal.signal(signal.SIGTERM, signal.default_int_handler)
+        for number in _SIGNALS:
+            signal.signal(number, _interrupt_once)
         try:
             require_ros()
             return importlib.import_module(f"dpa_ros.ros.{module}").run(arguments[first:])
@@ -38,3 +41,9 @@ def node_main(name: str, module: str, description: str | None, argv: Sequence[st
             return 0
 
     return run_command(command)
+
+
+def _interrupt_once(*_: object) -> None:
+    for number in _SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
+    raise KeyboardInterrupt

@@ -102,6 +102,8 @@ class History:
         self.cameras[error.camera].remove(error.frame, trouble, now)
 
     def add_joints(self, topic: str, stamp: int, names: Sequence[str], positions: Sequence[float], now: int) -> None:
+        if not positions and self.joints.keys().isdisjoint(names):
+            return  # other joints may report velocity or effort alone
         if len(names) != len(positions):
             trouble = self._count_malformed(topic, f"it has {len(names)} names and {len(positions)} positions")
             for name in self.joints.keys() & names:

@@ -1,0 +1,162 @@
+"""Real rclpy nodes in a namespace of their own, on a simulated clock, so that a busy machine trips no watchdog."""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+import uuid
+from contextlib import ExitStack, contextmanager, suppress
+
+import numpy as np
+import rclpy
+from diagnostic_msgs.msg import DiagnosticArray
+from rclpy.executors import SingleThreadedExecutor
+from rclpy.parameter import Parameter
+from robots import ARM, JOINTS, PERIOD, ROOT, START, Scripted
+from rosgraph_msgs.msg import Clock
+from std_srvs.srv import Trigger
+
+from dpa_ros.evaluate.pusht_robot import make_robot
+from dpa_ros.ros.messages import image_message, joint_state_message, time_message
+from dpa_ros.ros.policy_node import PolicyNode
+
+PATIENCE = 120  # seconds; only a failing test waits this long
+PICTURE = np.random.default_rng(0).integers(0, 256, (32, 32, 3), np.uint8)
+
+
+class Rig(ExitStack):
+    def __init__(self):
+        super().__init__()
+        self.context = rclpy.Context()
+        rclpy.init(args=[], context=self.context)
+        self.callback(self.context.try_shutdown)
+        self.executor = SingleThreadedExecutor(context=self.context)
+        self.callback(self.executor.shutdown)
+        self.namespace = f"/test_{uuid.uuid4().hex[:8]}"
+        self.remaps = ["--ros-args", "-r", "/clock:=clock", "-r", "/diagnostics:=diagnostics"]
+        self.options = {"context": self.context, "namespace": self.namespace, "cli_args": self.remaps}
+        self.probe = self.add(rclpy.create_node("probe", **self.options))
+        self.now = START
+        self.node = None
+        self._publishers = {}
+        self._diagnostics = self.listen(DiagnosticArray, "diagnostics")
+
+    def add(self, node):
+        self.executor.add_node(node)
+        self.callback(node.destroy_node)
+        return node
+
+    def start(self, policy=None, base=ARM, **changes):
+        """Starts a policy node in this process."""
+        self.policy = policy or Scripted()
+        given = [Parameter(name, value=value) for name, value in ({"use_sim_time": True} | base | changes).items()]
+        load = lambda values: (make_robot(values, self.policy.spec), self.policy)  # noqa: E731
+        self.node = self.add(PolicyNode(load, parameter_overrides=given, **self.options))
+        self.callback(self.node.release)
+        return self.node.start()
+
+    def listen(self, kind, topic):
+        heard = []
+        self.probe.create_subscription(kind, topic, heard.append, 100)
+        return heard
+
+    def publisher(self, kind, topic, qos=20):
+        if topic not in self._publishers:
+            self._publishers[topic] = self.probe.create_publisher(kind, topic, qos)
+        return self._publishers[topic]
+
+    def publish(self, topic, message):
+        publisher = self.publisher(type(message), topic)
+        self.until(publisher.get_subscription_count)
+        publisher.publish(message)
+
+    def set_clock(self, now):
+        self.now = now
+        self.until(
+            lambda: self.node.get_clock().now().nanoseconds == now,
+            lambda: self.publish("clock", Clock(clock=time_message(now))),
+        )
+
+    def step(self, count=1, *, camera=True, joints=True, pose=(0.0, 0.1, 0.2)):
+        """Moves on by control periods, and lets the node finish whatever each one starts."""
+        for _ in range(count):
+            self.set_clock(self.now + PERIOD)
+            history = self.node.driver.loop.history
+            if camera:
+                self.deliver("image", image_message(PICTURE, self.now), history.cameras["camera"])
+            if joints:
+                self.deliver("joint_states", joint_state_message(JOINTS, pose, self.now), history.joints["elbow"])
+            self.until(lambda: self.node.driver._pending is None)
+
+    def deliver(self, topic, message, stream):
+        count, sent = stream.received, time.monotonic()
+        self.publish(topic, message)
+
+        def resend():  # best-effort delivery may lose it
+            nonlocal sent
+            if time.monotonic() - sent > 2:
+                sent = time.monotonic()
+                self.publish(topic, message)
+
+        self.until(lambda: stream.received > count, resend)
+
+    def until(self, is_done, meanwhile=lambda: None):
+        end = time.monotonic() + PATIENCE
+        while not (result := is_done()):
+            assert time.monotonic() < end, f"timed out; the policy node's last status was {self.status}"
+            meanwhile()
+            for _ in range(3):
+                self.executor.spin_once(timeout_sec=0.003)
+        return result
+
+    def call(self, service, kind=Trigger, **request):
+        client = self.probe.create_client(kind, f"policy_node/{service}")
+        self.until(client.service_is_ready)
+        future = client.call_async(kind.Request(**request))
+        self.until(future.done)
+        return future.result()
+
+    @property
+    def status(self):
+        if not self._diagnostics:
+            return {}
+        status = self._diagnostics[-1].status[0]
+        return {pair.key: pair.value for pair in status.values} | {"message": status.message, "level": status.level}
+
+    def until_status(self, words):
+        self.until(lambda: words in self.status.get("message", ""))
+        return self.status
+
+    def spawn(self, module, host=(), **parameters):
+        """A node in a process of its own, in this namespace."""
+        arguments = [*self.remaps, "-r", f"__ns:={self.namespace}"]
+        for name, value in parameters.items():
+            arguments += ["-p", f"{name}:={value}"]
+        return self.enter_context(running(*host, sys.executable, "-m", f"dpa_ros.cli.{module}", *arguments))
+
+    def finish(self, process):
+        self.until(lambda: process.poll() is not None)
+        return process.returncode, process.stdout.read()
+
+
+@contextmanager
+def running(*command, **environment):
+    """A process group, with stderr in stdout, that is gone when the block ends."""
+    paths = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+    with subprocess.Popen(
+        list(map(str, command)),
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        env=os.environ | {"PYTHONPATH": paths, "PYTHONUNBUFFERED": "1", "OMP_NUM_THREADS": "1"} | environment,
+        start_new_session=True,
+    ) as process:
+        try:
+            yield process
+        finally:
+            for number in (signal.SIGINT, signal.SIGKILL):
+                if process.poll() is None:
+                    os.killpg(process.pid, number)
+                    with suppress(subprocess.TimeoutExpired):
+                        process.wait(15)

@@ -1,0 +1,107 @@
+"""Every encoding gives the same picture, and a malformed frame is refused as such."""
+
+import struct
+
+import cv2
+import numpy as np
+import pytest
+
+from dpa_ros.control.images import CompressedFrame, MalformedError, RawFrame, as_the_model_sees, fit
+from dpa_ros.spec import ImageInput
+
+PICTURE = np.random.default_rng(0).integers(0, 256, (12, 16, 3), np.uint8)
+ALPHA = np.full((12, 16, 1), 7, np.uint8)
+LAYOUTS = {
+    "rgb8": PICTURE,
+    "bgr8": PICTURE[..., ::-1],
+    "rgba8": np.dstack([PICTURE, ALPHA]),
+    "bgra8": np.dstack([PICTURE[..., ::-1], ALPHA]),
+}
+
+
+def encoded(suffix, picture=PICTURE):
+    return cv2.imencode(suffix, picture[..., ::-1])[1].tobytes()
+
+
+@pytest.mark.parametrize("encoding", LAYOUTS)
+@pytest.mark.parametrize("padding", [0, 5])
+@pytest.mark.parametrize("step", ["true", 0, 16, 9999])
+def test_channel_orders_and_padded_rows_give_the_same_picture(encoding, padding, step):
+    rows = np.pad(LAYOUTS[encoding].reshape(12, -1), ((0, 0), (0, padding)), constant_values=99)
+    if step == 9999 and padding:
+        with pytest.raises(MalformedError):  # cannot be told from a padded image with its end missing
+            RawFrame(rows.tobytes(), encoding, 12, 16, step)
+    else:
+        frame = RawFrame(rows.tobytes(), encoding, 12, 16, rows.shape[1] if step == "true" else step)
+        np.testing.assert_array_equal(frame.rgb(), PICTURE)
+
+
+def test_mono8_fills_all_three_channels():
+    grey = PICTURE[..., 0]
+    np.testing.assert_array_equal(RawFrame(grey.tobytes(), "mono8", 12, 16, 16).rgb(), np.dstack([grey] * 3))
+
+
+@pytest.mark.parametrize(
+    ("encoding", "order"), [("yuyv", "yuyv"), ("yuv422_yuy2", "yuyv"), ("uyvy", "uyvy"), ("yuv422", "uyvy")]
+)
+def test_yuv_red_is_red(encoding, order):
+    data = bytes({"y": 81, "u": 90, "v": 240}[letter] for letter in order) * 4
+    assert np.abs(RawFrame(data, encoding, 2, 4, 8).rgb() - np.array([255, 0, 0])).max() <= 2
+
+
+def test_png_is_exact_and_jpeg_is_close():
+    np.testing.assert_array_equal(CompressedFrame(encoded(".png")).rgb(), PICTURE)
+    orange = np.full((12, 16, 3), (250, 120, 10), np.uint8)
+    frame = CompressedFrame(encoded(".jpg", orange) + bytes(40))  # cameras pad their buffers
+    assert frame.size == (12, 16)
+    assert np.abs(frame.rgb().astype(int) - orange).max() <= 3
+
+
+@pytest.mark.parametrize(
+    ("make", "reason"),
+    [
+        (lambda: RawFrame(bytes(100), "rgb8", 12, 16, 48), "too few"),
+        (lambda: RawFrame(bytes(384), "16UC1", 12, 16, 32), "'16UC1' is unknown"),
+        (lambda: RawFrame(b"", "rgb8", 0, 0, 0), "0x0"),
+        (lambda: RawFrame(bytes(12), "yuyv", 2, 3, 6), "even width"),
+        (lambda: CompressedFrame(b""), "not a whole JPEG"),
+        (lambda: CompressedFrame(encoded(".jpg")[:-30]), "not a whole JPEG"),
+        (lambda: CompressedFrame(encoded(".png")[:60]), "damaged"),
+        (lambda: CompressedFrame(encoded(".png")[:16] + struct.pack(">II", 90000, 90000)), "90000x90000"),
+    ],
+)
+def test_malformed_frames_are_named(make, reason):
+    with pytest.raises(MalformedError, match=reason):
+        make().rgb()
+
+
+@pytest.mark.parametrize("suffix", [".jpg", ".png"])
+def test_a_damaged_file_gives_a_picture_or_a_malformed_error(suffix):
+    random, outcomes = np.random.default_rng(1), set()
+    for _ in range(150):
+        data = bytearray(encoded(suffix))
+        data[random.integers(len(data))] = random.integers(256)
+        try:
+            outcomes.add(CompressedFrame(bytes(data)).rgb().ndim)
+        except MalformedError:
+            outcomes.add("refused")
+    assert "refused" in outcomes and outcomes <= {3, "refused"}
+
+
+def test_each_fit():
+    wide = np.zeros((40, 80, 3), np.uint8)
+    wide[:, 20:60] = 200
+    assert (fit(wide, (20, 20), "crop") == 200).all()
+    assert fit(wide, (20, 20), "stretch")[0, :, 0].tolist() == [0] * 5 + [200] * 10 + [0] * 5
+    assert fit(wide, (20, 20), "pad")[:, 10, 0].tolist() == [0] * 5 + [200] * 10 + [0] * 5
+
+
+@pytest.mark.parametrize("mode", ["crop", "stretch", "pad"])
+def test_any_size_fits_any_other(mode):
+    for height, width, *size in np.random.default_rng(2).integers(1, 70, (100, 4)).tolist():
+        assert fit(np.ones((height, width, 3), np.uint8), tuple(size), mode).shape == (*size, 3)
+
+
+def test_the_shown_image_has_the_checkpoints_crop():
+    shown = as_the_model_sees(PICTURE, ImageInput("camera", (12, 16), crop=(8, 8)))
+    np.testing.assert_array_equal(shown, PICTURE[2:10, 4:12])

@@ -1,0 +1,158 @@
+"""Each fault gives one hold and a named cause, and the robot stays stopped until it is resumed."""
+
+import numpy as np
+import pytest
+from robots import Bench
+
+from dpa_ros.control.clock import MILLISECOND, SECOND
+from dpa_ros.control.loop import State
+from dpa_ros.errors import DeviceError
+
+
+def moving(**changes):
+    bench = Bench(**changes).run(1)
+    bench.pose = np.array([0.11, 0.12, 0.13])
+    return bench.run(0.05)
+
+
+def failing(error):
+    def tamper(_):
+        raise error
+
+    return tamper
+
+
+def assert_stopped(bench, cause):
+    assert bench.loop.state is State.STOPPED and cause in bench.loop.stop_cause
+    (hold,) = bench.holds
+    times, positions, velocities = hold.points()
+    assert len(times) == 1 and times[0] > 0 and np.isfinite(positions).all() and not velocities.any()
+    return positions[0]
+
+
+def assert_stays_stopped_until_resumed(bench):
+    bench.camera_on = bench.joints_on = True
+    bench.policy.tamper, bench.delay = lambda actions: actions, 0
+    count = len(bench.sent)
+    bench.run(3)
+    assert len(bench.sent) == count and len(bench.holds) == 1
+    assert bench.loop.resume() == ""
+    bench.run(0.05)
+    assert bench.loop.state is State.RUNNING
+    np.testing.assert_array_equal(bench.sent[count].positions[0], bench.pose)
+
+
+@pytest.mark.parametrize("timeout", [0.5, 0.2])
+def test_a_silent_camera_holds_at_the_measured_pose(timeout):
+    bench = moving(input_timeout=timeout)
+    bench.camera_on = False
+    assert bench.run(timeout - 0.04).loop.state is State.RUNNING
+    np.testing.assert_array_equal(assert_stopped(bench.run(0.06), "image (input camera) has been silent"), bench.pose)
+    assert "image" in bench.loop.resume()
+    assert_stays_stopped_until_resumed(bench)
+
+
+@pytest.mark.parametrize("camera_goes_first", [False, True])
+def test_stale_joints_hold_at_the_point_being_commanded(camera_goes_first):
+    bench = moving()
+    bench.camera_on = not camera_goes_first
+    bench.run(0.1)
+    bench.joints_on = False
+    held = assert_stopped(bench.run(0.6), "image" if camera_goes_first else "joint_states (joint shoulder)")
+    np.testing.assert_allclose(held, bench.sent[-1].at(bench.holds[0].stamp)[0])
+    assert_stays_stopped_until_resumed(bench)
+
+
+@pytest.mark.parametrize("stream", ["camera", "joints"])
+def test_a_stream_that_repeats_one_stamp(stream):
+    bench = moving()
+    frozen, repeat = bench.now, bench.frame if stream == "camera" else bench.joints
+    setattr(bench, f"{stream}_on", False)
+    assert_stopped(bench.run(0.6, lambda: repeat(frozen)), "repeats one stamp")
+
+
+@pytest.mark.parametrize("value", [np.nan, np.inf, 1e300])
+def test_nan_in(value):
+    bench = moving()
+    bench.joints(bench.now + 1, positions=[0.11, value, 0.13])
+    bench.think()
+    held = assert_stopped(bench, "(joint elbow) sent NaN")
+    np.testing.assert_allclose(held, [0.11, bench.sent[-1].at(bench.now)[0][1], 0.13])
+    assert_stays_stopped_until_resumed(bench)
+
+
+def test_nan_before_any_motion_only_delays_the_start():
+    bench = Bench()
+    bench.pose = np.full(3, np.nan)
+    assert "NaN" in bench.run(1).loop.waiting_for()
+    bench.pose = np.zeros(3)
+    assert bench.run(0.1).loop.state is State.RUNNING
+
+
+@pytest.mark.parametrize(
+    ("tamper", "cause"),
+    [
+        (lambda actions: actions * np.nan, "the policy gave NaN"),
+        (failing(DeviceError("out of memory", needs_restart=False)), "CUDA error: out of memory"),
+        (failing(KeyError("surprise")), "inference failed: KeyError"),
+    ],
+)
+def test_inference_that_goes_wrong(tamper, cause):
+    bench = moving()
+    bench.policy.tamper = tamper
+    assert_stopped(bench.run(1), cause)
+    assert_stays_stopped_until_resumed(bench)
+
+
+def test_a_cuda_error_that_needs_a_restart_says_so():
+    bench = moving()
+    bench.policy.tamper = failing(DeviceError("illegal address", needs_restart=True))
+    assert_stopped(bench.run(1), "restart the node")
+    assert "restart" in bench.loop.resume() and "restart" in bench.loop.reset()
+    assert bench.run(1).loop.state is State.STOPPED
+
+
+def test_inference_that_outlasts_its_chunk():
+    bench = moving()
+    bench.delay = 2 * SECOND
+    assert_stopped(bench.run(1.5), "inference outlasted its chunk")
+    assert 0 < bench.holds[0].stamp - bench.sent[-1].end <= 10 * MILLISECOND
+    assert "still busy" in bench.loop.resume()
+    assert_stays_stopped_until_resumed(bench)
+
+
+def test_a_first_chunk_that_comes_too_late_is_never_sent():
+    bench = Bench(delay=2 * SECOND).run(3)
+    assert not bench.sent and "outlasted" in bench.loop.stop_cause
+
+
+def test_deactivating_holds_and_discards_the_chunk_under_way():
+    bench = Bench(delay=200 * MILLISECOND).run(0.9)
+    bench.loop.deactivate()
+    assert bench.run(2).loop.state is State.INACTIVE and (len(bench.sent), len(bench.holds)) == (1, 1)
+    bench.loop.activate()
+    assert bench.run(0.3).loop.state is State.RUNNING and bench.policy.calls[-1][1] is None
+
+
+def test_activating_again_does_not_lift_a_stop():
+    bench = moving()
+    bench.policy.tamper = lambda actions: actions * np.nan
+    bench.run(1).loop.deactivate()
+    bench.loop.activate()
+    assert_stopped(bench.run(1), "NaN")
+
+
+def test_reset_clears_the_history_the_committed_actions_and_the_stop():
+    bench = moving(delay=50 * MILLISECOND)
+    bench.camera_on = False
+    assert bench.run(1).loop.reset() == ""
+    assert bench.loop.state is State.WAITING and bench.history.newest_stamp() is None
+    bench.camera_on = True
+    bench.run(0.1)
+    assert bench.policy.resets == 2 and bench.policy.calls[-1][1] is None
+
+
+def test_shadow_plans_from_the_measured_pose_since_nothing_follows_it():
+    bench = Bench(delay=50 * MILLISECOND, shadow=True).run(3)
+    assert len(bench.sent) > 2 and not any(plan.positions[0].any() for plan in bench.sent)
+    assert all(committed is None for _, committed in bench.policy.calls)
