@@ -1,10 +1,10 @@
 """Stamp-to-command latency of policy_node, and its memory, against the stand-in robot in a second process.
 
-A time runs from a frame's stamp, taken before it is published, until the controller holds the chunk, so it includes
-both trips through DDS. "Added" is its median less the median of predict(). The policy is small, with random weights,
-and replans ten times a second.
+A time runs from a frame's stamp, taken before it is published, until the node has published the chunk; it is read
+from /diagnostics. "Added" is its median less the median of predict(). "Received" is the median until the controller
+holds the chunk. The policy is small, with random weights, and replans ten times a second.
 
-    python scripts/node_latency.py                                   # every load, 20 s each
+    python scripts/node_latency.py                                   # every load, 22 s each
     python scripts/node_latency.py --loads vga --seconds 600 --parts 10
     python scripts/node_latency.py --loads vga --seconds 120 --parts 4 --speed-up 10
 """
@@ -63,6 +63,7 @@ COLUMNS = [
     Column("p99", "p99", format_seconds),
     Column("predict", "predict()", format_seconds),
     Column("added", "Added", format_seconds),
+    Column("received", "Received", format_seconds),
     Column("memory", "Memory", format_megabytes),
 ]
 
@@ -128,10 +129,11 @@ def measure(name: str, args: argparse.Namespace, folder: Path) -> Iterator[dict[
             for part in range(1, args.parts + 1):
                 robot.latencies.clear()
                 spin(args.seconds / args.parts)
-                median, p99 = np.percentile(robot.latencies, [50, 99])
-                predict = float(robot.status["predict_p50_ms"]) / 1e3
+                keys = ("stamp_to_command_p50_ms", "stamp_to_command_p99_ms", "predict_p50_ms")
+                median, p99, predict = (float(robot.status[key]) / 1e3 for key in keys)
                 pages = int(Path(f"/proc/{node.pid}/statm").read_text().split()[1])
                 times = {"p50": median, "p99": p99, "predict": predict, "added": median - predict}
+                times["received"] = np.median(robot.latencies)
                 counts = {"until": round(args.seconds * part / args.parts), "chunks": len(robot.latencies)}
                 yield {"load": name, **counts, **times, "memory": pages * os.sysconf("SC_PAGE_SIZE")}
     finally:
@@ -143,7 +145,7 @@ def measure(name: str, args: argparse.Namespace, folder: Path) -> Iterator[dict[
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--loads", nargs="+", choices=LOADS, default=list(LOADS))
-    parser.add_argument("--seconds", type=float, default=20, help="for each load")
+    parser.add_argument("--seconds", type=float, default=22, help="for each load")
     parser.add_argument("--parts", type=int, default=1, help="rows to split each load's time into")
     parser.add_argument("--speed-up", type=float, default=1, help="times 30 frames and 100 joint states a second")
     args = parser.parse_args()

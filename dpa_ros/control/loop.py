@@ -20,7 +20,7 @@ from dpa_ros.control.planner import Planner, UnsafeChunkError
 from dpa_ros.control.robot import Robot
 from dpa_ros.errors import DeviceError
 
-# Long enough that the hold is not already in the past when the controller gets it.
+# With the allowed clock skew, long enough that the hold is not already in the past when the controller gets it.
 _HOLD_TIME = 100 * MILLISECOND
 _TIMED_CHUNKS = 200
 
@@ -189,7 +189,7 @@ class ControlLoop:
             position = np.where(np.isnan(position), plan.at(commanded_at)[0], position)
         # With neither a measurement nor a command, this node has not moved the robot, and has nowhere to hold it.
         if not np.isnan(position).any():
-            self._output.hold(Plan.hold(now, _HOLD_TIME, position))
+            self._output.hold(Plan.hold(now, _HOLD_TIME + self._max_skew, position))
 
     def _abandon(self) -> None:
         self._running = self._job_is_wanted = False

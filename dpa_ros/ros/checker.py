@@ -101,7 +101,7 @@ class Checker(Node):
         owner = topic.rpartition("/")[0]
         if owner not in (f"{peer.node_namespace.rstrip('/')}/{peer.node_name}" for peer in peers):
             return None
-        client = self.create_client(GetParameters, f"{owner}/get_parameters")
+        client: Any = self.create_client(GetParameters, f"{owner}/get_parameters")
         self._spin_until(client.service_is_ready, _REPLY_SECONDS)
         call = client.call_async(GetParameters.Request(names=["joints"]))
         self._spin_until(call.done, _REPLY_SECONDS)

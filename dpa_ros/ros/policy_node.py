@@ -89,7 +89,11 @@ class PolicyNode(LifecycleNode):
         self.release()
         return TransitionCallbackReturn.SUCCESS
 
-    on_shutdown = on_error = on_cleanup
+    def on_shutdown(self, state: object) -> TransitionCallbackReturn:
+        return self.on_cleanup(state)
+
+    def on_error(self, state: object) -> TransitionCallbackReturn:
+        return self.on_cleanup(state)
 
     def release(self) -> None:
         """Holds the robot if it is moving, and frees the policy."""

@@ -77,7 +77,7 @@ class PushTNode(Node):
         self._picture = self.create_publisher(Image, "~/picture", 1)
         self._score = self.create_publisher(Float64, "~/score", 100)
         self._clock_topic = self.create_publisher(Clock, "/clock", 10) if self._lockstep else None
-        self._reset = self.create_client(Trigger, f"{self.settings.policy_node}/reset")
+        self._reset: Any = self.create_client(Trigger, f"{self.settings.policy_node}/reset")
         self._policy_name = self.resolve_service_name(self.settings.policy_node)
 
         self._now = SECOND  # a stamp of zero would mean "none"
