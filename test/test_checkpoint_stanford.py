@@ -3,12 +3,19 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from checkpoint_writers import assert_same_weights, network, stanford_policy, stanford_weights, write_stanford
+from checkpoint_writers import (
+    assert_same_weights,
+    network,
+    stanford_policy,
+    stanford_statistics,
+    stanford_weights,
+    write_stanford,
+)
 from factories import random_spec
 
 from dpa_ros.checkpoint import load_model
 from dpa_ros.errors import InputError
-from dpa_ros.spec import EncoderSpec, SamplerSpec
+from dpa_ros.spec import ActionSpec, EncoderSpec, SamplerSpec
 
 LOWDIM = network({"obs": 5})
 
@@ -42,6 +49,11 @@ def test_statistics_and_sampler(load):
     (state,) = spec.inputs
     assert (state.scale, state.offset, state.low, state.high) == ((0.25,) * 5, (-0.5,) * 5, (-2,) * 5, (6,) * 5)
     np.testing.assert_allclose(spec.action.normalise([[0, 10]]), [[-1, 1]], atol=1e-6)
+
+
+def test_the_identity_normaliser_claims_no_range(load):
+    action = load(weights=stanford_weights(LOWDIM) | stanford_statistics("action", [-1], [1])).spec.action
+    assert action == ActionSpec((1, 1), (0, 0))
 
 
 @pytest.mark.parametrize(

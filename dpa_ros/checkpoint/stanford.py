@@ -131,7 +131,9 @@ def _normaliser(tensors: Tensors, name: str, shape: tuple[int, ...]) -> Normalis
     if not scale.all():
         raise InputError(f"the statistic {_STATISTICS}{name}.scale holds a 0, so it cannot be undone; refit it")
     normaliser = Normaliser(-offset / scale, 1 / scale)
-    if f"{_STATISTICS}{name}.input_stats.min" not in tensors:
+    # The identity normaliser stores a single made-up range for all the values.
+    stored_min = tensors.get(f"{_STATISTICS}{name}.input_stats.min")
+    if stored_min is None or math.prod(stored_min.shape) < shape[-1]:
         return normaliser
     return normaliser.with_range(read("input_stats.min"), read("input_stats.max"), name)
 
