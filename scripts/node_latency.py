@@ -38,6 +38,7 @@ from dpa_ros.ros.stand_in_node import StandInNode
 from dpa_ros.spec import ActionSpec, EncoderSpec, ImageInput, PolicySpec, SamplerSpec, UnetSpec, VectorInput
 
 PROFILE = Path(__file__).resolve().parents[1] / "config" / "fastdds.xml"
+JOINT_LEAD = 20_000_000  # nanoseconds
 SETTLE_SECONDS = 3
 START_SECONDS = 300
 
@@ -75,6 +76,10 @@ class TimedRobot(StandInNode):
         self.status: dict[str, str] = {}
         self.create_subscription(DiagnosticArray, "/diagnostics", self._on_diagnostics, 10)
 
+    def _publish_state(self, now: int) -> None:
+        # A real frame is tens of milliseconds old when it is sent, so the joints have always passed its stamp.
+        super()._publish_state(now + JOINT_LEAD)
+
     def _on_command(self, topic: str, controller: Any, message: Any) -> None:
         self.latencies.append((time.time_ns() - read_time(message.header.stamp)) / 1e9)
         super()._on_command(topic, controller, message)
@@ -89,7 +94,7 @@ def write_robot(load: Load, folder: Path) -> Robot:
     cameras = [ImageInput(f"camera_{index}", load.wanted, resize=(48, 64)) for index in range(load.cameras)]
     spec = PolicySpec(
         (*cameras, VectorInput("state", (1.0,) * 6, (0.0,) * 6)),
-        ActionSpec((0.3,) * 6, (0.0,) * 6),
+        ActionSpec((0.02,) * 6, (0.0,) * 6),
         (EncoderSpec(width=16),),
         UnetSpec((16, 32), time_size=16),
         SamplerSpec("ddim", 2),

@@ -1,5 +1,6 @@
 """A small arm, a policy for it, and a control loop on a clock that the test turns."""
 
+import copy
 from pathlib import Path
 
 import numpy as np
@@ -64,7 +65,7 @@ class Scripted:
         self.resets += 1
 
     def predict(self, observation, committed=None, whole_horizon=False):
-        self.calls.append((observation, committed))
+        self.calls.append((copy.deepcopy(observation), committed))
         held = np.empty((0, self.spec.action_dim)) if committed is None else committed
         start = held[-1] if len(held) else observation["state"][-1]
         steps = np.arange(1, self.spec.future_steps - len(held) + 1)[:, None]

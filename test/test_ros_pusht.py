@@ -1,5 +1,6 @@
 """The two real nodes in closed loop."""
 
+import copy
 import os
 import re
 import shutil
@@ -48,7 +49,7 @@ class Recording(Policy):
         self.observations = []
 
     def predict(self, observation, **options):
-        self.observations.append(observation)
+        self.observations.append(copy.deepcopy(observation))
         return super().predict(observation, **options)
 
 

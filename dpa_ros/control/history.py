@@ -33,18 +33,21 @@ class Snapshot:
     robot: Robot
     frames: dict[str, list[Frame]]
     vectors: dict[str, np.ndarray]
+    pictures: dict[str, np.ndarray]
 
     def decode(self) -> dict[str, np.ndarray]:
-        observation = dict(self.vectors)
+        """The next call overwrites the pictures: fresh megabytes would cost a page fault for every 4 KiB."""
         for camera in self.robot.spec.cameras:
-            frames, pictures = self.frames[camera.name], {}
-            for frame in dict.fromkeys(frames):
+            frames, pictures = self.frames[camera.name], self.pictures[camera.name]
+            for step, frame in enumerate(frames):
+                if step and frame is frames[step - 1]:
+                    pictures[step] = pictures[step - 1]
+                    continue
                 try:
-                    pictures[frame] = fit(frame.rgb(), camera.size, self.robot.inputs[camera.name].fit)
+                    pictures[step] = fit(frame.rgb(), camera.size, self.robot.inputs[camera.name].fit)
                 except MalformedError as error:
                     raise DamagedFrameError(str(error), camera.name, frame) from None
-            observation[camera.name] = np.stack([pictures[frame] for frame in frames])
-        return observation
+        return self.vectors | self.pictures
 
 
 class History:
@@ -70,6 +73,7 @@ class History:
         self.last_malformed = ""
         self._shapes = {item.name: item.shape for item in spec.inputs}
         self._units = {name: robot.units(source.joints) for name, source in robot.inputs.items() if source.joints}
+        self._pictures = {item.name: np.zeros((spec.obs_steps, *item.shape), np.uint8) for item in spec.cameras}
         self._other_joints: set[str] = set()
         self._not_finite = ""
 
@@ -163,7 +167,7 @@ class History:
         for name, units in self._units.items():
             streams = [self.joints[joint] for joint in robot.inputs[name].joints]
             vectors[name] = units.to_checkpoint(np.array([[s.interpolated(time) for s in streams] for time in times]))
-        return Snapshot(robot, frames, vectors)
+        return Snapshot(robot, frames, vectors, self._pictures)
 
     def pose(self, now: int, *, current_only: bool = False) -> np.ndarray:
         """The newest measured position of each commanded joint, or NaN where there is none."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import threading
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
 
@@ -10,7 +11,7 @@ import numpy as np
 from rclpy.node import Node
 from std_srvs.srv import Trigger
 
-from dpa_ros.control.inference import Outcome
+from dpa_ros.control.inference import Job, Outcome
 from dpa_ros.control.loop import ControlLoop
 from dpa_ros.control.robot import Robot
 from dpa_ros.policy import Policy
@@ -28,6 +29,7 @@ class Driver:
     def __init__(self, node: Node, robot: Robot, policy: Policy) -> None:
         self._policy = policy
         self._pending: Future[Outcome] | None = None
+        self._started = threading.Semaphore(0)
         with ExitStack() as stack:
             self._finished = node.create_guard_condition(self._on_finished)
             stack.callback(node.destroy_guard_condition, self._finished)
@@ -63,8 +65,14 @@ class Driver:
 
     def _start_job(self) -> None:
         if (job := self.loop.next_job()) is not None:
-            self._pending = self._worker.submit(job.run, self._policy)
+            self._pending = self._worker.submit(self._infer, job)
             self._pending.add_done_callback(lambda _: self._finished.trigger())
+            # Hands over the interpreter's lock, which the executor would keep while it rebuilds its wait set.
+            self._started.acquire()
+
+    def _infer(self, job: Job) -> Outcome:
+        self._started.release()
+        return job.run(self._policy)
 
     def _on_finished(self) -> None:
         if self._pending is None or not self._pending.done():

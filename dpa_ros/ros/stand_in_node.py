@@ -63,8 +63,8 @@ class StandInNode(Node):
             if (topic := robot.inputs[item.name].topic)
         ]
         self._joints = self._publisher(JointState, (*robot.settings.joint_state_topics, "joint_states")[0])
-        self.camera_timer = self.create_timer(1 / camera_rate, self._publish_frames)
-        self.joint_timer = self.create_timer(1 / joint_rate, lambda: self._publish_state(self._time()))
+        self.create_timer(1 / camera_rate, self._publish_frames)
+        self.create_timer(1 / joint_rate, lambda: self._publish_state(self._time()))
 
     def _time(self) -> int:
         return self.get_clock().now().nanoseconds
@@ -74,9 +74,6 @@ class StandInNode(Node):
 
     def _publish_frames(self) -> None:
         now = self._time()
-        if not self.joint_timer.is_canceled():
-            # These frames take no time to capture, so the joints would otherwise trail them, as a real arm's do not.
-            self._publish_state(now)
         self._frames += 1
         for publisher, messages in self._cameras:
             message = messages[self._frames % _PICTURES]
