@@ -67,4 +67,6 @@ class Batches:
         # Shifting a frame turns the model's own centre crop into a random one.
         pixels = (torch.arange(side, device=steps.device) + self._shifts[:, :, None]).clamp(0, side - 1)
         frames = self._frames[steps[:, :, None, None], pixels[:, 0, None, :, None], pixels[:, 1, None, None, :]]
+        if frames.is_cpu:  # there, torch 2.2 cannot take GroupNorm's gradient with the channels last in memory
+            frames = frames.movedim(4, 2).contiguous().movedim(2, 4)
         return {self._camera.name: frames, self._position.name: self._positions[steps]}, self._actions[self._samples]
