@@ -8,16 +8,22 @@
 #include "prologue.cuh"
 #include "timeline.cuh"
 
-// Registers can only be indexed by constants, so each size of job is compiled apart: (window rows, rounds a batch,
-// tile octets). engine/cuda/tiling.py lists the same sizes, in the same order.
+// Registers can only be indexed by constants, so each size of job is compiled apart. engine/cuda/tiling.py lists
+// the same sizes in the same order. The columns: index, window rows, rounds a batch, tile octets, most slabs a take.
 #define FOR_EACH_JOB_SIZE(DO) \
-  DO(0, 4, 2, 1) DO(1, 4, 4, 1) DO(2, 4, 2, 2) DO(3, 8, 1, 1) DO(4, 8, 2, 1) DO(5, 8, 2, 2) DO(6, 16, 1, 1) \
-  DO(7, 16, 2, 2) DO(8, 32, 1, 1)
+  DO(0, 4, 2, 1, 6)           \
+  DO(1, 4, 4, 1, 5)           \
+  DO(2, 4, 2, 2, 6)           \
+  DO(3, 8, 1, 1, 6)           \
+  DO(4, 8, 2, 1, 6)           \
+  DO(5, 8, 2, 2, 5)           \
+  DO(6, 16, 1, 1, 6)          \
+  DO(7, 16, 1, 2, 6)          \
+  DO(8, 32, 1, 1, 6)
 
-using Take = uint4[MAX_SLABS];  // one lane's share; slabs that a stage lacks hold anything, and are never summed
-
-template <int ROWS, int ROUNDS, int OCTETS, class Weights>
+template <int ROWS, int ROUNDS, int OCTETS, int SLABS, class Weights>
 struct Convolution {
+  using Takes = uint4[ROUNDS][SLABS];  // one lane's share; slabs that a stage lacks hold anything, and go unused
   using Input = Batch<ROWS, ROUNDS>;
   using Moments = GroupMoments<ROWS >= 16 ? 4 : 1>;
   static constexpr int ROW_TILES = ROWS == 32 ? 2 : 1;
@@ -28,13 +34,13 @@ struct Convolution {
   int step;
   Weights& weights;
   Timeline timeline;
-  float4 sums[OCTETS][MAX_SLABS][ROW_TILES] = {};
+  float4 sums[OCTETS][SLABS][ROW_TILES] = {};
 
   DEVICE void run(float* products) {
     // A skip connection is the last source and was written long ago, so it is done while the first is awaited.
 #pragma unroll 1
     for (int index = stage.source_count - 1; index >= 0; index--) {
-      const Source source = stage.sources[index];
+      const Source& source = stage.sources[index];
 #pragma unroll 1
       for (int sweep = 0; sweep < stage.sweeps; sweep++)
 #pragma unroll 1
@@ -60,7 +66,7 @@ struct Convolution {
       if (needs_moments) moments.request();
 
       // Weights do not depend on the input, so they move to registers while it is on its way.
-      Take takes[ROUNDS];
+      Takes takes;
       weights.next(takes, slabs);
       timeline.mark(WEIGHTS_READY, round == 0);
 
@@ -88,7 +94,7 @@ struct Convolution {
     }
   }
 
-  static DEVICE void multiply(float4 (&sums)[MAX_SLABS][ROW_TILES], const Input& input, const Take (&takes)[ROUNDS]) {
+  static DEVICE void multiply(float4 (&sums)[SLABS][ROW_TILES], const Input& input, const Takes& takes) {
 #pragma unroll
     for (int round = 0; round < ROUNDS; round++)
 #pragma unroll
@@ -97,7 +103,7 @@ struct Convolution {
         for (int tile = 0; tile < ROW_TILES; tile++) {
           uint2 top = input.operand(round, 2 * tile, word), bottom = input.operand(round, 2 * tile + 1, word);
 #pragma unroll
-          for (int slab = 0; slab < MAX_SLABS; slab++) {
+          for (int slab = 0; slab < SLABS; slab++) {
             uint4 weight = takes[round][slab];
             multiply_accumulate(sums[slab][tile], top, bottom, word ? uint2{weight.z, weight.w} : uint2{weight.x, weight.y});
           }
@@ -123,7 +129,7 @@ struct Convolution {
 #pragma unroll
     for (int octet = 0; octet < OCTETS; octet++)
 #pragma unroll
-      for (int slab = 0; slab < MAX_SLABS; slab++)
+      for (int slab = 0; slab < SLABS; slab++)
 #pragma unroll
         for (int band = 0; band < Input::BANDS; band++) {
           float4 sum = sums[octet][slab][band / 2];

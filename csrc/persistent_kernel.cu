@@ -47,14 +47,14 @@ class WeightRing {
     __syncthreads();
   }
 
-  template <int COUNT>
-  DEVICE void next(Take (&batch)[COUNT], int slabs) {
+  template <int COUNT, int SLABS>
+  DEVICE void next(uint4 (&batch)[COUNT][SLABS], int slabs) {
     await<COUNT>();
 #pragma unroll
     for (int i = 0; i < COUNT; i++) {
       const uint4* from = reinterpret_cast<const uint4*>(memory(slot_after(i))) + 32 * slabs * warp_index() + lane_index();
 #pragma unroll
-      for (int slab = 0; slab < MAX_SLABS; slab++) batch[i][slab] = from[32 * slab];
+      for (int slab = 0; slab < SLABS; slab++) batch[i][slab] = from[32 * slab];
     }
     __syncthreads();
     // Ordering a copy is a long chain of instructions, so each goes to a different warp.
@@ -130,8 +130,8 @@ __global__ void __launch_bounds__(THREADS, 1) persistent_kernel(const __grid_con
       Timeline timeline(chunk, job, step);
       Epilogue epilogue(stage, job);
       switch (stage.job_size) {
-#define RUN(SIZE, ROWS, ROUNDS, OCTETS) \
-  case SIZE: Convolution<ROWS, ROUNDS, OCTETS, WeightRing>{chunk, stage, job, step, weights, timeline}.run(products); break;
+#define RUN(SIZE, ROWS, ROUNDS, OCTETS, SLABS) \
+  case SIZE: Convolution<ROWS, ROUNDS, OCTETS, SLABS, WeightRing>{chunk, stage, job, step, weights, timeline}.run(products); break;
         FOR_EACH_JOB_SIZE(RUN)
       }
       __syncthreads();

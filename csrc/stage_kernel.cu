@@ -14,18 +14,18 @@ struct DirectWeights {
   static constexpr bool INPUT_MAY_BE_LATE = false;  // the launch before this one has ended
   const uint4* from;
 
-  template <int COUNT>
-  DEVICE void next(Take (&takes)[COUNT], int slabs) {
+  template <int COUNT, int SLABS>
+  DEVICE void next(uint4 (&takes)[COUNT][SLABS], int slabs) {
 #pragma unroll
-    for (Take& take : takes) {
+    for (auto& take : takes) {
 #pragma unroll
-      for (int slab = 0; slab < MAX_SLABS; slab++) take[slab] = slab < slabs ? load_streaming(from + 32 * slab) : uint4{};
+      for (int slab = 0; slab < SLABS; slab++) take[slab] = slab < slabs ? load_streaming(from + 32 * slab) : uint4{};
       from += WARPS * 32 * slabs;
     }
   }
 };
 
-template <int ROWS, int ROUNDS, int OCTETS>
+template <int ROWS, int ROUNDS, int OCTETS, int SLABS>
 __global__ void __launch_bounds__(THREADS, 1) stage_kernel(const __grid_constant__ StageLaunch launch) {
   const Stage& stage = launch.stage;
   Job job = {launch.stage_index, int(blockIdx.x), int(blockIdx.y)};
@@ -35,7 +35,7 @@ __global__ void __launch_bounds__(THREADS, 1) stage_kernel(const __grid_constant
   Timeline timeline(launch.chunk, job, launch.step);
   Epilogue epilogue(stage, job);
   float* products = reinterpret_cast<float*>(shared_memory());
-  Convolution<ROWS, ROUNDS, OCTETS, DirectWeights>{launch.chunk, stage, job, launch.step, weights, timeline}.run(products);
+  Convolution<ROWS, ROUNDS, OCTETS, SLABS, DirectWeights>{launch.chunk, stage, job, launch.step, weights, timeline}.run(products);
 
   // DRAM would idle through the epilogue and the next launch, so it fetches the next stage's weights to L2.
   int threads = gridDim.x * gridDim.y * THREADS;
@@ -52,8 +52,8 @@ DPA_EXPORT int dpa_stage(const StageLaunch* arguments, void* stream) {
   const Stage& stage = arguments->stage;
   int shared_bytes = product_index(stage.tile_octets, 0, 0, stage.window_rows) * sizeof(float);
   switch (stage.job_size) {
-#define LAUNCH(SIZE, ROWS, ROUNDS, OCTETS) \
-  case SIZE: return launch(stage_kernel<ROWS, ROUNDS, OCTETS>, dim3(stage.tiles, stage.windows), THREADS, shared_bytes, stream, *arguments);
+#define LAUNCH(SIZE, ROWS, ROUNDS, OCTETS, SLABS) \
+  case SIZE: return launch(stage_kernel<ROWS, ROUNDS, OCTETS, SLABS>, dim3(stage.tiles, stage.windows), THREADS, shared_bytes, stream, *arguments);
     FOR_EACH_JOB_SIZE(LAUNCH)
   }
   return cudaErrorInvalidValue;

@@ -39,18 +39,22 @@ class DeviceStages:
 
         shape, is_last = plan.shapes[stage.output], stage is plan.stages[-1]
         padded = 8 * tiling.tiles * tiling.size.tile_octets
-        shortcut_bias = None
+        moments, bias, shortcut_bias = self.tensors.get(("moments", stage.output)), stage.bias, None
+        if moments is not None:
+            # GroupNorm removes whatever a group's biases share. Left in, it would use up fp16's digits.
+            bias = bias.view(shape.groups, -1)
+            bias = (bias - bias.mean(dim=1, keepdim=True)).flatten()
         if stage.shortcut and multiplies_shortcut(plan, stage):
-            bias = torch.zeros(shape.channels) if stage.shortcut.bias is None else stage.shortcut.bias
-            shortcut_bias = pad_channels(bias, shape, padded).to(self._device)
+            values = torch.zeros(shape.channels) if stage.shortcut.bias is None else stage.shortcut.bias
+            shortcut_bias = pad_channels(values, shape, padded).to(self._device)
         return abi.Stage(
             sources=tuple(map(self._source, stage.sources, tiling.segments)),
             source_count=len(stage.sources),
             weights=self.weights[index],
-            bias=pad_channels(stage.bias, shape, padded).to(self._device),
+            bias=pad_channels(bias, shape, padded).to(self._device),
             shortcut_bias=shortcut_bias,
             output=self.tensors[SAMPLE if is_last else stage.output],
-            moments=self.tensors.get(("moments", stage.output)),
+            moments=moments,
             shortcut=stage.shortcut and self.tensors[stage.shortcut.output],
             input_rows=plan.shapes[stage.sources[0].tensor].length,
             output_rows=shape.length,

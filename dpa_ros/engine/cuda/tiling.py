@@ -14,6 +14,7 @@ class JobSize(NamedTuple):
     window_rows: int
     batch_rounds: int
     tile_octets: int
+    most_slabs: int
 
     @property
     def product_bytes(self) -> int:
@@ -22,9 +23,16 @@ class JobSize(NamedTuple):
 
 
 # `FOR_EACH_JOB_SIZE` in csrc/convolution.cuh compiles the same sizes, in the same order.
-JOB_SIZES = tuple(
-    JobSize(*size)
-    for size in ((4, 2, 1), (4, 4, 1), (4, 2, 2), (8, 1, 1), (8, 2, 1), (8, 2, 2), (16, 1, 1), (16, 2, 2), (32, 1, 1))
+JOB_SIZES = (
+    JobSize(4, 2, 1, 6),
+    JobSize(4, 4, 1, 5),
+    JobSize(4, 2, 2, 6),
+    JobSize(8, 1, 1, 6),
+    JobSize(8, 2, 1, 6),
+    JobSize(8, 2, 2, 5),
+    JobSize(16, 1, 1, 6),
+    JobSize(16, 1, 2, 6),
+    JobSize(32, 1, 1, 6),
 )
 
 
@@ -129,10 +137,13 @@ def choose_tiling(plan: Plan, stage: Stage, multiprocessors: int, sizes: Sequenc
 
 
 def _tiling(plan: Plan, stage: Stage, size: JobSize) -> Tiling | None:
-    window_rows, batch_rounds, tile_octets = size
+    window_rows, batch_rounds, tile_octets, most_slabs = size
     output, kernel_size = plan.shapes[stage.output], stage.weight.shape[2]
     sweeps = ceil_div(kernel_size, MAX_TAPS)
     taps = ceil_div(kernel_size, sweeps)
+    slabs = taps + multiplies_shortcut(plan, stage)
+    if slabs > most_slabs:
+        return None
     if sweeps == 1 and plan.shapes[stage.sources[0].tensor].length <= window_rows:
         origin, outputs = 0, output.length
     else:
@@ -146,7 +157,7 @@ def _tiling(plan: Plan, stage: Stage, size: JobSize) -> Tiling | None:
         segments=tuple(Segments.of(plan, source, batch_rounds) for source in stage.sources),
         sweeps=sweeps,
         taps=taps,
-        slabs=taps + multiplies_shortcut(plan, stage),
+        slabs=slabs,
         size=size,
         tiles=ceil_div(octets(output), tile_octets),
         window_outputs=outputs,
