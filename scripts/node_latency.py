@@ -39,6 +39,7 @@ from dpa_ros.spec import ActionSpec, EncoderSpec, ImageInput, PolicySpec, Sample
 
 PROFILE = Path(__file__).resolve().parents[1] / "config" / "fastdds.xml"
 JOINT_LEAD = 20_000_000  # nanoseconds
+CORES = sorted(os.sched_getaffinity(0))
 SETTLE_SECONDS = 3
 START_SECONDS = 300
 
@@ -119,6 +120,7 @@ def measure(name: str, args: argparse.Namespace, folder: Path) -> Iterator[dict[
     robot = TimedRobot(write_robot(load, folder), camera_size=load.sent, namespace=namespace, **rates)
     command = [sys.executable, "-m", "dpa_ros.cli.policy_node", "--ros-args", "-r", f"__ns:={namespace}"]
     node = subprocess.Popen([*command, "-p", f"config:={folder / 'robot.yaml'}"])
+    os.sched_setaffinity(node.pid, CORES[1:] or CORES)
 
     def spin(seconds: float, until_first_chunk: bool = False) -> None:
         end = time.monotonic() + seconds
@@ -157,6 +159,8 @@ def main() -> None:
     os.environ.update(ROS_AUTOMATIC_DISCOVERY_RANGE="LOCALHOST", FASTDDS_DEFAULT_PROFILES_FILE=str(PROFILE))
     if os.environ.get("ROS_DISTRO") == "humble":
         os.environ.update(ROS_LOCALHOST_ONLY="1", FASTRTPS_DEFAULT_PROFILES_FILE=str(PROFILE))
+    # The robot gets a core of its own, or the scheduler would run its work in the middle of the node's.
+    os.sched_setaffinity(0, CORES[:1])
     rows = []
     try:
         with ros_session():
@@ -164,6 +168,7 @@ def main() -> None:
                 with tempfile.TemporaryDirectory() as folder:
                     rows.extend(measure(name, args, Path(folder)))
     finally:
+        os.sched_setaffinity(0, CORES)
         print(describe_hardware(torch.device("cpu")), format_table(COLUMNS, rows), sep="\n\n")
 
 

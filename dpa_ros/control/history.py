@@ -150,6 +150,11 @@ class History:
                 break
         return [problem for problem in found if problem]
 
+    def awaits_joints(self) -> bool:
+        """Whether the next joint state could complete an observation."""
+        frames = [stream.stamps[-1] for stream in self.cameras.values() if stream.stamps]
+        return not frames or any(not joint.stamps or joint.stamps[-1] < max(frames) for joint in self.joints.values())
+
     def newest_stamp(self) -> int | None:
         """The latest frame that every other input has reached, so that none is extrapolated."""
         if not all(stream.stamps for stream in self.streams):

@@ -45,11 +45,9 @@ class Checker(Node):
         robot, history, self._spin = self._robot, self._history, spin
         warm_up(self._policy)
         self._spin_until(lambda: not history.problems(self._time()), seconds)
-        self._listener.drain()
         self._ages.clear()
         start, before = self._time(), {stream: stream.received for stream in history.streams}
         self._spin_until(lambda: False, seconds)
-        self._listener.drain()
         now = self._time()
         if now <= start:
             cure = "start or unpause the simulator, or set use_sim_time to false"
@@ -117,7 +115,8 @@ class Checker(Node):
     def _spin_until(self, is_done: Callable[[], bool], seconds: float) -> None:
         end = time.monotonic() + seconds
         while not is_done() and time.monotonic() < end:
-            self._spin(0.05)
+            self._spin(0.02)
+            self._listener.drain()
 
     def _time(self) -> int:
         return self.get_clock().now().nanoseconds

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from rclpy.callback_groups import ReentrantCallbackGroup
 from rclpy.node import Node
 from rclpy.qos import QoSProfile, ReliabilityPolicy
 from sensor_msgs.msg import CompressedImage, Image, JointState
@@ -18,7 +19,7 @@ from dpa_ros.ros.messages import read_frame, read_time
 from dpa_ros.ros.process import steady_timer
 from dpa_ros.ros.topics import resolved
 
-_STATE_DEPTH = 32
+_STATE_DEPTH = 64
 _MATCH_SECONDS = 0.25
 
 
@@ -32,11 +33,26 @@ class Feed:
     subscription: Any = None
 
 
+class _Gate(ReentrantCallbackGroup):
+    """Its subscriptions wake the executor only while `is_open()`."""
+
+    def __init__(self, is_open: Callable[[], bool]) -> None:
+        super().__init__()
+        self._is_open = is_open
+
+    def can_execute(self, _: object) -> bool:
+        return self._is_open()
+
+
 class Listener:
+    """Its owner must call `drain` every few tens of milliseconds."""
+
     def __init__(
         self, node: Node, robot: Robot, history: History, clock: Callable[[], int], on_news: Callable[[], None]
     ) -> None:
         self._node, self._history, self._clock, self._on_news = node, history, clock, on_news
+        # A turn of the executor costs ten times as much as a JointState, and arms send up to a thousand a second.
+        self._joint_gate = _Gate(history.awaits_joints)
         frame_depth = robot.spec.obs_steps + 3
         self.feeds = []
         for name in history.cameras:
@@ -66,6 +82,7 @@ class Listener:
                     feed.topic,
                     partial(self._on_message, feed),
                     QoSProfile(depth=feed.depth, reliability=policy),
+                    callback_group=self._joint_gate if feed.message_type is JointState else None,
                 )
 
     def drain(self) -> None:
