@@ -12,10 +12,12 @@ __global__ void begin_kernel(const __grid_constant__ BeginLaunch launch) {
   int octet = blockIdx.x, channel = 8 * octet + threadIdx.x % 8, row = blockIdx.y * (THREADS / 8) + threadIdx.x / 8;
   float x = 0;
   if (row < sampler.horizon && channel < sampler.channels) {
-    SampleValue value(sampler, 0, row, channel);
-    x = value.store(sampler, row, value.start, 0);
+    SampleValue value;
+    value.load(sampler, 0, row, channel);
+    x = value.store(sampler, sampler.noise[value.at], 0);
   }
-  publish(launch.input + word_index(octet, row, sampler.horizon), row < sampler.horizon, x, tag_of(0));
+  uint2 word = gather_word(x, tag_of(0));
+  if (uint2* to = word_address(launch.input, octet, row, sampler.horizon, row < sampler.horizon)) store_fresh(to, word);
 }
 
 DPA_EXPORT int dpa_begin(const BeginLaunch* arguments, void* stream) {

@@ -19,14 +19,17 @@
   DO(5, 8, 2, 2, 5)           \
   DO(6, 16, 1, 1, 6)          \
   DO(7, 16, 1, 2, 6)          \
-  DO(8, 32, 1, 1, 6)
+  DO(8, 32, 1, 1, 6)          \
+  DO(9, 40, 1, 1, 6)
 
 template <int ROWS, int ROUNDS, int OCTETS, int SLABS, class Weights>
 struct Convolution {
   using Takes = uint4[ROUNDS][SLABS];  // one lane's share; slabs that a stage lacks hold anything, and go unused
   using Input = Batch<ROWS, ROUNDS>;
+  using Operands = typename Input::Operands;
   using Moments = GroupMoments<ROWS >= 16 ? 4 : 1>;
-  static constexpr int ROW_TILES = ROWS == 32 ? 2 : 1;
+  static constexpr bool LOOKS_AHEAD = ROUNDS * ROWS <= 8 || (ROUNDS == 1 && ROWS <= 32);
+  static constexpr int ROW_TILES = (ROWS + 15) / 16;
 
   const Chunk& chunk;
   const Stage& stage;
@@ -36,7 +39,7 @@ struct Convolution {
   Timeline timeline;
   float4 sums[OCTETS][SLABS][ROW_TILES] = {};
 
-  DEVICE void run(float* products) {
+  DEVICE void multiply_all() {
     // A skip connection is the last source and was written long ago, so it is done while the first is awaited.
 #pragma unroll 1
     for (int index = stage.source_count - 1; index >= 0; index--) {
@@ -46,7 +49,6 @@ struct Convolution {
 #pragma unroll 1
         for (int pass = 0; pass < source.passes; pass++) add_segment(source, sweep, pass);
     }
-    store_products(products);
   }
 
   DEVICE void add_segment(const Source& source, int sweep, int pass) {
@@ -55,16 +57,15 @@ struct Convolution {
     const int rows = stage.input_rows, slabs = stage.slabs;
     const uint32_t tag = tag_of(step);
     Standardiser standardise = {};
+    Input input;
+    Moments moments(source, segment, rows);
+    if (LOOKS_AHEAD) input.start(source, segment, 0, window_row, rows, step);
 
 #pragma unroll 1
     for (int round = 0; round < source.rounds; round += ROUNDS) {
-      Input input(source, segment, round, window_row, rows, step);
-      Moments moments(source, segment, rows);
       const bool needs_moments = round == 0 && source.moments;
-      if (source.residual) input.request(input.residual, source.residual);
-      input.request(input.values, source.values);
+      if (!LOOKS_AHEAD) input.start(source, segment, round, window_row, rows, step);
       if (needs_moments) moments.request();
-
       // Weights do not depend on the input, so they move to registers while it is on its way.
       Takes takes;
       weights.next(takes, slabs);
@@ -82,26 +83,27 @@ struct Convolution {
       timeline.mark(INPUT_READY, round == 0);
 
       if (needs_moments) standardise = moments.total(chunk, source.inverse_group_size, tag);
-      if (source.moments) input.activate(standardise);
-      else input.drop_tags();
+      const Operands operands = source.moments ? input.activated(standardise) : input.plain();
+      if (stage.copies_input) publish_input(input, operands);
+      // The next batch's loads fly while this one is multiplied, where the registers hold both.
+      if (LOOKS_AHEAD && round + ROUNDS < source.rounds) input.start(source, segment, round + ROUNDS, window_row, rows, step);
 
-      multiply(sums[0], input, takes);
+      multiply(sums[0], operands, takes);
       if (OCTETS == 2) {
         weights.next(takes, slabs);
-        multiply(sums[OCTETS - 1], input, takes);
+        multiply(sums[OCTETS - 1], operands, takes);
       }
-      if (stage.copies_input) publish_input(input);
     }
   }
 
-  static DEVICE void multiply(float4 (&sums)[SLABS][ROW_TILES], const Input& input, const Takes& takes) {
+  static DEVICE void multiply(float4 (&sums)[SLABS][ROW_TILES], const Operands& operands, const Takes& takes) {
 #pragma unroll
     for (int round = 0; round < ROUNDS; round++)
 #pragma unroll
       for (int word = 0; word < 2; word++)
 #pragma unroll
         for (int tile = 0; tile < ROW_TILES; tile++) {
-          uint2 top = input.operand(round, 2 * tile, word), bottom = input.operand(round, 2 * tile + 1, word);
+          uint2 top = operands.get(round, 2 * tile, word), bottom = operands.get(round, 2 * tile + 1, word);
 #pragma unroll
           for (int slab = 0; slab < SLABS; slab++) {
             uint4 weight = takes[round][slab];
@@ -111,14 +113,14 @@ struct Convolution {
   }
 
   // Where the shortcut is the input itself, the lanes that hold this job's part of it store it.
-  DEVICE void publish_input(const Input& input) const {
+  DEVICE void publish_input(const Input& input, const Operands& operands) const {
 #pragma unroll
     for (int item = 0; item < Input::ITEMS; item++) {
       bool in_window = unsigned(input.row(item) - job.window * stage.window_outputs) < unsigned(stage.window_outputs);
       if (input.inside[item] && in_window && unsigned(input.octet(item)) / OCTETS == job.tile)
 #pragma unroll
         for (int word = 0; word < Input::WORDS; word++)
-          store_fresh(stage.shortcut + input.index[item] + word, tagged(input.values[item][word], tag_of(step)));
+          store_fresh(stage.shortcut + input.index[item] + word, tagged(operands.words[item][word], tag_of(step)));
     }
   }
 

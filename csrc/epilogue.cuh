@@ -46,48 +46,63 @@ DEVICE float sum_over_warps(const float* products, int index) {
   return index < 0 ? 0 : sum;
 }
 
-// A warp's first piece is worked out at the job's start, while the input is on its way. Most jobs have no second.
+// One of FINISHERS warps' share of a job. All that its first piece needs is worked out and loaded before the
+// products are there, because every instruction after that delays the next stage. Most jobs have no second piece.
+template <int FINISHERS>
 class Epilogue {
-  Piece piece;
-  int taps[MAX_TAPS];
+  const Chunk& chunk;
+  const Stage& stage;
+  Job job;
+  int step, index, pieces;  // the output's pieces come first, then the shortcut's
+
+  int row, channel, taps[MAX_TAPS];
+  bool exists;
   float bias;
+  uint32_t tag;
+  uint2 *word_to, *moments_to;
+  SampleStep sample;
 
  public:
-  DEVICE Epilogue(const Stage& stage, Job job, int index = warp_index()) : piece(stage, job, index) {
-    bias = stage.bias[piece.channel()];
-#pragma unroll
-    for (int tap = 0; tap < MAX_TAPS; tap++) taps[tap] = piece.locate(stage, job, tap, tap);
+  DEVICE Epilogue(const Chunk& chunk, const Stage& stage, Job job, int step, int finisher)
+      : chunk(chunk), stage(stage), job(job), step(step), index(finisher),
+        pieces(stage.tile_octets * quads(stage.window_outputs) * (stage.shortcut_bias ? 2 : 1)) {
+    aim();
   }
 
-  DEVICE void run(const float* products, const Chunk& chunk, const Stage& stage, Job job, int step) {
-    const int pieces = stage.tile_octets * quads(stage.window_outputs);
-    for (int index = warp_index(); index < pieces;) {
-      finish_piece(products, chunk, stage, step);
-      if ((index += WARPS) < pieces) *this = Epilogue(stage, job, index);
-    }
-    if (!stage.shortcut_bias) return;
-    // The shortcut is dealt out from the last warp down, to those that the output leaves idle.
-    for (int index = WARPS - 1 - warp_index(); index < pieces; index += WARPS) {
-      Piece side(stage, job, index);
-      float value = stage.shortcut_bias[side.channel()];
-      value += sum_over_warps(products, side.locate(stage, job, stage.taps, stage.shortcut_tap));
-      publish(stage.shortcut + word_index(side.octet, side.row, stage.output_rows), side.exists, value, tag_of(step));
+  DEVICE void load_sample() {
+    sample = {};
+    if (stage.is_last && index < pieces && exists && channel < chunk.sampler.channels) sample.load(chunk.sampler, step, row, channel);
+  }
+
+  DEVICE void run(const float* products) {
+    while (index < pieces) {
+      float value = bias;
+#pragma unroll
+      for (int at : taps) value += sum_over_warps(products, at);
+      if (!exists) value = 0;
+      if (sample.is_loaded()) value = sample.apply(chunk.sampler, value);
+
+      uint2 word = gather_word(value, tag);
+      uint2 moments = {__float_as_uint(warp_sum(value)), __float_as_uint(warp_sum(value * value))};
+      if (word_to) store_fresh(word_to, word);
+      if (moments_to) store_fresh(moments_to, tagged(moments, tag));
+      if ((index += FINISHERS) < pieces) aim(), load_sample();
     }
   }
 
  private:
-  DEVICE void finish_piece(const float* products, const Chunk& chunk, const Stage& stage, int step) const {
-    float value = bias;
+  DEVICE void aim() {
+    const bool of_shortcut = stage.shortcut_bias && 2 * index >= pieces;
+    const Piece piece(stage, job, of_shortcut ? index - pieces / 2 : index);
+    row = piece.row, channel = piece.channel(), exists = piece.exists;
+    bias = (of_shortcut ? stage.shortcut_bias : stage.bias)[channel];
+    taps[0] = of_shortcut ? piece.locate(stage, job, stage.taps, stage.shortcut_tap) : piece.locate(stage, job, 0, 0);
 #pragma unroll
-    for (int index : taps) value += sum_over_warps(products, index);
-    if (!piece.exists) value = 0;
-    if (stage.is_last && piece.exists && piece.channel() < chunk.sampler.channels)
-      value = advance_sample(chunk.sampler, step, piece.row, piece.channel(), value);
+    for (int tap = 1; tap < MAX_TAPS; tap++) taps[tap] = of_shortcut ? -1 : piece.locate(stage, job, tap, tap);
 
-    // The last stage writes the next step's input.
-    const int word = word_index(piece.octet, piece.row, stage.output_rows);
-    publish(stage.output + word, piece.exists, value, tag_of(step + stage.is_last));
-    uint2 moments = {__float_as_uint(warp_sum(value)), __float_as_uint(warp_sum(value * value))};
-    if (stage.moments && piece.exists && lane_index() == 0) store_fresh(stage.moments + word / 8, tagged(moments, tag_of(step)));
+    tag = tag_of(step + stage.is_last);  // the last stage writes the next step's input
+    word_to = word_address(of_shortcut ? stage.shortcut : stage.output, piece.octet, row, stage.output_rows, exists);
+    const bool has_moments = stage.moments && !of_shortcut && exists && lane_index() == 0;
+    moments_to = has_moments ? stage.moments + piece.octet * quads(stage.output_rows) + (row >> 2) : nullptr;
   }
 };

@@ -37,14 +37,16 @@ struct Patience {
   }
 };
 
-// Each lane holds one channel of one row, 8 lanes a row. Every fourth lane gathers a word and stores it.
-DEVICE void publish(uint2* row_words, bool wanted, float value, uint32_t tag) {
-  int channel = threadIdx.x % 8;
+// A writer's lanes hold one value each, 8 lanes a row. Every fourth lane gathers a word, and has an address for it.
+DEVICE uint2 gather_word(float value, uint32_t tag) {
   float second = __shfl_down_sync(ALL_LANES, value, 1);
   float third = __shfl_down_sync(ALL_LANES, value, 2);
   float fourth = __shfl_down_sync(ALL_LANES, value, 3);
   // The tag takes the first value's last bit. Rounding that bit off here halves the error of just dropping it.
   float first = fmaf(-16384, value, fmaf(16384, value, value));
-  uint2 word = {pack_halves(first, second), pack_halves(third, fourth)};
-  if (wanted && channel % 4 == 0) store_fresh(row_words + channel / 4, tagged(word, tag));
+  return tagged({pack_halves(first, second), pack_halves(third, fourth)}, tag);
+}
+
+DEVICE uint2* word_address(uint2* tensor, int octet, int row, int rows, bool exists) {
+  return exists && lane_index() % 4 == 0 ? tensor + word_index(octet, row, rows) + lane_index() % 8 / 4 : nullptr;
 }

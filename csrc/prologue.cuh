@@ -67,17 +67,30 @@ struct Batch {
     float4 scale, shift;
   };
 
+  // The convolution's input. Rows past either end are its zero padding.
+  struct Operands {
+    uint2 words[ITEMS][WORDS];
+
+    // The first or the second four channels of this lane's octet, as the tensor core takes them.
+    DEVICE uint2 get(int round, int band, int word) const {
+      if (band >= BANDS) return {0, 0};
+      uint2 own = words[round * BANDS + band][word % WORDS];
+      if (word < WORDS) return own;
+      return {__shfl_xor_sync(ALL_LANES, own.x, 16), __shfl_xor_sync(ALL_LANES, own.y, 16)};
+    }
+  };
+
   int first_octet, first_row;
   int index[ITEMS];
   bool inside[ITEMS];
-  uint2 values[ITEMS][WORDS], residual[ITEMS][WORDS] = {};
+  uint2 values[ITEMS][WORDS], residual[ITEMS][WORDS];
   Affine norm[ROUNDS][WORDS], film[ROUNDS][WORDS];
 
   DEVICE int octet(int item) const { return first_octet + 4 * (item / BANDS); }
   DEVICE int row(int item) const { return first_row + 8 * (item % BANDS); }
 
-  // Starts the loads of the constants, which no block has to wait for.
-  DEVICE Batch(const Source& source, const Segment& segment, int round, int window_row, int rows, int step) {
+  // Starts every load, and waits for none.
+  DEVICE void start(const Source& source, const Segment& segment, int round, int window_row, int rows, int step) {
     const int lane = lane_index(), first_word = ROWS == 4 ? lane / 16 : 0;
     first_octet = segment.first_octet + 4 * round + lane % 4;
     first_row = window_row + lane / 4 % ROWS;
@@ -95,6 +108,9 @@ struct Batch {
       inside[item] = octet(item) < segment.end_octet && unsigned(row(item)) < unsigned(rows);
       index[item] = word_index(min(octet(item), source.octets - 1), max(min(row(item), rows - 1), 0), rows) + first_word;
     }
+    if (source.residual) request(residual, source.residual);
+    else memset(residual, 0, sizeof residual);
+    request(values, source.values);
   }
 
   DEVICE void request(uint2 (&words)[ITEMS][WORDS], const uint2* tensor) const {
@@ -102,8 +118,8 @@ struct Batch {
     for (int item = 0; item < ITEMS; item++) load_fresh(words[item], tensor + index[item]);
   }
 
-  // Replaces the raw values with the convolution's input.
-  DEVICE void activate(Standardiser standardise) {
+  DEVICE Operands activated(Standardiser standardise) const {
+    Operands result;
 #pragma unroll
     for (int item = 0; item < ITEMS; item++)
 #pragma unroll
@@ -114,30 +130,23 @@ struct Batch {
         x.y = fmaf(mish(fmaf(standardise(x.y), n.scale.y, n.shift.y)), f.scale.y, f.shift.y + r.y);
         x.z = fmaf(mish(fmaf(standardise(x.z), n.scale.z, n.shift.z)), f.scale.z, f.shift.z + r.z);
         x.w = fmaf(mish(fmaf(standardise(x.w), n.scale.w, n.shift.w)), f.scale.w, f.shift.w + r.w);
-        keep(item, word, {pack_halves(x.x, x.y), pack_halves(x.z, x.w)});
+        uint2 packed = {pack_halves(x.x, x.y), pack_halves(x.z, x.w)};
+        result.words[item][word] = inside[item] ? packed : uint2{0, 0};
       }
+    return result;
   }
 
   // The same for a source with no GroupNorm.
-  DEVICE void drop_tags() {
+  DEVICE Operands plain() const {
+    Operands result;
 #pragma unroll
     for (int item = 0; item < ITEMS; item++)
 #pragma unroll
-      for (int word = 0; word < WORDS; word++) keep(item, word, untagged(values[item][word]));
-  }
-
-  // The first or the second four channels of this lane's octet, as the tensor core takes them.
-  DEVICE uint2 operand(int round, int band, int word) const {
-    if (band >= BANDS) return {0, 0};
-    uint2 own = values[round * BANDS + band][word % WORDS];
-    if (word < WORDS) return own;
-    return {__shfl_xor_sync(ALL_LANES, own.x, 16), __shfl_xor_sync(ALL_LANES, own.y, 16)};
+      for (int word = 0; word < WORDS; word++) result.words[item][word] = inside[item] ? untagged(values[item][word]) : uint2{0, 0};
+    return result;
   }
 
  private:
-  // Rows past either end become the convolution's zero padding.
-  DEVICE void keep(int item, int word, uint2 result) { values[item][word] = inside[item] ? result : uint2{0, 0}; }
-
   static DEVICE float4 widen(uint2 word) {
     float2 low = unpack_halves(untagged(word).x), high = unpack_halves(word.y);
     return {low.x, low.y, high.x, high.y};

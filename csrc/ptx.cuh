@@ -95,9 +95,14 @@ DEVICE uint64_t nanoseconds() {
 
 DEVICE uint32_t shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 
-DEVICE void init_barrier(uint64_t* barrier) {
-  asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;" ::"r"(shared_address(barrier)) : "memory");
+// A barrier in shared memory, which completes a phase each time `count` threads have arrived.
+DEVICE void init_barrier(uint64_t* barrier, int count) {
+  asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(barrier)), "r"(count) : "memory");
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");  // the copy engine must see it too
+}
+
+DEVICE void arrive(uint64_t* barrier) {
+  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(barrier)) : "memory");
 }
 
 // Starts a copy to shared memory; the barrier's phase flips when the last byte has landed. The bytes are marked
@@ -112,17 +117,32 @@ DEVICE void start_copy(void* to, const void* from, uint32_t bytes, uint64_t* bar
       : "memory");
 }
 
-DEVICE bool has_landed(uint64_t* barrier, uint32_t phase) {
-  uint32_t landed;
+DEVICE bool has_passed(uint64_t* barrier, uint32_t phase) {
+  uint32_t passed;
   asm volatile("{.reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p;}"
-               : "=r"(landed)
+               : "=r"(passed)
                : "r"(shared_address(barrier)), "r"(phase)
                : "memory");
-  return landed;
+  return passed;
 }
 
 DEVICE void prefetch_bytes(const void* from, uint32_t bytes) {
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
+}
+
+// The two halves of a barrier among `threads` threads: some announce themselves and go on, the others wait.
+DEVICE void hand_over(int threads) { asm volatile("bar.arrive 1, %0;" ::"r"(threads) : "memory"); }
+DEVICE void await_hand_over(int threads) { asm volatile("bar.sync 1, %0;" ::"r"(threads) : "memory"); }
+
+// Moves registers between groups of four warps.
+template <int COUNT>
+DEVICE void claim_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT));
+}
+
+template <int COUNT>
+DEVICE void release_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT));
 }
 #endif
 

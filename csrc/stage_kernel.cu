@@ -33,9 +33,14 @@ __global__ void __launch_bounds__(THREADS, 1) stage_kernel(const __grid_constant
   DirectWeights weights = {stage.weights + 32 * first_slab + threadIdx.x % 32};
 
   Timeline timeline(launch.chunk, job, launch.step);
-  Epilogue epilogue(stage, job);
+  timeline.mark(STARTED);
+  Epilogue<WARPS> epilogue(launch.chunk, stage, job, launch.step, warp_index());
+  Convolution<ROWS, ROUNDS, OCTETS, SLABS, DirectWeights> convolution = {launch.chunk, stage, job, launch.step, weights, timeline};
+  convolution.multiply_all();
   float* products = reinterpret_cast<float*>(shared_memory());
-  Convolution<ROWS, ROUNDS, OCTETS, SLABS, DirectWeights>{launch.chunk, stage, job, launch.step, weights, timeline}.run(products);
+  convolution.store_products(products);
+  timeline.mark(MULTIPLIED);
+  epilogue.load_sample();
 
   // DRAM would idle through the epilogue and the next launch, so it fetches the next stage's weights to L2.
   int threads = gridDim.x * gridDim.y * THREADS;
@@ -43,8 +48,7 @@ __global__ void __launch_bounds__(THREADS, 1) stage_kernel(const __grid_constant
     prefetch_line(launch.upcoming + 128 * size_t(line));
 
   __syncthreads();
-  timeline.mark(MULTIPLIED);
-  epilogue.run(products, launch.chunk, stage, job, launch.step);
+  epilogue.run(products);
   timeline.mark(PUBLISHED);
 }
 

@@ -8,9 +8,8 @@ struct Timeline {
   uint64_t* marks = nullptr;
 
   DEVICE Timeline(const Chunk& chunk, Job job, int step) {
-    if (chunk.timeline && (threadIdx.x | job.tile | job.window) == 0)
+    if (chunk.timeline && (threadIdx.x % THREADS | job.tile | job.window) == 0)
       marks = chunk.timeline + (step * chunk.stage_count + job.stage) * MARKS;
-    mark(STARTED);
   }
 
   DEVICE void mark(Mark which, bool wanted = true) const {

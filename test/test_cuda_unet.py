@@ -65,7 +65,7 @@ def test_every_size_of_job_is_within_tolerance_of_float64(target, loop, size, mo
     monkeypatch.setattr(tiling.Tiling, "cycles", dislike)
     spec = small_spec(
         unet=UnetSpec((24, 16), time_size=8, groups=2),
-        horizon=min(size[0] + 4, 36) if size[0] > 4 else 4,
+        horizon=size[0] + 4 if size[0] > 4 else 4,
         action_steps=2,
     )
     assert unet_error(kernels_on(target), loop, spec) < 2e-3
@@ -151,9 +151,9 @@ def test_a_block_that_never_delivers_is_an_error_and_not_a_hang(target):
 
 
 def test_too_little_shared_memory_for_a_ring_is_refused_with_the_reason(target):
-    spec = small_spec()
-    with pytest.raises(EngineUnavailableError, match="48 KB of shared memory"):
-        Pipeline(random_model(spec), unet_probe(0), kernels_on(target, shared_bytes=48 << 10), PersistentLoop)
+    spec = small_spec(horizon=1024)
+    with pytest.raises(EngineUnavailableError, match="shared memory leave no room"):
+        Pipeline(random_model(spec), unet_probe(0), kernels_on(target, multiprocessors=1, shared_bytes=82 << 10), PersistentLoop)
 
 
 def test_weights_beyond_fp16_are_refused(target):

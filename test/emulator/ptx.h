@@ -49,7 +49,7 @@ struct Block {
   std::vector<Fiber> fibers;
   std::vector<Warp> warps;
   std::map<uint64_t*, Copy> copies;
-  Barrier barrier;
+  Barrier barrier, hand_over;
   char* stacks;
 };
 
@@ -60,8 +60,13 @@ inline std::function<void()> body;
 
 inline void yield() { if (!_setjmp(fiber->place)) _longjmp(scheduler, 1); }
 
+inline bool count_in(Barrier& barrier, unsigned count) {
+  if (++barrier.arrived == count) barrier = {0, barrier.generation + 1};
+  return barrier.arrived == 0;
+}
+
 inline void meet(Barrier& barrier, unsigned count) {
-  if (++barrier.arrived == count) return void(barrier = {0, barrier.generation + 1});
+  if (count_in(barrier, count)) return;
   fiber->awaited = &barrier, fiber->generation = barrier.generation;
   yield();
 }
@@ -105,7 +110,7 @@ inline void run_together(std::vector<dim3> indices, int threads, int shared_byte
   std::vector<Block> blocks(indices.size());
   for (size_t i = 0; i < blocks.size(); i++)  // shared memory starts as NaN
     blocks[i] = {indices[i], std::vector<char>(shared_bytes, -1), std::vector<Fiber>(threads), std::vector<Warp>(threads / 32),
-                 {}, {}, stacks + i * threads * STACK_BYTES};
+                 {}, {}, {}, stacks + i * threads * STACK_BYTES};
   auto is_done = [](Block& one) { return std::all_of(one.fibers.begin(), one.fibers.end(), [](Fiber& f) { return f.done; }); };
   while (!std::all_of(blocks.begin(), blocks.end(), is_done)) {
     Block& chosen = blocks[random() % blocks.size()];
@@ -121,6 +126,8 @@ inline void run_together(std::vector<dim3> indices, int threads, int shared_byte
 
 inline void __syncthreads() { emulator::meet(emulator::block->barrier, emulator::block->fibers.size()); }
 inline void __syncwarp() { emulator::exchange({}); }
+template <class Value>
+Value __shfl_sync(unsigned, Value value, int lane) { return emulator::shuffle(value, lane); }
 template <class Value>
 Value __shfl_xor_sync(unsigned, Value value, int mask) { return emulator::shuffle(value, threadIdx.x % 32 ^ mask); }
 template <class Value>
@@ -169,17 +176,26 @@ inline void prefetch_line(const void*) {}
 inline void prefetch_bytes(const void*, uint32_t) {}
 inline uint64_t nanoseconds() { static uint64_t ticks; return ++ticks; }
 
-inline void init_barrier(uint64_t* barrier) { *barrier = 0; }
+struct PhaseBarrier { uint16_t count, arrived; uint32_t phase; };
+inline void init_barrier(uint64_t* barrier, int count) { *(PhaseBarrier*)barrier = {uint16_t(count), 0, 0}; }
+inline void arrive(uint64_t* barrier) {
+  PhaseBarrier& state = *(PhaseBarrier*)barrier;
+  if (++state.arrived == state.count) state.arrived = 0, state.phase ^= 1;
+}
 inline void start_copy(void* to, const void* from, uint32_t bytes, uint64_t* barrier) {
   memset(to, -1, bytes);
   emulator::block->copies[barrier] = {to, from, bytes};
 }
-inline bool has_landed(uint64_t* barrier, uint32_t phase) {
-  if (*barrier != phase) return true;
+inline bool has_passed(uint64_t* barrier, uint32_t phase) {
+  if (((PhaseBarrier*)barrier)->phase != phase) return true;
   if (auto copy = emulator::block->copies.extract(barrier))
-    memcpy(copy.mapped().to, copy.mapped().from, copy.mapped().bytes), *barrier ^= 1;
+    memcpy(copy.mapped().to, copy.mapped().from, copy.mapped().bytes), arrive(barrier);
   return false;
 }
+inline void hand_over(unsigned threads) { emulator::count_in(emulator::block->hand_over, threads); }
+inline void await_hand_over(unsigned threads) { emulator::meet(emulator::block->hand_over, threads); }
+template <int COUNT> void claim_registers() {}
+template <int COUNT> void release_registers() {}
 
 constexpr int cudaErrorInvalidValue = 1;
 

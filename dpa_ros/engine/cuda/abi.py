@@ -73,7 +73,7 @@ class PersistentLaunch(Struct):
     _fields_ = (
         ("chunk", Chunk),
         *_pointers("stages programs jobs takes weights"),
-        *_ints("blocks slots prefetch_takes lookahead products_at barriers_at stages_at jobs_at takes_at shared_bytes"),
+        *_ints("blocks slots prefetch_takes products_at barriers_at stages_at jobs_at takes_at shared_bytes"),
     )
 
 

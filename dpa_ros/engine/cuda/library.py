@@ -30,7 +30,9 @@ def build_cuda_library(architecture: int) -> Path:
     """Builds for one compute capability, written as 86 for 8.6. It needs no GPU."""
     if architecture < OLDEST_ARCHITECTURE:
         raise EngineUnavailableError(f"the kernels need sm_{OLDEST_ARCHITECTURE} or later, not sm_{architecture}")
-    target = f"-gencode=arch=compute_{architecture},code=sm_{architecture}"
+    # Moving registers between warps is offered only to code built for exactly one architecture.
+    exact = f"{architecture}a" if architecture >= 90 else architecture
+    target = f"-gencode=arch=compute_{exact},code=sm_{exact}"
     flags = ("-O3", "-std=c++17", target, "-Xcompiler=-fPIC,-fvisibility=hidden")
     return build_library(Recipe(f"sm_{architecture}", find_nvcc(), SOURCES, flags, (target,)))
 

@@ -4,50 +4,42 @@ from __future__ import annotations
 
 import ctypes
 from dataclasses import dataclass, field
-from itertools import cycle, islice
 
 import torch
 
 from dpa_ros.engine.cuda import abi
 from dpa_ros.engine.cuda.library import Kernels
 from dpa_ros.engine.cuda.stages import DeviceStages
-from dpa_ros.engine.cuda.tiling import JOB_SIZES, JobSize
 from dpa_ros.errors import EngineUnavailableError
 
 SLOT_BYTES = abi.WARPS * abi.MAX_SLABS * abi.SLAB_BYTES
-MAX_SLOTS = 8
+MIN_SLOTS, MAX_SLOTS = 2, 8
 PREFETCH_SHARE = 0.2  # how much of L2 the prefetch beyond the rings may fill
 
 
 @dataclass
 class _Program:
     jobs: list[tuple[int, int, int]] = field(default_factory=list)  # stage, tile, window
-    takes: list[int] = field(default_factory=list)  # `TakeSpan` in csrc/persistent_kernel.cu
+    takes: list[int] = field(default_factory=list)  # `TakeSpan` in csrc/weight_ring.cuh
 
 
 class PersistentLoop:
     name = "cuda-persistent"
     oldest_architecture = 90
 
-    @staticmethod
-    def job_sizes(kernels: Kernels) -> list[JobSize]:
-        """Four rounds at a time need a ring that only the largest shared memories hold."""
-        return [size for size in JOB_SIZES if 2 * size.batch_rounds * SLOT_BYTES <= max(kernels.limits.shared_bytes, 4 * SLOT_BYTES)]
-
     def __init__(self, stages: DeviceStages, chunk: abi.Chunk, kernels: Kernels) -> None:
         self._kernels, limits, device = kernels, kernels.limits, kernels.device
         programs = _deal_jobs(stages, limits.multiprocessors)
         prefetch_takes = int(PREFETCH_SHARE * limits.l2_bytes) // (len(programs) * SLOT_BYTES)
-        lookahead = MAX_SLOTS + prefetch_takes
         tables = {
             "products_at": max(tiling.size.product_bytes for tiling in stages.tilings),
-            "barriers_at": MAX_SLOTS * 8,
+            "barriers_at": (2 * MAX_SLOTS + 1) * 8,
             "stages_at": len(stages.structs) * ctypes.sizeof(abi.Stage),
             "jobs_at": 12 * max(len(program.jobs) for program in programs),
-            "takes_at": 4 * (max(len(program.takes) for program in programs) + lookahead),
+            "takes_at": 4 * max(len(program.takes) for program in programs),
         }
         slots = min((limits.shared_bytes - sum(tables.values())) // SLOT_BYTES, MAX_SLOTS)
-        if slots < max(2, *(tiling.size.batch_rounds for tiling in stages.tilings)):
+        if slots < MIN_SLOTS:
             raise EngineUnavailableError(
                 f"{limits.shared_bytes // 1024} KB of shared memory leave no room for a ring of weights at this size"
             )
@@ -59,7 +51,7 @@ class PersistentLoop:
         for program in programs:
             spans.append((len(joined.jobs), len(program.jobs), len(joined.takes), len(program.takes)))
             joined.jobs += program.jobs
-            joined.takes += islice(cycle(program.takes), len(program.takes) + lookahead)
+            joined.takes += program.takes
         self.launch = abi.PersistentLaunch(
             chunk=chunk,
             stages=torch.tensor(list(b"".join(map(bytes, stages.structs))), dtype=torch.uint8, device=device),
@@ -70,7 +62,6 @@ class PersistentLoop:
             blocks=len(programs),
             slots=slots,
             prefetch_takes=prefetch_takes,
-            lookahead=lookahead,
             shared_bytes=size,
             **offsets,
         )

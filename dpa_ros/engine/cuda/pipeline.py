@@ -57,7 +57,7 @@ class Pipeline:
         }
 
         self.features = Features(model, {item.name: self._inputs["input", item.name] for item in spec.inputs}, kernels)
-        self.stages = stages = DeviceStages(make_plan(model, schedule.timesteps), kernels, loop.job_sizes(kernels))
+        self.stages = stages = DeviceStages(make_plan(model, schedule.timesteps), kernels)
         self.film = abi.FilmLaunch(
             weight=stages.film_weight,
             conditioning=self.features.values,

@@ -5,7 +5,6 @@ from __future__ import annotations
 from dpa_ros.engine.cuda import abi
 from dpa_ros.engine.cuda.library import OLDEST_ARCHITECTURE, Kernels
 from dpa_ros.engine.cuda.stages import DeviceStages
-from dpa_ros.engine.cuda.tiling import JOB_SIZES, JobSize
 
 # Beyond this share of L2, prefetched weights would push out those that are about to be read.
 PREFETCH_SHARE = 0.25
@@ -14,10 +13,6 @@ PREFETCH_SHARE = 0.25
 class StagedLoop:
     name = "cuda-graph"
     oldest_architecture = OLDEST_ARCHITECTURE
-
-    @staticmethod
-    def job_sizes(kernels: Kernels) -> list[JobSize]:
-        return [size for size in JOB_SIZES if size.product_bytes <= kernels.limits.shared_bytes]
 
     def __init__(self, stages: DeviceStages, chunk: abi.Chunk, kernels: Kernels) -> None:
         self._kernels, self._steps = kernels, chunk.sampler.step_count

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable
 
 import torch
 import torch.nn.functional as F
@@ -12,15 +12,15 @@ from dpa_ros.engine.cuda import abi
 from dpa_ros.engine.cuda.arena import Arena
 from dpa_ros.engine.cuda.library import Kernels
 from dpa_ros.engine.cuda.packing import interleave, pack_film, pack_weights, pad_channels
-from dpa_ros.engine.cuda.tiling import JOB_SIZES, JobSize, Segments, ceil_div, choose_tiling, multiplies_shortcut, octets
+from dpa_ros.engine.cuda.tiling import JOB_SIZES, Segments, ceil_div, choose_tiling, multiplies_shortcut, octets
 from dpa_ros.engine.plan import SAMPLE, Plan, Shape, Source
 
 
 class DeviceStages:
-    def __init__(self, plan: Plan, kernels: Kernels, sizes: Sequence[JobSize]) -> None:
+    def __init__(self, plan: Plan, kernels: Kernels) -> None:
         self._shapes, self._device = plan.shapes, kernels.device
         self.names = [stage.name for stage in plan.stages]
-        self.tilings = [choose_tiling(plan, stage, kernels.limits.multiprocessors, sizes) for stage in plan.stages]
+        self.tilings = [choose_tiling(plan, stage, kernels.limits) for stage in plan.stages]
         halves = [tiling.tiles * tiling.tile_slabs * abi.SLAB_BYTES // 2 for tiling in self.tilings]
         self.weights = Arena({index: (torch.half, (size,)) for index, size in enumerate(halves)}, self._device)
         self.tensors = Arena(_tensor_layout(plan), self._device)

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from dpa_ros.engine.cuda.abi import MAX_SLABS, MAX_TAPS, WARPS
+from dpa_ros.engine.cuda.abi import MAX_SLABS, MAX_TAPS, WARPS, DeviceLimits
 from dpa_ros.engine.plan import Plan, Shape, Source, Stage
 
 
@@ -33,6 +32,7 @@ JOB_SIZES = (
     JobSize(16, 1, 1, 6),
     JobSize(16, 1, 2, 6),
     JobSize(32, 1, 1, 6),
+    JobSize(40, 1, 1, 6),
 )
 
 
@@ -131,9 +131,11 @@ def multiplies_shortcut(plan: Plan, stage: Stage) -> bool:
     return stage.shortcut.weight is not None or plan.shapes[stage.sources[0].tensor] != plan.shapes[stage.output]
 
 
-def choose_tiling(plan: Plan, stage: Stage, multiprocessors: int, sizes: Sequence[JobSize]) -> Tiling:
+def choose_tiling(plan: Plan, stage: Stage, limits: DeviceLimits) -> Tiling:
+    # The persistent kernel wants most of the shared memory for weights.
+    sizes = [size for size in JOB_SIZES if size.product_bytes <= limits.shared_bytes // 3]
     candidates = filter(None, (_tiling(plan, stage, size) for size in sizes))
-    return min(candidates, key=lambda tiling: tiling.cycles(multiprocessors))
+    return min(candidates, key=lambda tiling: tiling.cycles(limits.multiprocessors))
 
 
 def _tiling(plan: Plan, stage: Stage, size: JobSize) -> Tiling | None:

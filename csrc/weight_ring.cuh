@@ -1,0 +1,88 @@
+// A ring of takes at the start of shared memory. The copy engine fills it and the workers empty it; two barriers a
+// slot tell each side when the other is done. Weights depend on nothing, so the ring runs ahead of the stages.
+#pragma once
+#include "exchange.cuh"
+
+// Where one take of all the warps lies among the weights.
+struct TakeSpan {
+  uint32_t slabs : 3, first : 29;  // slabs a warp, and the first slab
+
+  DPA_INLINE size_t offset() const { return size_t(first) * SLAB_BYTES; }
+  DPA_INLINE uint32_t bytes() const { return slabs * WARPS * SLAB_BYTES; }
+};
+
+#ifdef HAS_COPY_ENGINE
+
+constexpr int MAX_SLOTS = 8, SLOT_BYTES = WARPS * MAX_SLABS * SLAB_BYTES;
+
+struct RingBarriers {
+  uint64_t filled[MAX_SLOTS], emptied[MAX_SLOTS];
+
+  DEVICE void init() {
+    for (int slot = 0; slot < MAX_SLOTS; slot++) init_barrier(filled + slot, 1), init_barrier(emptied + slot, WARPS);
+  }
+};
+
+// A barrier's phase flips each time it completes. On a new one, waiting for phase 1 passes at once.
+DEVICE void await_phase(uint64_t* barrier, uint32_t phase, const Chunk& chunk) {
+  for (Patience patience; patience.waits_for(!has_passed(barrier, phase), chunk);) {
+  }
+}
+
+DEVICE void arrive_as_warp(uint64_t* barrier) {
+  __syncwarp();
+  if (lane_index() == 0) arrive(barrier);
+}
+
+struct RingPosition {
+  int slot = 0;
+  uint32_t phase = 0;
+
+  DEVICE char* memory() const { return shared_memory() + slot * SLOT_BYTES; }
+
+  DEVICE void advance(int slots) {
+    if (++slot == slots) slot = 0, phase ^= 1;
+  }
+};
+
+// The loader's whole life: a block's takes, over and over, once for each denoising step.
+DEVICE void fill_ring(const Chunk& chunk, RingBarriers& barriers, int slots, const char* weights, const TakeSpan* spans,
+                      int takes, int prefetch_takes) {
+  RingPosition at;
+  for (int step = 0; step < chunk.sampler.step_count; step++)
+    for (int take = 0; take < takes; take++) {
+      const TakeSpan span = spans[take], later = spans[(take + prefetch_takes) % takes];
+      await_phase(barriers.emptied + at.slot, at.phase ^ 1, chunk);
+      if (lane_index() == 0) {
+        start_copy(at.memory(), weights + span.offset(), span.bytes(), barriers.filled + at.slot);
+        // L2 is a second ring beyond this one, which fills while the small stages leave DRAM idle.
+        if (prefetch_takes) prefetch_bytes(weights + later.offset(), later.bytes());
+      }
+      at.advance(slots);
+    }
+}
+
+// A worker's end of the ring.
+struct RingReader {
+  static constexpr bool INPUT_MAY_BE_LATE = true;
+
+  const Chunk& chunk;
+  RingBarriers& barriers;
+  int slots;
+  RingPosition at = {};
+
+  template <int COUNT, int SLABS>
+  DEVICE void next(uint4 (&takes)[COUNT][SLABS], int slabs) {
+#pragma unroll
+    for (auto& take : takes) {
+      await_phase(barriers.filled + at.slot, at.phase, chunk);
+      const uint4* from = reinterpret_cast<const uint4*>(at.memory()) + 32 * slabs * warp_index() + lane_index();
+#pragma unroll
+      for (int slab = 0; slab < SLABS; slab++) take[slab] = from[32 * slab];
+      arrive_as_warp(barriers.emptied + at.slot);
+      at.advance(slots);
+    }
+  }
+};
+
+#endif
