@@ -1,6 +1,7 @@
 """Real rclpy nodes in a namespace of their own, on a simulated clock, so that a busy machine trips no watchdog."""
 
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -9,6 +10,7 @@ import uuid
 from contextlib import ExitStack, contextmanager, suppress
 
 import numpy as np
+import pytest
 import rclpy
 from diagnostic_msgs.msg import DiagnosticArray
 from rclpy.executors import SingleThreadedExecutor
@@ -138,6 +140,13 @@ class Rig(ExitStack):
     def finish(self, process):
         self.until(lambda: process.poll() is not None)
         return process.returncode, process.stdout.read()
+
+
+def require_ros2_launch():
+    pytest.importorskip("launch_ros")
+    packages = pytest.importorskip("ament_index_python").get_packages_with_prefixes()
+    if not shutil.which("ros2") or "dpa_ros" not in packages:
+        pytest.skip("needs the ros2 command, and dpa_ros built with colcon and sourced")
 
 
 @contextmanager

@@ -1,6 +1,8 @@
 """The example config on the stand-in arm, and `dpa check` against it."""
 
+import os
 import signal
+import sys
 
 import numpy as np
 import pytest
@@ -8,11 +10,12 @@ import pytest
 pytest.importorskip("rclpy")
 
 import rclpy
+import yaml
 from factories import random_model
 from rclpy.qos import qos_profile_sensor_data
-from robots import EXAMPLE, Scripted, arm_spec, example_spec, make_arm
-from ros_rig import Rig
-from sensor_msgs.msg import CompressedImage, Image
+from robots import EXAMPLE, ROOT, Scripted, arm_spec, example_spec, make_arm
+from ros_rig import Rig, require_ros2_launch, running
+from sensor_msgs.msg import CompressedImage, Image, JointState
 from std_msgs.msg import Float64MultiArray
 from trajectory_msgs.msg import JointTrajectory
 
@@ -73,6 +76,55 @@ def test_the_example_config_moves_the_stand_in_and_ctrl_c_holds_it(rig, checkpoi
     # Only a hold that a busy machine delivers late may be rejected.
     assert robot.accepted > 3 and robot.rejected <= sum(len(chunk.points) == 1 for chunk in chunks)
     assert all(np.abs(item.pose - start).max() > 1e-4 for item, start in zip(robot.controllers, starts, strict=True))
+
+
+def test_ros2_launch_in_shadow_mode(rig, checkpoint):
+    require_ros2_launch()
+    shadow = rig.listen(JointTrajectory, "policy_node/shadow_chunk")
+    robot = rig.add(StandInNode(make_robot(read_config(EXAMPLE), example_spec()), camera_size=(48, 64), **rig.options))
+    arguments = (f"config:={EXAMPLE}", f"checkpoint:={checkpoint}", f"namespace:={rig.namespace}", "shadow:=true")
+    with running("ros2", "launch", "dpa_ros", "policy.launch.py", *arguments) as launch:
+        rig.until(lambda: shadow)
+        os.killpg(launch.pid, signal.SIGINT)
+        code, output = rig.finish(launch)
+    assert code == 0 and robot.accepted == 0, output
+
+
+def test_the_standin_command_reports_a_rejected_command(rig, checkpoint, tmp_path):
+    values = read_config(EXAMPLE) | {"joint_state_topics": "joints"}
+    values |= {name: f"{rig.namespace}/{topic}" for name, topic in values.items() if "topic" in name}
+    topic = values["controllers.arm.topic"]
+    (tmp_path / "robot.yaml").write_text(yaml.safe_dump(values))
+    options = ("--checkpoint", checkpoint, "--camera-size", 8, 8)
+    with running(sys.executable, "-m", "dpa_ros", "standin", tmp_path / "robot.yaml", *options) as process:
+        states = rig.listen(JointState, "joints")
+        rig.publisher(JointTrajectory, topic)
+        rig.until(lambda: len(states) > 20)
+        rig.publish(topic, JointTrajectory(joint_names=["gripper"]))
+        assert any("Rejected a command" in line for line in process.stdout)
+        process.terminate()
+        code, output = rig.finish(process)
+    assert code == 1 and "accepted 0, rejected 1" in output and states[0].position[-1] == pytest.approx(0.8)
+
+
+def test_the_fast_dds_profile_carries_large_best_effort_frames(rig):
+    camera = f"""
+import time, numpy, rclpy, rclpy.qos
+from dpa_ros.ros.messages import Image, image_message
+rclpy.init()
+node = rclpy.create_node("camera")
+publisher = node.create_publisher(Image, "{rig.namespace}/big", rclpy.qos.qos_profile_sensor_data)
+while True:
+    publisher.publish(image_message(numpy.zeros((480, 640, 3), numpy.uint8), 1))
+    time.sleep(0.03)
+"""
+    frames, profile = [], str(ROOT / "config" / "fastdds.xml")
+    rig.probe.create_subscription(Image, "big", frames.append, qos_profile_sensor_data)
+    variables = {f"{name}_DEFAULT_PROFILES_FILE": profile for name in ("FASTDDS", "FASTRTPS")}
+    with running(sys.executable, "-c", camera, **variables) as process:
+        rig.until(lambda: len(frames) >= 10)
+        process.terminate()
+        assert "XMLPARSER" not in rig.finish(process)[1] and frames[0].width == 640
 
 
 def test_check_passes_a_sound_robot_and_moves_nothing(rig):

@@ -213,6 +213,12 @@ def test_parameters_come_from_the_config_and_are_described(rig, tmp_path):
     assert descriptor.description and descriptor.floating_point_range[0].to_value == 600
 
 
+def test_use_sim_time_given_as_false_wins_over_the_config(rig, tmp_path):
+    (config := tmp_path / "robot.yaml").write_text("use_sim_time: true")
+    assert rig.start(config=str(config), use_sim_time=False)
+    assert not rig.node.get_clock().ros_time_is_active
+
+
 def test_a_misspelt_parameter_is_an_error(rig):
     with pytest.raises(InputError, match="did you mean 'shadow'"):
         rig.start(shaddow=True)

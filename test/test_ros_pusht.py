@@ -3,7 +3,6 @@
 import copy
 import os
 import re
-import shutil
 import signal
 import sys
 
@@ -16,7 +15,7 @@ from factories import random_model, small_pusht_spec, vector
 from PIL import Image as Picture
 from rclpy.parameter import Parameter
 from robots import ROOT, Scripted
-from ros_rig import PATIENCE, Rig, running
+from ros_rig import PATIENCE, Rig, require_ros2_launch, running
 from sensor_msgs.msg import Image
 from std_msgs.msg import Float64
 
@@ -136,12 +135,7 @@ def test_ctrl_c_ends_the_demo_cleanly_and_keeps_the_video(checkpoint, tmp_path):
 
 @pytest.mark.parametrize("works", [True, False])
 def test_ros2_launch(checkpoint, works):
-    pytest.importorskip("launch_ros")
-    if (
-        not shutil.which("ros2")
-        or "dpa_ros" not in pytest.importorskip("ament_index_python").get_packages_with_prefixes()
-    ):
-        pytest.skip("needs the ros2 command, and dpa_ros built with colcon and sourced")
+    require_ros2_launch()
     arguments = (f"checkpoint:={checkpoint if works else ROOT / 'absent'}", "episodes:=1", "max_steps:=20", "steps:=2")
     with running("ros2", "launch", "dpa_ros", "pusht_sim.launch.py", *arguments) as launch:
         output = launch.communicate(timeout=PATIENCE)[0]

@@ -14,6 +14,7 @@ from dpa_ros.errors import InputError
 MAX_CONFIG_BYTES = 256 * 1024
 _MAX_DEPTH = 12
 _MAX_ENTRIES = 20_000
+_EMPTY: tuple[object, ...] = ("", "~", "null", {})
 _SECTION = "ros__parameters"
 
 
@@ -31,7 +32,7 @@ def read_config(path: str | Path, node_name: str = "policy_node") -> dict[str, o
         entries.append(entry)
         if len(entries) > _MAX_ENTRIES or len(entry[0]) > _MAX_DEPTH:
             raise InputError(f"{path} has over {_MAX_ENTRIES} entries or {_MAX_DEPTH} levels; is it a robot's config?")
-    values = _own_section([entry for entry in entries if entry[1] not in ("", {})], node_name, path)
+    values = _own_section([entry for entry in entries if entry[1] not in _EMPTY], node_name, path)
     for name in ("checkpoint", "urdf"):
         if isinstance(value := values.get(name), str):
             beside = path.parent / Path(value).expanduser()

@@ -84,7 +84,7 @@ class Settings:
         choices=ACTION_SPACES,
     )
     joints: tuple[str, ...] = setting((), "The robot's joints, in the checkpoint's order. Required, except for PushT.")
-    joint_state_topics: tuple[str, ...] = setting(("joint_states",), "The JointState topics that carry them.")
+    joint_state_topics: tuple[str, ...] = setting(("joint_states",), "The JointState topics that carry the joints.")
 
     seam: str = setting(
         "hold",

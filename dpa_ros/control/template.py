@@ -42,9 +42,10 @@ def config_template(checkpoint: str, spec: PolicySpec, known: Mapping[str, objec
     put("sampler", "ddim", active=False)
     put("steps", min(spec.sampler.steps, 10), active=False)
     lines.append("")
-    for name in ("rate", "action_space", "joints"):
-        explain(name, known.get(name))
+    explain("rate", known.get("rate"))
     note(f"An action has {spec.action_dim} values. {_ranges(spec.action)}")
+    for name in ("action_space", "joints"):
+        explain(name, known.get(name))
     explain("joint_state_topics", known.get("joint_state_topics", _DECLARED["joint_state_topics"].default))
 
     lines.append("")

@@ -26,8 +26,8 @@ class Parameters:
         self._declared = [name for name in node.get_parameters_by_prefix("") if not name.startswith(_RCLPY_OWN)]
         self._declared.remove("use_sim_time")
         self.given: dict[str, object] = {name: node.get_parameter(name).value for name in self._declared}
-        if node.get_parameter("use_sim_time").value:
-            self.given["use_sim_time"] = True
+        if "use_sim_time" in node._parameter_overrides:  # rclpy declares this one whether it is given or not
+            self.given["use_sim_time"] = node.get_parameter("use_sim_time").value
         node.add_on_set_parameters_callback(self._on_set)
 
     def declare(self, settings: Any) -> None:
