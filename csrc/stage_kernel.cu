@@ -34,9 +34,9 @@ __global__ void __launch_bounds__(THREADS, 1) stage_kernel(const __grid_constant
 
   Timeline timeline(launch.chunk, job, launch.step);
   timeline.mark(STARTED);
-  Epilogue<WARPS> epilogue(launch.chunk, stage, job, launch.step, warp_index());
   Convolution<ROWS, ROUNDS, OCTETS, SLABS, DirectWeights> convolution = {launch.chunk, stage, job, launch.step, weights, timeline};
   convolution.multiply_all();
+  Epilogue<WARPS> epilogue(launch.chunk, stage, job, launch.step, warp_index());
   float* products = reinterpret_cast<float*>(shared_memory());
   convolution.store_products(products);
   timeline.mark(MULTIPLIED);

@@ -73,13 +73,19 @@ struct RingReader {
 
   template <int COUNT, int SLABS>
   DEVICE void next(uint4 (&takes)[COUNT][SLABS], int slabs) {
+    const uint32_t opaque_zero = slots / (2 * MAX_SLOTS);
 #pragma unroll
     for (auto& take : takes) {
       await_phase(barriers.filled + at.slot, at.phase, chunk);
       const uint4* from = reinterpret_cast<const uint4*>(at.memory()) + 32 * slabs * warp_index() + lane_index();
 #pragma unroll
       for (int slab = 0; slab < SLABS; slab++) take[slab] = from[32 * slab];
-      arrive_as_warp(barriers.emptied + at.slot);
+      // The copy engine is not ordered behind loads that are still queued, and would overwrite the slot under them.
+      // A fence would also wait for the input; an address that depends on the loads waits for them alone.
+      uint32_t loaded = 0;
+#pragma unroll
+      for (const uint4& slab : take) loaded |= slab.x;
+      arrive_as_warp(barriers.emptied + at.slot + (loaded & opaque_zero));
       at.advance(slots);
     }
   }
