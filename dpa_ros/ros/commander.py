@@ -14,7 +14,7 @@ from trajectory_msgs.msg import JointTrajectory
 from dpa_ros.control.plan import Plan
 from dpa_ros.control.robot import Robot
 from dpa_ros.control.settings import ControllerSettings
-from dpa_ros.ros.messages import matrix_message, trajectory_message
+from dpa_ros.ros.messages import matrix_message, serialised_trajectory
 from dpa_ros.ros.topics import RAW_CHUNK, SHADOW_CHUNK, resolved
 
 MESSAGE_TYPES = {"trajectory": JointTrajectory, "stream": Float64MultiArray}
@@ -58,14 +58,14 @@ class Commander:
         if self._raw is not None:
             self._raw.publish(matrix_message(plan.points()[1]))
         for publisher, controller, columns in self._targets["trajectory"]:
-            publisher.publish(trajectory_message(plan, controller.joints, columns, controller.lead_in))
+            publisher.publish(serialised_trajectory(plan, controller.joints, columns, controller.lead_in))
 
     def hold(self, plan: Plan | None) -> None:
         if self._raw is not None:
             self._raw.publish(matrix_message(np.empty((0, self._robot.spec.action_dim))))
         if plan is not None:
             for publisher, controller, columns in self._targets["trajectory"]:
-                publisher.publish(trajectory_message(plan, controller.joints, columns, lead_in=False))
+                publisher.publish(serialised_trajectory(plan, controller.joints, columns, lead_in=False))
             self.stream(plan.positions[-1])
 
     def stream(self, position: np.ndarray) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import array
+import struct
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -10,11 +11,13 @@ from builtin_interfaces.msg import Duration, Time
 from diagnostic_msgs.msg import DiagnosticArray, DiagnosticStatus, KeyValue
 from sensor_msgs.msg import CompressedImage, Image, JointState
 from std_msgs.msg import Float64MultiArray, Header, MultiArrayDimension
-from trajectory_msgs.msg import JointTrajectory, JointTrajectoryPoint
+from trajectory_msgs.msg import JointTrajectory
 
 from dpa_ros.control.clock import SECOND
 from dpa_ros.control.images import CompressedFrame, Frame, RawFrame
 from dpa_ros.control.plan import Plan
+
+_CDR_LITTLE_ENDIAN = b"\x00\x01\x00\x00"
 
 
 def read_time(time: Time | Duration) -> int:
@@ -48,17 +51,23 @@ def joint_state_message(names: Sequence[str], positions: Sequence[float] | np.nd
     return JointState(header=_header(stamp), name=list(names), position=np.asarray(positions, np.float64).tolist())
 
 
-def trajectory_message(plan: Plan, names: Sequence[str], columns: list[int], lead_in: bool) -> JointTrajectory:
-    message = JointTrajectory(header=_header(plan.stamp), joint_names=list(names))
+def serialised_trajectory(plan: Plan, names: Sequence[str], columns: list[int], lead_in: bool) -> bytes:
+    """A JointTrajectory in CDR, which a publisher takes as it is.
+
+    Building and converting rclpy's objects, two for each point, would be the largest part of the node's own latency.
+    """
+    body = bytearray(struct.pack("<iII4xI", *divmod(plan.stamp, SECOND), 1, len(names)))  # frame_id is empty
+    for name in map(str.encode, names):
+        body += struct.pack("<I", len(name) + 1) + name + bytes(4 - len(name) % 4)
     times, positions, velocities = plan.points(lead_in=lead_in)
-    rows = zip(times.tolist(), positions[:, columns].tolist(), velocities[:, columns].tolist(), strict=True)
-    message.points = [
-        JointTrajectoryPoint(
-            positions=position, velocities=velocity, time_from_start=Duration(sec=time // SECOND, nanosec=time % SECOND)
-        )
-        for time, position, velocity in rows
-    ]
-    return message
+    body += struct.pack("<I", len(times))
+    size = len(columns)
+    for time, position, velocity in zip(times.tolist(), positions.tolist(), velocities.tolist(), strict=True):
+        for values in (position, velocity):
+            padding = (len(body) + 4) % 8  # doubles start at a multiple of 8
+            body += struct.pack(f"<I{padding}x{size}d", size, *[values[column] for column in columns])
+        body += struct.pack("<8xiI", *divmod(time, SECOND))  # no accelerations, no efforts
+    return _CDR_LITTLE_ENDIAN + body
 
 
 def read_trajectory(message: JointTrajectory, names: Sequence[str], now: int) -> tuple[np.ndarray, np.ndarray]:
