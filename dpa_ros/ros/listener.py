@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from rclpy.callback_groups import ReentrantCallbackGroup
+from rclpy.callback_groups import MutuallyExclusiveCallbackGroup
 from rclpy.node import Node
 from rclpy.qos import QoSProfile, ReliabilityPolicy
 from sensor_msgs.msg import CompressedImage, Image, JointState
@@ -33,15 +33,15 @@ class Feed:
     subscription: Any = None
 
 
-class _Gate(ReentrantCallbackGroup):
+class _Gate(MutuallyExclusiveCallbackGroup):
     """Its subscriptions wake the executor only while `is_open()`."""
 
     def __init__(self, is_open: Callable[[], bool]) -> None:
         super().__init__()
         self._is_open = is_open
 
-    def can_execute(self, _: object) -> bool:
-        return self._is_open()
+    def can_execute(self, entity: Any) -> bool:
+        return self._is_open() and super().can_execute(entity)
 
 
 class Listener:
