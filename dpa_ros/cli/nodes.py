@@ -8,11 +8,10 @@ import importlib.util
 import signal
 import sys
 from collections.abc import Sequence
+from typing import Any
 
 from dpa_ros.cli.main import run_command
 from dpa_ros.errors import DpaError
-
-_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
 def require_ros() -> None:
@@ -32,18 +31,22 @@ def node_main(name: str, module: str, description: str | None, argv: Sequence[st
     ).parse_args(arguments[:first])
 
     def command() -> int:
-        for number in _SIGNALS:
-            signal.signal(number, _interrupt_once)
+        _on_signals(_interrupt_once)
         try:
             require_ros()
             return importlib.import_module(f"dpa_ros.ros.{module}").run(arguments[first:])
         except KeyboardInterrupt:
+            _on_signals(signal.SIG_IGN)
             return 0
 
     return run_command(command)
 
 
 def _interrupt_once(*_: object) -> None:
-    for number in _SIGNALS:
-        signal.signal(number, signal.SIG_IGN)
+    _on_signals(lambda *_: None)  # with SIG_IGN, Python would complain of a second signal that is already pending
     raise KeyboardInterrupt
+
+
+def _on_signals(handler: Any) -> None:
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, handler)
