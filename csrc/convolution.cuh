@@ -39,22 +39,30 @@ struct Convolution {
   Timeline timeline;
   float4 sums[OCTETS][SLABS][ROW_TILES] = {};
 
-  DEVICE void multiply_all() {
+  // `before_waiting` is called whenever all is ready but the input.
+  template <class Hook>
+  DEVICE void multiply_all(Hook before_waiting) {
     // A skip connection is the last source and was written long ago, so it is done while the first is awaited.
 #pragma unroll 1
     for (int index = stage.source_count - 1; index >= 0; index--) {
       const Source& source = stage.sources[index];
+      const int sweeps = stage.sweeps, passes = source.passes;
 #pragma unroll 1
-      for (int sweep = 0; sweep < stage.sweeps; sweep++)
+      for (int sweep = 0; sweep < sweeps; sweep++)
 #pragma unroll 1
-        for (int pass = 0; pass < source.passes; pass++) add_segment(source, sweep, pass);
+        for (int pass = 0; pass < passes; pass++) add_segment(source, sweep, pass, before_waiting);
     }
   }
 
-  DEVICE void add_segment(const Source& source, int sweep, int pass) {
+  template <class Hook>
+  DEVICE void add_segment(const Source& source, int sweep, int pass, Hook before_waiting) {
     const Segment segment(source, pass * WARPS + warp_index());
     const int window_row = job.window * stage.window_step + stage.window_origin + sweep * stage.taps;
-    const int rows = stage.input_rows, slabs = stage.slabs;
+    // Read once and early: after the wait, each trip to shared memory would delay the next stage.
+    const int rows = stage.input_rows, slabs = stage.slabs, rounds = source.rounds;
+    const bool has_norm = source.moments, has_residual = source.residual, copies_input = stage.input_copy;
+    const float inverse_group_size = source.inverse_group_size;
+    const uint2* values = source.values;
     const uint32_t tag = tag_of(step);
     Standardiser standardise = {};
     Input input;
@@ -62,31 +70,32 @@ struct Convolution {
     if (LOOKS_AHEAD) input.start(source, segment, 0, window_row, rows, step);
 
 #pragma unroll 1
-    for (int round = 0; round < source.rounds; round += ROUNDS) {
-      const bool needs_moments = round == 0 && source.moments;
+    for (int round = 0; round < rounds; round += ROUNDS) {
+      const bool needs_moments = round == 0 && has_norm;
       if (!LOOKS_AHEAD) input.start(source, segment, round, window_row, rows, step);
       if (needs_moments) moments.request();
       // Weights do not depend on the input, so they move to registers while it is on its way.
       Takes takes;
       weights.next(takes, slabs);
       timeline.mark(WEIGHTS_READY, round == 0);
+      if (round == 0) before_waiting();
 
       if (Weights::INPUT_MAY_BE_LATE) {
-        for (Patience patience; source.residual && patience.waits_for(staleness(input.residual, tag), chunk);)
+        for (Patience patience; has_residual && patience.waits_for(staleness(input.residual, tag), chunk);)
           input.request(input.residual, source.residual);
         for (Patience patience;
              patience.waits_for(staleness(input.values, tag) | (needs_moments & staleness(moments.partials, tag)), chunk);) {
-          input.request(input.values, source.values);
+          input.request(input.values, values);
           if (needs_moments) moments.request();
         }
       }
       timeline.mark(INPUT_READY, round == 0);
 
-      if (needs_moments) standardise = moments.total(chunk, source.inverse_group_size, tag);
-      const Operands operands = source.moments ? input.activated(standardise) : input.plain();
-      if (stage.copies_input) publish_input(input, operands);
+      if (needs_moments) standardise = moments.total(chunk, inverse_group_size, tag);
+      const Operands operands = has_norm ? input.activated(standardise) : input.plain();
+      if (copies_input) publish_input(input, operands);
       // The next batch's loads fly while this one is multiplied, where the registers hold both.
-      if (LOOKS_AHEAD && round + ROUNDS < source.rounds) input.start(source, segment, round + ROUNDS, window_row, rows, step);
+      if (LOOKS_AHEAD && round + ROUNDS < rounds) input.start(source, segment, round + ROUNDS, window_row, rows, step);
 
       multiply(sums[0], operands, takes);
       if (OCTETS == 2) {
@@ -120,7 +129,7 @@ struct Convolution {
       if (input.inside[item] && in_window && unsigned(input.octet(item)) / OCTETS == job.tile)
 #pragma unroll
         for (int word = 0; word < Input::WORDS; word++)
-          store_fresh(stage.shortcut + input.index[item] + word, tagged(operands.words[item][word], tag_of(step)));
+          store_fresh(stage.input_copy + input.index[item] + word, tagged(operands.words[item][word], tag_of(step)));
     }
   }
 

@@ -37,7 +37,7 @@ struct Patience {
   }
 };
 
-// A writer's lanes hold one value each, 8 lanes a row. Every fourth lane gathers a word, and has an address for it.
+// A writer's lanes hold one value each, 8 lanes a row. Every fourth lane gathers a word.
 DEVICE uint2 gather_word(float value, uint32_t tag) {
   float second = __shfl_down_sync(ALL_LANES, value, 1);
   float third = __shfl_down_sync(ALL_LANES, value, 2);
@@ -45,8 +45,4 @@ DEVICE uint2 gather_word(float value, uint32_t tag) {
   // The tag takes the first value's last bit. Rounding that bit off here halves the error of just dropping it.
   float first = fmaf(-16384, value, fmaf(16384, value, value));
   return tagged({pack_halves(first, second), pack_halves(third, fourth)}, tag);
-}
-
-DEVICE uint2* word_address(uint2* tensor, int octet, int row, int rows, bool exists) {
-  return exists && lane_index() % 4 == 0 ? tensor + word_index(octet, row, rows) + lane_index() % 8 / 4 : nullptr;
 }

@@ -49,6 +49,7 @@ DEVICE void work(const PersistentLaunch& launch, int jobs) {
   const Chunk& chunk = launch.chunk;
   Barriers& barriers = *shared_at<Barriers>(launch.barriers_at);
   RingReader weights = {chunk, barriers.ring, launch.slots};
+  float* products = shared_at<float>(launch.products_at);
   uint32_t phase = 1;
   for (int step = 0; step < chunk.sampler.step_count; step++)
     for (int index = 0; index < jobs; index++, phase ^= 1) {
@@ -56,13 +57,15 @@ DEVICE void work(const PersistentLaunch& launch, int jobs) {
       const Stage& stage = shared_at<Stage>(launch.stages_at)[job.stage];
       Timeline timeline(chunk, job, step);
       timeline.mark(STARTED);
+      // The last job's products must be read before they are overwritten. Its output is part of this job's input,
+      // so polling for that any sooner would only be in the way.
+      auto await_finishers = [&] { await_phase(&barriers.products_read, phase, chunk); };
       switch (stage.job_size) {
 #define RUN(SIZE, ...)                                                                                \
   case SIZE: {                                                                                        \
     Convolution<__VA_ARGS__, RingReader> convolution = {chunk, stage, job, step, weights, timeline}; \
-    convolution.multiply_all();                                                                       \
-    await_phase(&barriers.products_read, phase, chunk);                                               \
-    convolution.store_products(shared_at<float>(launch.products_at));                                 \
+    convolution.multiply_all(await_finishers);                                                                       \
+    convolution.store_products(products);                                 \
     break;                                                                                            \
   }
         FOR_EACH_JOB_SIZE(RUN)
@@ -76,8 +79,8 @@ DEVICE void finish(const PersistentLaunch& launch, int jobs, int finisher) {
   for (int step = 0; step < launch.chunk.sampler.step_count; step++)
     for (int index = 0; index < jobs; index++) {
       const Job job = shared_at<Job>(launch.jobs_at)[index];
-      Epilogue<FINISHERS> epilogue(launch.chunk, shared_at<Stage>(launch.stages_at)[job.stage], job, step, finisher);
-      epilogue.load_sample();
+      Epilogue<FINISHERS> epilogue(launch.chunk.sampler, shared_at<Stage>(launch.stages_at)[job.stage], job, step, finisher);
+      epilogue.aim();
       await_hand_over(THREADS + 32 * FINISHERS);
       epilogue.run(shared_at<float>(launch.products_at));
       arrive_as_warp(&shared_at<Barriers>(launch.barriers_at)->products_read);

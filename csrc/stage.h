@@ -33,24 +33,28 @@ struct Source {
   float inverse_group_size;
 };
 
+// One lane's part in a piece: the 4 rows by 8 channels of output that a warp finishes at a time.
+struct alignas(16) Piece {
+  int16_t taps[MAX_TAPS];  // where each tap's products start, or -1
+  int8_t row, bias_lane;
+  int word;  // counted from the job's first word of output
+};
+
 struct Stage {
   Source sources[2];
   const uint4* weights;  // [tile][take][warp][slab][lane]
-  const float* bias;
-  const float* shortcut_bias;  // null unless the shortcut is a convolution
+  const Piece* pieces;   // [piece][lane]
+  const float* biases;   // [tile][lane]
   uint2* output;
-  uint2* moments;   // null if no GroupNorm follows
-  uint2* shortcut;  // may be null
-  int source_count;
-  int input_rows, output_rows, output_octets;
-  int taps, sweeps, slabs, takes;     // taps a sweep, slabs a take, takes a job
-  int shortcut_tap;                   // the tap that lies under the output row, within its sweep
-  int stride, spread_shift, padding;  // as in the plan, with a spread of 1 << spread_shift
-  int tile_octets, tiles;
-  int window_rows, windows;
+  uint2* moments;
+  uint2* input_copy;  // where a shortcut that is the input itself goes, or null
+  int source_count, input_rows, output_rows;
+  int taps, sweeps, slabs, takes;  // taps a sweep, slabs a take, takes a job
+  int job_size;                    // which of FOR_EACH_JOB_SIZE
+  int tile_octets, tiles, window_rows, windows;
   int window_outputs, window_step, window_origin;  // window w reads from row w * step + origin
-  int job_size;  // which of FOR_EACH_JOB_SIZE
-  int copies_input, is_last;
+  int piece_count, moment_pieces;                  // the first `moment_pieces` feed a GroupNorm
+  int is_last;
 };
 
 // The sampler's state, all fp32, and the values that it must hold fixed.

@@ -35,12 +35,12 @@ __global__ void __launch_bounds__(THREADS, 1) stage_kernel(const __grid_constant
   Timeline timeline(launch.chunk, job, launch.step);
   timeline.mark(STARTED);
   Convolution<ROWS, ROUNDS, OCTETS, SLABS, DirectWeights> convolution = {launch.chunk, stage, job, launch.step, weights, timeline};
-  convolution.multiply_all();
-  Epilogue<WARPS> epilogue(launch.chunk, stage, job, launch.step, warp_index());
+  Epilogue<WARPS> epilogue(launch.chunk.sampler, stage, job, launch.step, warp_index());
+  convolution.multiply_all([] {});
   float* products = reinterpret_cast<float*>(shared_memory());
   convolution.store_products(products);
   timeline.mark(MULTIPLIED);
-  epilogue.load_sample();
+  epilogue.aim();
 
   // DRAM would idle through the epilogue and the next launch, so it fetches the next stage's weights to L2.
   int threads = gridDim.x * gridDim.y * THREADS;

@@ -14,6 +14,7 @@ struct TakeSpan {
 #ifdef HAS_COPY_ENGINE
 
 constexpr int MAX_SLOTS = 8, SLOT_BYTES = WARPS * MAX_SLABS * SLAB_BYTES;
+constexpr int COPIES_IN_FLIGHT = 2;
 
 struct RingBarriers {
   uint64_t filled[MAX_SLOTS], emptied[MAX_SLOTS];
@@ -48,11 +49,13 @@ struct RingPosition {
 // The loader's whole life: a block's takes, over and over, once for each denoising step.
 DEVICE void fill_ring(const Chunk& chunk, RingBarriers& barriers, int slots, const char* weights, const TakeSpan* spans,
                       int takes, int prefetch_takes) {
-  RingPosition at;
+  RingPosition at, landing;
   for (int step = 0; step < chunk.sampler.step_count; step++)
     for (int take = 0; take < takes; take++) {
       const TakeSpan span = spans[take], later = spans[(take + prefetch_takes) % takes];
       await_phase(barriers.emptied + at.slot, at.phase ^ 1, chunk);
+      // A burst of copies would queue up in front of the activations, which every block is waiting for.
+      if (step * takes + take >= COPIES_IN_FLIGHT) await_phase(barriers.filled + landing.slot, landing.phase, chunk), landing.advance(slots);
       if (lane_index() == 0) {
         start_copy(at.memory(), weights + span.offset(), span.bytes(), barriers.filled + at.slot);
         // L2 is a second ring beyond this one, which fills while the small stages leave DRAM idle.

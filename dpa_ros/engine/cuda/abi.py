@@ -5,12 +5,15 @@ from __future__ import annotations
 import ctypes
 from typing import Any
 
+import numpy as np
 import torch
 
 WARPS = 8
 MAX_TAPS = 5
 MAX_SLABS = MAX_TAPS + 1
 SLAB_BYTES = 512
+PRODUCT_PITCH = 8 * WARPS + 8
+PIECE = np.dtype([("taps", np.int16, MAX_TAPS), ("row", np.int8), ("bias_lane", np.int8), ("word", np.int32)])
 MARKS = ("started", "weights ready", "input ready", "multiplied", "published")
 
 
@@ -47,10 +50,10 @@ class Source(Struct):
 class Stage(Struct):
     _fields_ = (
         ("sources", Source * 2),
-        *_pointers("weights bias shortcut_bias output moments shortcut"),
-        *_ints("source_count input_rows output_rows output_octets taps sweeps slabs takes shortcut_tap"),
-        *_ints("stride spread_shift padding tile_octets tiles window_rows windows"),
-        *_ints("window_outputs window_step window_origin job_size copies_input is_last"),
+        *_pointers("weights pieces biases output moments input_copy"),
+        *_ints("source_count input_rows output_rows taps sweeps slabs takes job_size"),
+        *_ints("tile_octets tiles window_rows windows window_outputs window_step window_origin"),
+        *_ints("piece_count moment_pieces is_last"),
     )
 
 

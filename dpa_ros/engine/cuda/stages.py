@@ -12,6 +12,7 @@ from dpa_ros.engine.cuda import abi
 from dpa_ros.engine.cuda.arena import Arena
 from dpa_ros.engine.cuda.library import Kernels
 from dpa_ros.engine.cuda.packing import interleave, pack_film, pack_weights, pad_channels
+from dpa_ros.engine.cuda.pieces import bias_table, piece_table
 from dpa_ros.engine.cuda.tiling import JOB_SIZES, Segments, ceil_div, choose_tiling, multiplies_shortcut, octets
 from dpa_ros.engine.plan import SAMPLE, Plan, Shape, Source
 
@@ -38,35 +39,25 @@ class DeviceStages:
         self.weights[index].view(packed.shape).copy_(packed)
 
         shape, is_last = plan.shapes[stage.output], stage is plan.stages[-1]
-        padded = 8 * tiling.tiles * tiling.size.tile_octets
-        moments, bias, shortcut_bias = self.tensors.get(("moments", stage.output)), stage.bias, None
-        if moments is not None:
-            # GroupNorm removes whatever a group's biases share. Left in, it would use up fp16's digits.
-            bias = bias.view(shape.groups, -1)
-            bias = (bias - bias.mean(dim=1, keepdim=True)).flatten()
-        if stage.shortcut and multiplies_shortcut(plan, stage):
-            values = torch.zeros(shape.channels) if stage.shortcut.bias is None else stage.shortcut.bias
-            shortcut_bias = pad_channels(values, shape, padded).to(self._device)
+        output, moments = self.tensors[SAMPLE if is_last else stage.output], self.tensors.get(("moments", stage.output))
+        shortcut = self.tensors[stage.shortcut.output] if stage.shortcut else output
+        pieces = piece_table(stage, tiling, shape.length, (shortcut.data_ptr() - output.data_ptr()) // 8)
         return abi.Stage(
             sources=tuple(map(self._source, stage.sources, tiling.segments)),
-            source_count=len(stage.sources),
             weights=self.weights[index],
-            bias=pad_channels(bias, shape, padded).to(self._device),
-            shortcut_bias=shortcut_bias,
-            output=self.tensors[SAMPLE if is_last else stage.output],
+            pieces=pieces.to(self._device, copy=True),
+            biases=bias_table(stage, tiling, shape, before_norm=moments is not None).to(self._device),
+            output=output,
             moments=moments,
-            shortcut=stage.shortcut and self.tensors[stage.shortcut.output],
+            input_copy=shortcut if stage.shortcut and not multiplies_shortcut(plan, stage) else None,
+            source_count=len(stage.sources),
             input_rows=plan.shapes[stage.sources[0].tensor].length,
             output_rows=shape.length,
-            output_octets=octets(shape),
             taps=tiling.taps,
             sweeps=tiling.sweeps,
             slabs=tiling.slabs,
             takes=tiling.takes,
-            shortcut_tap=stage.padding % tiling.taps,
-            stride=stage.stride,
-            spread_shift=stage.spread - 1,
-            padding=stage.padding,
+            job_size=JOB_SIZES.index(tiling.size),
             tile_octets=tiling.size.tile_octets,
             tiles=tiling.tiles,
             window_rows=tiling.size.window_rows,
@@ -74,8 +65,8 @@ class DeviceStages:
             window_outputs=tiling.window_outputs,
             window_step=tiling.window_outputs * stage.stride // stage.spread,
             window_origin=tiling.window_origin,
-            job_size=JOB_SIZES.index(tiling.size),
-            copies_input=stage.shortcut is not None and shortcut_bias is None,
+            piece_count=len(pieces),
+            moment_pieces=0 if moments is None else tiling.size.tile_octets * ceil_div(tiling.window_outputs, 4),
             is_last=is_last,
         )
 
@@ -108,8 +99,9 @@ def _tensor_layout(plan: Plan) -> dict[Hashable, tuple[torch.dtype, tuple[int, .
     normalised = {source.tensor for stage in plan.stages for source in stage.sources if source.norm}
     layout: dict[Hashable, tuple[torch.dtype, tuple[int, ...]]] = {}
     for tensor, shape in enumerate(plan.shapes):
-        quads = ceil_div(shape.length, 4)
-        layout[tensor] = (torch.half, (octets(shape), 4 * quads, 8))
+        # A last tile of two octets may reach one past the end.
+        room, quads = octets(shape) + 1, ceil_div(shape.length, 4)
+        layout[tensor] = (torch.half, (room, 4 * quads, 8))
         if tensor in normalised:
-            layout["moments", tensor] = (torch.float32, (octets(shape), quads, 2))
+            layout["moments", tensor] = (torch.float32, (room, quads, 2))
     return layout

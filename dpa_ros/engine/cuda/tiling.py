@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from dpa_ros.engine.cuda.abi import MAX_SLABS, MAX_TAPS, WARPS, DeviceLimits
+from dpa_ros.engine.cuda.abi import MAX_SLABS, MAX_TAPS, PRODUCT_PITCH, WARPS, DeviceLimits
 from dpa_ros.engine.plan import Plan, Shape, Source, Stage
 
 
@@ -18,7 +18,7 @@ class JobSize(NamedTuple):
     @property
     def product_bytes(self) -> int:
         """The shared memory in which the warps' products meet; see csrc/epilogue.cuh."""
-        return self.tile_octets * MAX_SLABS * self.window_rows * (WARPS * 8 + 8) * 4
+        return self.tile_octets * MAX_SLABS * self.window_rows * PRODUCT_PITCH * 4
 
 
 # `FOR_EACH_JOB_SIZE` in csrc/convolution.cuh compiles the same sizes, in the same order.

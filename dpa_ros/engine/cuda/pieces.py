@@ -1,0 +1,50 @@
+"""The tables of csrc/epilogue.cuh: which products make each output of a job, and where it goes."""
+
+from __future__ import annotations
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from dpa_ros.engine.cuda import abi
+from dpa_ros.engine.cuda.packing import pad_channels
+from dpa_ros.engine.cuda.tiling import Tiling, ceil_div
+from dpa_ros.engine.plan import Shape, Stage
+
+
+def piece_table(stage: Stage, tiling: Tiling, output_rows: int, shortcut_words: int) -> Tensor:
+    """Bytes of [piece][lane]: the output's pieces, then those of a shortcut that lies `shortcut_words` further on."""
+    window_rows, octets = tiling.size.window_rows, tiling.size.tile_octets
+    outputs = 1 + (tiling.slabs > tiling.taps)
+    of_shortcut, quad, octet, lane = np.indices((outputs, ceil_div(tiling.window_outputs, 4), octets, 32))
+    row, channel = 4 * quad + lane // 8, lane % 8
+
+    def locate(slab: int, tap: int) -> np.ndarray:
+        input_row, between_rows = np.divmod(row * stage.stride + tap - stage.padding, stage.spread)
+        input_row -= tiling.window_origin
+        index = ((octet * abi.MAX_SLABS + slab) * window_rows + input_row) * abi.PRODUCT_PITCH + channel
+        return np.where((between_rows == 0) & (input_row >= 0) & (input_row < window_rows), index, -1)
+
+    table = np.zeros(lane.shape, abi.PIECE)
+    table["taps"] = -1
+    for tap in range(tiling.taps):
+        table["taps"][0, ..., tap] = locate(tap, tap)[0]
+    table["taps"][1:, ..., 0] = locate(tiling.taps, stage.padding % tiling.taps)[1:]
+    table["row"] = row
+    table["bias_lane"] = 16 * of_shortcut + 8 * octet + channel
+    table["word"] = of_shortcut * shortcut_words + 2 * (octet * 4 * ceil_div(output_rows, 4) + row) + channel // 4
+    return torch.from_numpy(table.reshape(-1, 32).view(np.uint8))
+
+
+def bias_table(stage: Stage, tiling: Tiling, shape: Shape, *, before_norm: bool) -> Tensor:
+    """[tile][the output's, the shortcut's][16 channels]."""
+    bias, shortcut = stage.bias, stage.shortcut and stage.shortcut.bias
+    if before_norm:
+        # GroupNorm removes whatever a group's biases share. Left in, it would use up fp16's digits.
+        groups = bias.view(shape.groups, -1)
+        bias = (groups - groups.mean(dim=1, keepdim=True)).flatten()
+    both = torch.stack([bias, torch.zeros_like(bias) if shortcut is None else shortcut])
+    width = 8 * tiling.size.tile_octets
+    tiles = pad_channels(both, shape, tiling.tiles * width).view(2, tiling.tiles, width)
+    return F.pad(tiles, (0, 16 - width)).transpose(0, 1).contiguous()
