@@ -17,7 +17,8 @@ __global__ void begin_kernel(const __grid_constant__ BeginLaunch launch) {
     x = value.store(sampler, sampler.noise[value.at], 0);
   }
   uint2 word = gather_word(x, tag_of(0));
-  if (row < sampler.horizon && channel % 4 == 0) store_fresh(launch.input + word_index(octet, row, sampler.horizon) + channel % 8 / 4, word);
+  if (row < sampler.horizon && channel % 4 == 0)
+    store_fresh(launch.input + word_index(octet, row, sampler.horizon) + channel % 8 / 4, word);
 }
 
 DPA_EXPORT int dpa_begin(const BeginLaunch* arguments, void* stream) {

@@ -77,19 +77,18 @@ struct Convolution {
       // Weights do not depend on the input, so they move to registers while it is on its way.
       Takes takes;
       weights.next(takes, slabs);
-      timeline.mark(WEIGHTS_READY, round == 0);
       if (round == 0) before_waiting();
 
       if (Weights::INPUT_MAY_BE_LATE) {
         for (Patience patience; has_residual && patience.waits_for(staleness(input.residual, tag), chunk);)
           input.request(input.residual, source.residual);
-        for (Patience patience;
-             patience.waits_for(staleness(input.values, tag) | (needs_moments & staleness(moments.partials, tag)), chunk);) {
+        for (Patience patience; patience.waits_for(
+                 staleness(input.values, tag) | (needs_moments & staleness(moments.partials, tag)), chunk);) {
           input.request(input.values, values);
           if (needs_moments) moments.request();
         }
       }
-      timeline.mark(INPUT_READY, round == 0);
+      if (round == 0) timeline.mark(INPUT_READY);
 
       if (needs_moments) standardise = moments.total(chunk, inverse_group_size, tag);
       const Operands operands = has_norm ? input.activated(standardise) : input.plain();
@@ -116,7 +115,8 @@ struct Convolution {
 #pragma unroll
           for (int slab = 0; slab < SLABS; slab++) {
             uint4 weight = takes[round][slab];
-            multiply_accumulate(sums[slab][tile], top, bottom, word ? uint2{weight.z, weight.w} : uint2{weight.x, weight.y});
+            multiply_accumulate(sums[slab][tile], top, bottom,
+                                word ? uint2{weight.z, weight.w} : uint2{weight.x, weight.y});
           }
         }
   }

@@ -64,7 +64,8 @@ class Epilogue {
 
     const int channel = 8 * job.tile * stage.tile_octets + piece.bias_lane;
     sample.skip();
-    if (stage.is_last && index < pieces && exists && channel < sampler.channels) sample.load(sampler, step, row, channel);
+    if (stage.is_last && index < pieces && exists && channel < sampler.channels)
+      sample.load(sampler, step, row, channel);
   }
 
   // Call `aim` first.

@@ -25,7 +25,8 @@ __global__ void film_kernel(const __grid_constant__ FilmLaunch launch) {
     uint4 weights[WARP_ROWS];
 #pragma unroll
     for (int i = 0; i < WARP_ROWS; i++)
-      weights[i] = load_streaming(launch.weight + size_t(first_row + warp * WARP_ROWS + i) * launch.conditioning_octets + octet);
+      weights[i] =
+          load_streaming(launch.weight + size_t(first_row + warp * WARP_ROWS + i) * launch.conditioning_octets + octet);
     float4 a = launch.conditioning[2 * octet], b = launch.conditioning[2 * octet + 1];
     a = {mish(a.x), mish(a.y), mish(a.z), mish(a.w)};
     b = {mish(b.x), mish(b.y), mish(b.z), mish(b.w)};
@@ -48,5 +49,6 @@ __global__ void film_kernel(const __grid_constant__ FilmLaunch launch) {
 }
 
 DPA_EXPORT int dpa_film(const FilmLaunch* arguments, void* stream) {
-  return launch(film_kernel, dim3(arguments->size / BLOCK_ROWS), FILM_THREADS, BLOCK_ROWS * sizeof(float), stream, *arguments);
+  return launch(film_kernel, dim3(arguments->size / BLOCK_ROWS), FILM_THREADS, BLOCK_ROWS * sizeof(float), stream,
+                *arguments);
 }

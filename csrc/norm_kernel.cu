@@ -28,7 +28,8 @@ struct Eight {
     }
   }
 
-  DEVICE Eight(const float4* from) : values{from[0].x, from[0].y, from[0].z, from[0].w, from[1].x, from[1].y, from[1].z, from[1].w} {}
+  DEVICE Eight(const float4* from)
+      : values{from[0].x, from[0].y, from[0].z, from[0].w, from[1].x, from[1].y, from[1].z, from[1].w} {}
 
   DEVICE uint4 halves() const {
     return {pack_halves(values[0], values[1]), pack_halves(values[2], values[3]), pack_halves(values[4], values[5]),
@@ -78,8 +79,9 @@ __global__ void norm_kernel(const __grid_constant__ NormLaunch launch) {
   Eight weight(launch.weight + 2 * octet), bias(launch.bias + 2 * octet);
   Standardiser standardise = {1, 0};
   if (launch.standardise) {
-    float2 moments = launch.slices == 1 ? slice_moments(launch)
-                                        : block_sum(threadIdx.x < launch.slices ? group_moments(launch)[threadIdx.x] : float2{0, 0});
+    float2 moments = launch.slices == 1
+                         ? slice_moments(launch)
+                         : block_sum(threadIdx.x < launch.slices ? group_moments(launch)[threadIdx.x] : float2{0, 0});
     standardise = standardiser(moments.x, moments.y, 1.0f / (16.0f * launch.pixels));
   }
   for_each_pixel(launch, [&](size_t at) {

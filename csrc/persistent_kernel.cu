@@ -55,18 +55,17 @@ DEVICE void work(const PersistentLaunch& launch, int jobs) {
     for (int index = 0; index < jobs; index++, phase ^= 1) {
       const Job job = shared_at<Job>(launch.jobs_at)[index];
       const Stage& stage = shared_at<Stage>(launch.stages_at)[job.stage];
-      Timeline timeline(chunk, job, step);
-      timeline.mark(STARTED);
+      const Timeline timeline = {chunk, job.stage, step};
       // The last job's products must be read before they are overwritten. Its output is part of this job's input,
       // so polling for that any sooner would only be in the way.
       auto await_finishers = [&] { await_phase(&barriers.products_read, phase, chunk); };
       switch (stage.job_size) {
-#define RUN(SIZE, ...)                                                                                \
-  case SIZE: {                                                                                        \
+#define RUN(SIZE, ...)                                                                               \
+  case SIZE: {                                                                                       \
     Convolution<__VA_ARGS__, RingReader> convolution = {chunk, stage, job, step, weights, timeline}; \
-    convolution.multiply_all(await_finishers);                                                                       \
-    convolution.store_products(products);                                 \
-    break;                                                                                            \
+    convolution.multiply_all(await_finishers);                                                       \
+    convolution.store_products(products);                                                            \
+    break;                                                                                           \
   }
         FOR_EACH_JOB_SIZE(RUN)
       }
@@ -79,12 +78,13 @@ DEVICE void finish(const PersistentLaunch& launch, int jobs, int finisher) {
   for (int step = 0; step < launch.chunk.sampler.step_count; step++)
     for (int index = 0; index < jobs; index++) {
       const Job job = shared_at<Job>(launch.jobs_at)[index];
-      Epilogue<FINISHERS> epilogue(launch.chunk.sampler, shared_at<Stage>(launch.stages_at)[job.stage], job, step, finisher);
+      Epilogue<FINISHERS> epilogue(launch.chunk.sampler, shared_at<Stage>(launch.stages_at)[job.stage], job, step,
+                                   finisher);
       epilogue.aim();
       await_hand_over(THREADS + 32 * FINISHERS);
       epilogue.run(shared_at<float>(launch.products_at));
       arrive_as_warp(&shared_at<Barriers>(launch.barriers_at)->products_read);
-      Timeline(launch.chunk, job, step).mark(PUBLISHED);
+      Timeline{launch.chunk, job.stage, step}.mark(PUBLISHED);
     }
 }
 
@@ -107,9 +107,11 @@ __global__ void __launch_bounds__(BLOCK_THREADS, 1) persistent_kernel(const __gr
     work(launch, program.jobs);
   } else {
     release_registers<56>();
-    if (warp < WARPS + FINISHERS) finish(launch, program.jobs, warp - WARPS);
+    if (warp < WARPS + FINISHERS)
+      finish(launch, program.jobs, warp - WARPS);
     else
-      fill_ring(launch.chunk, barriers.ring, launch.slots, launch.weights, shared_at<TakeSpan>(launch.takes_at), program.takes, launch.prefetch_takes);
+      fill_ring(launch.chunk, barriers.ring, launch.slots, launch.weights, shared_at<TakeSpan>(launch.takes_at),
+                program.takes, launch.prefetch_takes);
   }
 }
 
@@ -118,5 +120,6 @@ __global__ void persistent_kernel(const __grid_constant__ PersistentLaunch launc
 #endif
 
 DPA_EXPORT int dpa_persistent(const PersistentLaunch* arguments, void* stream) {
-  return launch(persistent_kernel, dim3(arguments->blocks), BLOCK_THREADS, arguments->shared_bytes, stream, *arguments, true);
+  return launch(persistent_kernel, dim3(arguments->blocks), BLOCK_THREADS, arguments->shared_bytes, stream, *arguments,
+                true);
 }

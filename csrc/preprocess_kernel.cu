@@ -34,7 +34,8 @@ __global__ void preprocess_kernel(const __grid_constant__ PreprocessLaunch launc
       for (int channel = 0; channel < 3; channel++) rgb[channel] += weight * from[3 * j + channel];
     }
   }
-  for (int channel = 0; channel < 3; channel++) rgb[channel] = rgb[channel] * launch.scale[channel] + launch.offset[channel];
+  for (int channel = 0; channel < 3; channel++)
+    rgb[channel] = rgb[channel] * launch.scale[channel] + launch.offset[channel];
   launch.images[size_t(blockIdx.y) * pixels + pixel] = {pack_halves(rgb[0], rgb[1]), pack_halves(rgb[2], 0)};
 }
 

@@ -106,10 +106,13 @@ struct Batch {
 #pragma unroll
     for (int item = 0; item < ITEMS; item++) {
       inside[item] = octet(item) < segment.end_octet && unsigned(row(item)) < unsigned(rows);
-      index[item] = word_index(min(octet(item), source.octets - 1), max(min(row(item), rows - 1), 0), rows) + first_word;
+      index[item] =
+          word_index(min(octet(item), source.octets - 1), max(min(row(item), rows - 1), 0), rows) + first_word;
     }
-    if (source.residual) request(residual, source.residual);
-    else memset(residual, 0, sizeof residual);
+    if (source.residual)
+      request(residual, source.residual);
+    else
+      memset(residual, 0, sizeof residual);
     request(values, source.values);
   }
 
@@ -142,7 +145,8 @@ struct Batch {
 #pragma unroll
     for (int item = 0; item < ITEMS; item++)
 #pragma unroll
-      for (int word = 0; word < WORDS; word++) result.words[item][word] = inside[item] ? untagged(values[item][word]) : uint2{0, 0};
+      for (int word = 0; word < WORDS; word++)
+        result.words[item][word] = inside[item] ? untagged(values[item][word]) : uint2{0, 0};
     return result;
   }
 

@@ -88,6 +88,10 @@ DEVICE uint64_t nanoseconds() {
   return time;
 }
 
+DEVICE void raise_to(uint64_t* value, uint64_t least) {
+  asm volatile("red.global.max.u64 [%0], %1;" ::"l"(value), "l"(least));
+}
+
 // ---- sm_90 and later: the copy engine moves bytes while the threads do something else ----
 
 #if !defined(__CUDA_ARCH__) || __CUDA_ARCH__ >= 900

@@ -46,7 +46,8 @@ struct SampleStep {
     const int at = row * sampler.channels + channel;
     coefficients = sampler.steps[step];
     x = sampler.sample[at], previous_clean = sampler.clean[at];
-    if (step + 1 < sampler.noise_count) noise = sampler.noise[size_t(step + 1) * sampler.horizon * sampler.channels + at];
+    if (step + 1 < sampler.noise_count)
+      noise = sampler.noise[size_t(step + 1) * sampler.horizon * sampler.channels + at];
     next.load(sampler, step + 1, row, channel);
   }
 

@@ -6,9 +6,8 @@
 struct SchedulerLaunch {
   const float* sample;
   const float* prediction;
-  const float* previous_clean;  // these three may be null, and then cost no traffic
+  const float* previous_clean;  // these two may be null, and then cost no traffic
   const float* noise;
-  float* clean;
   float* next;
   int64_t count;
   StepCoefficients step;
@@ -22,15 +21,16 @@ struct Four {
 
   DEVICE void load(const float* from, int64_t at, int64_t count) {
     if (!from) return;
-    if (at + 4 <= count) *this = *reinterpret_cast<const Four*>(from + at);
+    if (at + 4 <= count)
+      *this = *reinterpret_cast<const Four*>(from + at);
     else
       for (int i = 0; i < 4; i++)
         if (at + i < count) values[i] = from[at + i];
   }
 
   DEVICE void store(float* to, int64_t at, int64_t count) const {
-    if (!to) return;
-    if (at + 4 <= count) *reinterpret_cast<Four*>(to + at) = *this;
+    if (at + 4 <= count)
+      *reinterpret_cast<Four*>(to + at) = *this;
     else
       for (int i = 0; i < 4; i++)
         if (at + i < count) to[at + i] = values[i];
@@ -39,17 +39,16 @@ struct Four {
 
 __global__ void scheduler_kernel(const __grid_constant__ SchedulerLaunch launch) {
   int64_t at = 4 * (int64_t(blockIdx.x) * SCHEDULER_THREADS + threadIdx.x);
-  Four x, y, previous, noise, clean, next;
+  Four x, y, previous, noise, next;
   x.load(launch.sample, at, launch.count);
   y.load(launch.prediction, at, launch.count);
   previous.load(launch.previous_clean, at, launch.count);
   noise.load(launch.noise, at, launch.count);
 #pragma unroll
   for (int i = 0; i < 4; i++) {
-    clean.values[i] = clean_estimate(launch.step, x.values[i], y.values[i]);
-    next.values[i] = next_sample(launch.step, x.values[i], y.values[i], clean.values[i], previous.values[i], noise.values[i]);
+    float clean = clean_estimate(launch.step, x.values[i], y.values[i]);
+    next.values[i] = next_sample(launch.step, x.values[i], y.values[i], clean, previous.values[i], noise.values[i]);
   }
-  clean.store(launch.clean, at, launch.count);
   next.store(launch.next, at, launch.count);
 }
 

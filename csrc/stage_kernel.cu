@@ -32,9 +32,9 @@ __global__ void __launch_bounds__(THREADS, 1) stage_kernel(const __grid_constant
   size_t first_slab = (size_t(job.tile) * stage.takes * WARPS + threadIdx.x / 32) * stage.slabs;
   DirectWeights weights = {stage.weights + 32 * first_slab + threadIdx.x % 32};
 
-  Timeline timeline(launch.chunk, job, launch.step);
-  timeline.mark(STARTED);
-  Convolution<ROWS, ROUNDS, OCTETS, SLABS, DirectWeights> convolution = {launch.chunk, stage, job, launch.step, weights, timeline};
+  const Timeline timeline = {launch.chunk, job.stage, launch.step};
+  Convolution<ROWS, ROUNDS, OCTETS, SLABS, DirectWeights> convolution = {launch.chunk, stage,   job,
+                                                                         launch.step,  weights, timeline};
   Epilogue<WARPS> epilogue(launch.chunk.sampler, stage, job, launch.step, warp_index());
   convolution.multiply_all([] {});
   float* products = reinterpret_cast<float*>(shared_memory());
@@ -44,7 +44,8 @@ __global__ void __launch_bounds__(THREADS, 1) stage_kernel(const __grid_constant
 
   // DRAM would idle through the epilogue and the next launch, so it fetches the next stage's weights to L2.
   int threads = gridDim.x * gridDim.y * THREADS;
-  for (int line = (blockIdx.y * gridDim.x + blockIdx.x) * THREADS + threadIdx.x; line < launch.upcoming_lines; line += threads)
+  for (int line = (blockIdx.y * gridDim.x + blockIdx.x) * THREADS + threadIdx.x; line < launch.upcoming_lines;
+       line += threads)
     prefetch_line(launch.upcoming + 128 * size_t(line));
 
   __syncthreads();
@@ -56,8 +57,10 @@ DPA_EXPORT int dpa_stage(const StageLaunch* arguments, void* stream) {
   const Stage& stage = arguments->stage;
   int shared_bytes = product_index(stage.tile_octets, 0, 0, stage.window_rows) * sizeof(float);
   switch (stage.job_size) {
-#define LAUNCH(SIZE, ROWS, ROUNDS, OCTETS, SLABS) \
-  case SIZE: return launch(stage_kernel<ROWS, ROUNDS, OCTETS, SLABS>, dim3(stage.tiles, stage.windows), THREADS, shared_bytes, stream, *arguments);
+#define LAUNCH(SIZE, ROWS, ROUNDS, OCTETS, SLABS)                                                                     \
+  case SIZE:                                                                                                          \
+    return launch(stage_kernel<ROWS, ROUNDS, OCTETS, SLABS>, dim3(stage.tiles, stage.windows), THREADS, shared_bytes, \
+                  stream, *arguments);
     FOR_EACH_JOB_SIZE(LAUNCH)
   }
   return cudaErrorInvalidValue;

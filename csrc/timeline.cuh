@@ -1,18 +1,15 @@
-// In-kernel timing for `dpa bench kernels`: the first job of each stage notes when it passes each mark.
+// In-kernel timing for `dpa bench kernels`: when the last of a stage's jobs passed each mark.
 #pragma once
 #include "stage.h"
 
-enum Mark { STARTED, WEIGHTS_READY, INPUT_READY, MULTIPLIED, PUBLISHED, MARKS };
+enum Mark { INPUT_READY, MULTIPLIED, PUBLISHED, MARKS };
 
 struct Timeline {
-  uint64_t* marks = nullptr;
+  const Chunk& chunk;
+  int stage, step;
 
-  DEVICE Timeline(const Chunk& chunk, Job job, int step) {
-    if (chunk.timeline && (threadIdx.x % THREADS | job.tile | job.window) == 0)
-      marks = chunk.timeline + (step * chunk.stage_count + job.stage) * MARKS;
-  }
-
-  DEVICE void mark(Mark which, bool wanted = true) const {
-    if (marks && wanted) marks[which] = nanoseconds();
+  DEVICE void mark(Mark which) const {
+    if (chunk.timeline && threadIdx.x % THREADS == 0)
+      raise_to(chunk.timeline + (step * chunk.stage_count + stage) * MARKS + which, nanoseconds());
   }
 };

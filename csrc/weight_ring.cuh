@@ -55,7 +55,8 @@ DEVICE void fill_ring(const Chunk& chunk, RingBarriers& barriers, int slots, con
       const TakeSpan span = spans[take], later = spans[(take + prefetch_takes) % takes];
       await_phase(barriers.emptied + at.slot, at.phase ^ 1, chunk);
       // A burst of copies would queue up in front of the activations, which every block is waiting for.
-      if (step * takes + take >= COPIES_IN_FLIGHT) await_phase(barriers.filled + landing.slot, landing.phase, chunk), landing.advance(slots);
+      if (step * takes + take >= COPIES_IN_FLIGHT)
+        await_phase(barriers.filled + landing.slot, landing.phase, chunk), landing.advance(slots);
       if (lane_index() == 0) {
         start_copy(at.memory(), weights + span.offset(), span.bytes(), barriers.filled + at.slot);
         // L2 is a second ring beyond this one, which fills while the small stages leave DRAM idle.

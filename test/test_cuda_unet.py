@@ -2,6 +2,7 @@
 
 import copy
 from dataclasses import replace
+from itertools import product
 
 import numpy as np
 import pytest
@@ -41,20 +42,28 @@ def unet_error(kernels, loop, spec):
     return np.linalg.norm(actual - exact) / np.linalg.norm(exact - spec.action.offset)
 
 
-def assert_matches_eager(kernels, loop, spec, counts=(0,)):
+def assert_matches_eager(kernels, loop, spec, counts=(0,), tolerance=5e-3):
     model, schedule = random_model(spec), make_schedule(spec.sampler)
     engine, eager = engine_on(kernels, loop, model, schedule), EagerEngine(model, schedule, torch.device("cpu"))
     for seed, count in enumerate(counts):
         committed = np.random.default_rng(seed).uniform(-1, 1, (count, spec.action_dim)).astype(np.float32)
         arguments = random_observation(spec, seed), random_noise(spec, seed), committed
-        assert np.abs((engine.run(*arguments) - eager.run(*arguments)) / spec.action.scale).max() < 5e-3
+        assert np.abs((engine.run(*arguments) - eager.run(*arguments)) / spec.action.scale).max() < tolerance
 
 
-@pytest.mark.parametrize("seed", range(40))
+# The emulator is slow, so it takes the first few.
+@pytest.mark.parametrize(("target", "seed"), [*product(["emulator"], range(8)), *product(["gpu"], range(40))])
 def test_awkward_shapes_give_eagers_actions(target, loop, seed):
-    if target == "emulator" and seed >= 8:
-        pytest.skip("the emulator is slow, and takes the first few")
-    assert_matches_eager(kernels_on(target), loop, random_spec(seed), counts=[seed % 2])
+    spec = random_spec(seed)
+    tolerance = 2e-2 if spec.unet.widths[0] == 8 else 5e-3  # see the next test
+    assert_matches_eager(kernels_on(target), loop, spec, counts=[seed % 2], tolerance=tolerance)
+
+
+@pytest.mark.parametrize(("width", "warns"), [(8, True), (16, False)])
+def test_groups_of_one_channel_come_with_a_warning_about_fp16(target, width, warns, caplog):
+    model = random_model(small_spec(unet=UnetSpec((width,), time_size=8)))
+    Pipeline(model, unet_probe(0), kernels_on(target), StagedLoop)
+    assert ("dpa verify" in caplog.text) == warns
 
 
 @pytest.mark.parametrize("size", tiling.JOB_SIZES, ids=lambda size: "x".join(map(str, size)))
@@ -153,7 +162,12 @@ def test_a_block_that_never_delivers_is_an_error_and_not_a_hang(target):
 def test_too_little_shared_memory_for_a_ring_is_refused_with_the_reason(target):
     spec = small_spec(horizon=1024)
     with pytest.raises(EngineUnavailableError, match="shared memory leave no room"):
-        Pipeline(random_model(spec), unet_probe(0), kernels_on(target, multiprocessors=1, shared_bytes=82 << 10), PersistentLoop)
+        Pipeline(
+            random_model(spec),
+            unet_probe(0),
+            kernels_on(target, multiprocessors=1, shared_bytes=82 << 10),
+            PersistentLoop,
+        )
 
 
 def test_weights_beyond_fp16_are_refused(target):

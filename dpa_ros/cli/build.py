@@ -8,7 +8,9 @@ from __future__ import annotations
 
 import argparse
 import time
+from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -39,8 +41,10 @@ def run(args: argparse.Namespace) -> int:
     architectures = args.arch
     if not architectures and not args.cpu:
         architectures = {architecture_of(torch.device("cuda", index)) for index in range(torch.cuda.device_count())}
-    builds = [partial(build_cuda_library, architecture) for architecture in architectures]
-    for build in [*builds, *([build_cpu_library] if args.cpu or not builds else [])]:
+    builds: list[Callable[[], Path]] = [partial(build_cuda_library, architecture) for architecture in architectures]
+    if args.cpu or not builds:
+        builds.append(build_cpu_library)
+    for build in builds:
         start = time.perf_counter()
         print(f"{build()} ({time.perf_counter() - start:.0f} s)")
     return 0

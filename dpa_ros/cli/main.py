@@ -13,6 +13,7 @@ from dpa_ros.errors import DpaError
 
 COMMANDS: tuple[str, ...] = (
     "build",
+    "bench",
     "inspect",
     "convert",
     "verify",

@@ -86,7 +86,7 @@ def _ninja() -> str:
     try:
         from ninja import BIN_DIR
     except ImportError:
-        BIN_DIR = ""  # noqa: N806
+        BIN_DIR = ""
     if found := shutil.which("ninja", path=os.pathsep.join(filter(None, [BIN_DIR, os.environ.get("PATH")]))):
         return found
     raise EngineUnavailableError("ninja is not installed; run `pip install ninja`")

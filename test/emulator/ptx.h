@@ -25,10 +25,18 @@
 #define __launch_bounds__(...)
 using std::max, std::min;
 
-struct uint2 { uint32_t x, y; };
-struct uint4 { uint32_t x, y, z, w; };
-struct float2 { float x, y; };
-struct float4 { float x, y, z, w; };
+struct uint2 {
+  uint32_t x, y;
+};
+struct uint4 {
+  uint32_t x, y, z, w;
+};
+struct float2 {
+  float x, y;
+};
+struct float4 {
+  float x, y, z, w;
+};
 struct dim3 {
   unsigned x, y, z;
   dim3(unsigned x = 1, unsigned y = 1, unsigned z = 1) : x(x), y(y), z(z) {}
@@ -38,11 +46,27 @@ inline dim3 threadIdx, blockIdx, gridDim;
 namespace emulator {
 constexpr size_t STACK_BYTES = 64 << 10;
 
-struct Barrier { unsigned arrived = 0, generation = 0; };
-struct Operands { uint2 top, bottom, b; };
-struct Warp { Barrier barrier; Operands posted[2][32]; };
-struct Copy { void* to; const void* from; uint32_t bytes; };
-struct Fiber { jmp_buf place; Barrier* awaited = nullptr; unsigned generation = 0; bool started = false, done = false; };
+struct Barrier {
+  unsigned arrived = 0, generation = 0;
+};
+struct Operands {
+  uint2 top, bottom, b;
+};
+struct Warp {
+  Barrier barrier;
+  Operands posted[2][32];
+};
+struct Copy {
+  void* to;
+  const void* from;
+  uint32_t bytes;
+};
+struct Fiber {
+  jmp_buf place;
+  Barrier* awaited = nullptr;
+  unsigned generation = 0;
+  bool started = false, done = false;
+};
 struct Block {
   dim3 index;
   std::vector<char> shared;
@@ -58,7 +82,9 @@ inline Fiber* fiber;
 inline jmp_buf scheduler;
 inline std::function<void()> body;
 
-inline void yield() { if (!_setjmp(fiber->place)) _longjmp(scheduler, 1); }
+inline void yield() {
+  if (!_setjmp(fiber->place)) _longjmp(scheduler, 1);
+}
 
 inline bool count_in(Barrier& barrier, unsigned count) {
   if (++barrier.arrived == count) barrier = {0, barrier.generation + 1};
@@ -105,13 +131,22 @@ inline void run_fiber() { body(), fiber->done = true, _longjmp(scheduler, 1); }
 }
 
 inline void run_together(std::vector<dim3> indices, int threads, int shared_bytes) {
-  static char* stacks = (char*)mmap(0, STACK_BYTES << 16, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  static char* stacks =
+      (char*)mmap(0, STACK_BYTES << 16, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
   static std::minstd_rand random;
   std::vector<Block> blocks(indices.size());
   for (size_t i = 0; i < blocks.size(); i++)  // shared memory starts as NaN
-    blocks[i] = {indices[i], std::vector<char>(shared_bytes, -1), std::vector<Fiber>(threads), std::vector<Warp>(threads / 32),
-                 {}, {}, {}, stacks + i * threads * STACK_BYTES};
-  auto is_done = [](Block& one) { return std::all_of(one.fibers.begin(), one.fibers.end(), [](Fiber& f) { return f.done; }); };
+    blocks[i] = {indices[i],
+                 std::vector<char>(shared_bytes, -1),
+                 std::vector<Fiber>(threads),
+                 std::vector<Warp>(threads / 32),
+                 {},
+                 {},
+                 {},
+                 stacks + i * threads * STACK_BYTES};
+  auto is_done = [](Block& one) {
+    return std::all_of(one.fibers.begin(), one.fibers.end(), [](Fiber& f) { return f.done; });
+  };
   while (!std::all_of(blocks.begin(), blocks.end(), is_done)) {
     Block& chosen = blocks[random() % blocks.size()];
     for (int turns = 1 + random() % 64; turns--;) {
@@ -127,11 +162,17 @@ inline void run_together(std::vector<dim3> indices, int threads, int shared_byte
 inline void __syncthreads() { emulator::meet(emulator::block->barrier, emulator::block->fibers.size()); }
 inline void __syncwarp() { emulator::exchange({}); }
 template <class Value>
-Value __shfl_sync(unsigned, Value value, int lane) { return emulator::shuffle(value, lane); }
+Value __shfl_sync(unsigned, Value value, int lane) {
+  return emulator::shuffle(value, lane);
+}
 template <class Value>
-Value __shfl_xor_sync(unsigned, Value value, int mask) { return emulator::shuffle(value, threadIdx.x % 32 ^ mask); }
+Value __shfl_xor_sync(unsigned, Value value, int mask) {
+  return emulator::shuffle(value, threadIdx.x % 32 ^ mask);
+}
 template <class Value>
-Value __shfl_down_sync(unsigned, Value value, unsigned by) { return emulator::shuffle(value, min(threadIdx.x % 32 + by, 31u)); }
+Value __shfl_down_sync(unsigned, Value value, unsigned by) {
+  return emulator::shuffle(value, min(threadIdx.x % 32 + by, 31u));
+}
 inline bool __any_sync(unsigned, bool vote) {
   const emulator::Operands* lanes = emulator::exchange({{vote}});
   return std::any_of(lanes, lanes + 32, [](const emulator::Operands& lane) { return lane.top.x; });
@@ -144,8 +185,12 @@ inline char* shared_memory() { return emulator::block->shared.data(); }
 inline float fast_exp2(float x) { return exp2f(x); }
 inline float fast_reciprocal(float x) { return 1 / x; }
 
-struct Halves { _Float16 low, high; };
-inline uint32_t pack_halves(float low, float high) { return __builtin_bit_cast(uint32_t, Halves{_Float16(low), _Float16(high)}); }
+struct Halves {
+  _Float16 low, high;
+};
+inline uint32_t pack_halves(float low, float high) {
+  return __builtin_bit_cast(uint32_t, Halves{_Float16(low), _Float16(high)});
+}
 inline float2 unpack_halves(uint32_t pair) {
   Halves halves = __builtin_bit_cast(Halves, pair);
   return {float(halves.low), float(halves.high)};
@@ -174,9 +219,16 @@ inline float4 load_constant(const float4* from) { return *from; }
 inline uint4 load_streaming(const uint4* from) { return *from; }
 inline void prefetch_line(const void*) {}
 inline void prefetch_bytes(const void*, uint32_t) {}
-inline uint64_t nanoseconds() { static uint64_t ticks; return ++ticks; }
+inline void raise_to(uint64_t* value, uint64_t least) { *value = max(*value, least); }
+inline uint64_t nanoseconds() {
+  static uint64_t ticks;
+  return ++ticks;
+}
 
-struct PhaseBarrier { uint16_t count, arrived; uint32_t phase; };
+struct PhaseBarrier {
+  uint16_t count, arrived;
+  uint32_t phase;
+};
 inline void init_barrier(uint64_t* barrier, int count) { *(PhaseBarrier*)barrier = {uint16_t(count), 0, 0}; }
 inline void arrive(uint64_t* barrier) {
   PhaseBarrier& state = *(PhaseBarrier*)barrier;
@@ -194,8 +246,10 @@ inline bool has_passed(uint64_t* barrier, uint32_t phase) {
 }
 inline void hand_over(unsigned threads) { emulator::count_in(emulator::block->hand_over, threads); }
 inline void await_hand_over(unsigned threads) { emulator::meet(emulator::block->hand_over, threads); }
-template <int COUNT> void claim_registers() {}
-template <int COUNT> void release_registers() {}
+template <int COUNT>
+void claim_registers() {}
+template <int COUNT>
+void release_registers() {}
 
 constexpr int cudaErrorInvalidValue = 1;
 
@@ -207,7 +261,9 @@ int launch(void (*kernel)(Arguments), dim3 blocks, int threads, int shared_bytes
   std::vector<dim3> indices;
   for (unsigned i = 0; i < blocks.x * blocks.y * blocks.z; i++)
     indices.emplace_back(i % blocks.x, i / blocks.x % blocks.y, i / blocks.x / blocks.y);
-  if (cooperative) emulator::run_together(indices, threads, shared_bytes);
-  else for (dim3 index : indices) emulator::run_together({index}, threads, shared_bytes);
+  if (cooperative)
+    emulator::run_together(indices, threads, shared_bytes);
+  else
+    for (dim3 index : indices) emulator::run_together({index}, threads, shared_bytes);
   return 0;
 }

@@ -14,7 +14,7 @@ MAX_SLABS = MAX_TAPS + 1
 SLAB_BYTES = 512
 PRODUCT_PITCH = 8 * WARPS + 8
 PIECE = np.dtype([("taps", np.int16, MAX_TAPS), ("row", np.int8), ("bias_lane", np.int8), ("word", np.int32)])
-MARKS = ("started", "weights ready", "input ready", "multiplied", "published")
+MARKS = ("input ready", "multiplied", "published")
 
 
 def _fields(kind: Any, names: str) -> list[tuple[str, Any]]:
@@ -90,7 +90,7 @@ class FilmLaunch(Struct):
 
 class SchedulerLaunch(Struct):
     _fields_ = (
-        *_pointers("sample prediction previous_clean noise clean next"),
+        *_pointers("sample prediction previous_clean noise next"),
         ("count", ctypes.c_int64),
         ("step", ctypes.c_float * 10),
     )

@@ -28,7 +28,7 @@ class Features:
                 branch = partial(_encode, Preprocessor(item, kernels), encoders[item.encoder], inputs[item.name], out)
             else:
                 scale, offset = torch.tensor([item.scale, item.offset], dtype=torch.float32, device=device)
-                branch = partial(torch.addcmul, offset, inputs[item.name], scale, out=out)
+                branch = partial(_normalise, scale, offset, inputs[item.name], out)
             self._branches.append(branch)
         self._streams = [torch.cuda.Stream(device) for _ in self._branches[1:]] if device.type == "cuda" else []
 
@@ -42,6 +42,10 @@ class Features:
             branch()
         for stream in self._streams:
             torch.cuda.current_stream().wait_stream(stream)
+
+
+def _normalise(scale: Tensor, offset: Tensor, values: Tensor, out: Tensor) -> None:
+    torch.addcmul(offset, values, scale, out=out)
 
 
 def _encode(preprocess: Preprocessor, encoder: FusedEncoder, frames: Tensor, out: Tensor) -> None:

@@ -74,7 +74,9 @@ def _take_order(plan: Plan, stage: Stage, tiling: Tiling, inputs: int) -> tuple[
         for sweep in range(tiling.sweeps):
             for one_pass in columns.view(segments.passes, WARPS, segments.rounds, 32):
                 for rounds in one_pass.split(batch, dim=1):
-                    takes += [(octet, sweep, one) for octet in range(tiling.size.tile_octets) for one in rounds.unbind(1)]
+                    takes += [
+                        (octet, sweep, one) for octet in range(tiling.size.tile_octets) for one in rounds.unbind(1)
+                    ]
     octets, sweeps, channels = zip(*takes, strict=True)
     return torch.tensor(octets), torch.tensor(sweeps), torch.stack(channels)
 

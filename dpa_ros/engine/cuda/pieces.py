@@ -39,7 +39,7 @@ def piece_table(stage: Stage, tiling: Tiling, output_rows: int, shortcut_words: 
 
 def bias_table(stage: Stage, tiling: Tiling, shape: Shape, *, before_norm: bool) -> Tensor:
     """[tile][the output's, the shortcut's][16 channels]."""
-    bias, shortcut = stage.bias, stage.shortcut and stage.shortcut.bias
+    bias, shortcut = stage.bias, stage.shortcut.bias if stage.shortcut else None
     if before_norm:
         # GroupNorm removes whatever a group's biases share. Left in, it would use up fp16's digits.
         groups = bias.view(shape.groups, -1)

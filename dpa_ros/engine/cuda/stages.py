@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Hashable
 
 import torch
@@ -14,12 +15,20 @@ from dpa_ros.engine.cuda.library import Kernels
 from dpa_ros.engine.cuda.packing import interleave, pack_film, pack_weights, pad_channels
 from dpa_ros.engine.cuda.pieces import bias_table, piece_table
 from dpa_ros.engine.cuda.tiling import JOB_SIZES, Segments, ceil_div, choose_tiling, multiplies_shortcut, octets
-from dpa_ros.engine.plan import SAMPLE, Plan, Shape, Source
+from dpa_ros.engine.plan import SAMPLE, Plan, Source
+
+logger = logging.getLogger(__name__)
 
 
 class DeviceStages:
     def __init__(self, plan: Plan, kernels: Kernels) -> None:
         self._shapes, self._device = plan.shapes, kernels.device
+        sources = [source for stage in plan.stages for source in stage.sources if source.norm]
+        if any(shape.channels == shape.groups for shape in (plan.shapes[source.tensor] for source in sources)):
+            logger.warning(
+                "This UNet has GroupNorm groups of one channel, which magnify the rounding of fp16; "
+                "check it with `dpa verify`"
+            )
         self.names = [stage.name for stage in plan.stages]
         self.tilings = [choose_tiling(plan, stage, kernels.limits) for stage in plan.stages]
         halves = [tiling.tiles * tiling.tile_slabs * abi.SLAB_BYTES // 2 for tiling in self.tilings]

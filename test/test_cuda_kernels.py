@@ -1,0 +1,103 @@
+"""The small kernels and the encoder against their PyTorch twins, and each stage against the interpreter."""
+
+import numpy as np
+import pytest
+import torch
+from emulated import engine_on, kernels_on
+from factories import random_model, random_noise, random_observation, small_spec, vector
+
+from dpa_ros.bench import twins
+from dpa_ros.bench.stages import phase_seconds, read_tensors, stage_errors
+from dpa_ros.cli.main import main
+from dpa_ros.engine.cuda.features import Features
+from dpa_ros.engine.cuda.persistent_loop import PersistentLoop
+from dpa_ros.engine.cuda.staged_loop import StagedLoop
+from dpa_ros.engine.eager import full_float32
+from dpa_ros.engine.interpreter import film_vectors
+from dpa_ros.engine.plan import make_plan
+from dpa_ros.model.schedule import make_schedule, unet_probe
+from dpa_ros.spec import SAMPLERS, EncoderSpec, ImageInput, SamplerSpec
+
+NO_ACTIONS = np.empty((0, 2), np.float32)
+
+
+@pytest.fixture(params=["emulator", "gpu"])
+def kernels(request):
+    return kernels_on(request.param)
+
+
+@pytest.mark.parametrize("kind", SAMPLERS)
+@pytest.mark.parametrize("count", [1, 7, 1024, 2051])
+def test_scheduler_step(kernels, kind, count):
+    step = make_schedule(SamplerSpec(kind, 10)).steps[5]
+    assert twins.scheduler_twins(kernels, (count,), step).error() < 1e-6
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_preprocessing_resizes_and_crops_as_pytorch_does(kernels, seed):
+    rng = np.random.default_rng(seed)
+    size, resize = (tuple(rng.integers(2, 50, 2).tolist()) for _ in range(2))
+    resize = resize if seed % 4 else None
+    crop = tuple(rng.integers(1, np.add(resize or size, 1)).tolist()) if seed % 3 else None
+    camera = ImageInput("camera", size, 0, (2.0, 3.0, 4.0), (-1.0, 0.5, 0.0), resize, bool(seed % 2), crop)
+    assert twins.preprocess_twins(kernels, camera).error() < 1e-4
+
+
+@pytest.mark.parametrize("shape", [(1, 16, 1, 1), (2, 48, 5, 7), (3, 32, 24, 24), (2, 32, 90, 70)])
+def test_group_norm_with_residual_and_relu(kernels, shape):
+    assert twins.norm_twins(kernels, shape).error() < 1e-3
+
+
+@pytest.mark.parametrize(("size", "octets", "steps"), [(32, 1, 1), (96, 33, 11)])
+def test_film_vectors(kernels, size, octets, steps):
+    assert twins.film_twins(kernels, size, octets, steps).error() < 1e-3
+
+
+@pytest.mark.parametrize(
+    "encoders",
+    [
+        (EncoderSpec(18, 16, "group"),),
+        (EncoderSpec(34, 16, "batch", keypoints=5), EncoderSpec(18, 16, "group", keypoints=3)),
+        (EncoderSpec(50, 16, "batch"),),
+    ],
+    ids=["shared", "separate", "bottleneck"],
+)
+def test_two_cameras_and_a_vector_give_the_models_features(kernels, encoders):
+    cameras = (
+        ImageInput("left", (40, 56), crop=(36, 50)),
+        ImageInput("right", (30, 30), len(encoders) - 1, resize=(64, 48)),
+    )
+    spec = small_spec(inputs=(cameras[0], vector("state", 3), cameras[1]), encoders=encoders, obs_steps=1)
+    model, inputs = random_model(spec), {name: torch.tensor(v) for name, v in random_observation(spec).items()}
+    expected = model.features({name: values[None] for name, values in inputs.items()}).flatten()
+    features = Features(model, {name: values.to(kernels.device) for name, values in inputs.items()}, kernels)
+    with full_float32():
+        features.enqueue()
+    assert twins.mean_relative_error(features.values[: len(expected)].cpu(), expected) < 3e-3
+
+
+def test_every_stage_does_what_the_interpreter_does(kernels):
+    spec = small_spec()
+    model, observation, noise = random_model(spec), random_observation(spec), random_noise(spec)
+    engine, plan = engine_on(kernels, StagedLoop, model, unet_probe(9)), make_plan(model, [9])
+    engine.run(observation, noise, NO_ACTIONS)
+    film = film_vectors(plan, model.features({"state": torch.tensor(observation["state"])[None]}).flatten())[0]
+    assert max(stage_errors(plan, read_tensors(plan, engine.pipeline, torch.tensor(noise[0])), film)) < 2e-3
+
+
+@pytest.mark.parametrize("loop", [StagedLoop, PersistentLoop])
+def test_the_timeline_has_every_stage_of_every_step(kernels, loop):
+    spec = small_spec(sampler=SamplerSpec("ddim", 2))
+    engine = engine_on(kernels, loop, random_model(spec), make_schedule(spec.sampler), timed=True)
+    engine.run(random_observation(spec), random_noise(spec), NO_ACTIONS)
+    assert engine.pipeline.timeline.all()
+    assert phase_seconds(engine.pipeline).shape == (20, 3)
+
+
+def test_dpa_bench_kernels_prints_both_tables_or_says_why_not(capsys):
+    code = main(["bench", "kernels", "--checkpoint", "pusht"])
+    output = capsys.readouterr()
+    if torch.cuda.is_available():
+        assert code == 0 and "scheduler step, 3x1024x1024" in output.out and "whole step" in output.out
+    else:
+        assert code == 1 and "torch sees no GPU" in output.err

@@ -1,0 +1,127 @@
+"""Building the CUDA kernels, falling back from them, and running them beside other work."""
+
+import logging
+import os
+import shutil
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from factories import random_model, random_noise, random_observation, small_spec
+
+from dpa_ros.cli.main import main
+from dpa_ros.engine.build import Recipe, build_library
+from dpa_ros.engine.cuda import engine, library
+from dpa_ros.errors import EngineUnavailableError
+from dpa_ros.policy import Policy
+from dpa_ros.spec import SamplerSpec, UnetSpec
+
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+
+@pytest.fixture
+def recipe(tmp_path, monkeypatch):
+    if not shutil.which("g++"):
+        pytest.skip("needs g++")
+    monkeypatch.setenv("DPA_CACHE", str(tmp_path / "a cache's $folder"))
+    source = tmp_path / "some: sources" / "answer.cpp"
+    source.parent.mkdir()
+    source.write_text("int answer = 1;")
+    return Recipe("test", "g++", (source,), ("-fPIC",))
+
+
+def test_a_library_is_built_once_for_its_sources_headers_and_flags(recipe):
+    first = build_library(recipe)
+    built = first.stat().st_mtime_ns
+    assert build_library(recipe) == first and first.stat().st_mtime_ns == built
+    libraries = {first, build_library(replace(recipe, flags=("-fPIC", "-O1")))}
+    for path in (recipe.sources[0], recipe.sources[0].with_suffix(".h")):
+        path.write_text("int answer = 2;")
+        libraries.add(build_library(recipe))
+    assert set(first.parent.iterdir()) == libraries and len(libraries) == 4
+
+
+def test_a_failed_build_names_the_cause_and_leaves_only_its_log(recipe):
+    recipe.sources[0].write_text("int answer = question;")
+    with pytest.raises(EngineUnavailableError, match=r"question.*\.log$"):
+        build_library(recipe)
+    assert [path.suffix for path in Path(os.environ["DPA_CACHE"], "kernels").iterdir()] == [".log"]
+
+
+def test_dpa_build_refuses_an_old_architecture(capsys):
+    assert main(["build", "--arch", "7.5"]) == 1
+    assert "need sm_80 or later" in capsys.readouterr().err
+
+
+def test_without_nvcc_the_error_says_how_to_get_it(monkeypatch):
+    monkeypatch.setattr(shutil, "which", lambda *_, **__: None)
+    with pytest.raises(EngineUnavailableError, match="install the CUDA toolkit"):
+        library.build_cuda_library(86)
+
+
+def test_on_the_cpu_a_cuda_engine_is_passed_over_with_the_reason_or_raises_if_asked_for(caplog):
+    model = random_model(small_spec())
+    with caplog.at_level(logging.INFO):
+        Policy(model, device="cpu")
+    assert "not cuda-persistent or cuda-graph: " in caplog.text
+    with pytest.raises(EngineUnavailableError):
+        Policy(model, device="cpu", engine="cuda-graph")
+
+
+@needs_gpu
+def test_on_a_gpu_with_no_nvcc_it_runs_eager_and_says_why_in_one_line(monkeypatch, caplog):
+    monkeypatch.setattr(shutil, "which", lambda *_, **__: None)
+    assert Policy(random_model(small_spec())).engine_name == "eager"
+    assert len(caplog.text.splitlines()) == 1 and "nvcc was not found" in caplog.text
+
+
+@needs_gpu
+def test_on_an_older_gpu_cuda_graph_takes_over_and_says_why(monkeypatch, caplog):
+    monkeypatch.setattr(engine, "architecture_of", lambda _: 86)
+    assert Policy(random_model(small_spec())).engine_name == "cuda-graph"
+    assert "not cuda-persistent: it needs sm_90" in caplog.text
+
+
+@needs_gpu
+def test_on_a_gpu_that_cannot_hold_all_blocks_cuda_graph_takes_over(monkeypatch, caplog):
+    kernels = library.Kernels.for_device(torch.device("cuda", 0))
+    kernels.limits.multiprocessors *= 2
+    monkeypatch.setattr(library.Kernels, "for_device", lambda _: kernels)
+    assert Policy(random_model(small_spec())).engine_name == "cuda-graph"
+    assert "not cuda-persistent" in caplog.text
+
+
+@needs_gpu
+def test_the_bits_stay_the_same_while_another_process_keeps_the_gpu_busy():
+    spec = small_spec(unet=UnetSpec(), sampler=SamplerSpec("ddpm", 50))
+    policy, arguments = Policy(random_model(spec)), (random_observation(spec), random_noise(spec))
+    expected = policy.predict(*arguments)
+    load = "import torch\nx = torch.randn(4096, 4096).cuda()\nprint((x @ x).sum(), flush=True)\nwhile True: x @ x"
+    with subprocess.Popen([sys.executable, "-c", load], stdout=subprocess.PIPE) as other:
+        try:
+            assert other.stdout.readline()
+            assert all(np.array_equal(policy.predict(*arguments), expected) for _ in range(200))
+            assert other.poll() is None
+        finally:
+            other.kill()
+
+
+@needs_gpu
+@pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer")
+@pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
+def test_the_kernels_are_clean_under_compute_sanitizer(tool):
+    names = "every_size longest more-groups may_change frames_go group_norm film resizes scheduler"
+    chosen = f"gpu and ({' or '.join(names.split())})"
+    tests = [str(Path(__file__).with_name(f"test_cuda_{name}.py")) for name in ("unet", "kernels")]
+    ours = [
+        f"kns={name}_kernel" for name in ("stage", "persistent", "begin", "film", "preprocess", "moments", "scheduler")
+    ]
+    filters = [word for name in (*ours, "kns=11norm_kernel") for word in ("--kernel-name", name)]
+    command = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1", *filters, sys.executable, "-m", "pytest"]
+    result = subprocess.run([*command, "-q", "-k", chosen, *tests], capture_output=True, text=True, check=False)
+    print(result.stdout[-3000:])
+    assert result.returncode == 0
