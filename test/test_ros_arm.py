@@ -168,7 +168,7 @@ def test_check_finds_wrong_units_and_a_slow_camera(rig):
 def test_check_finds_a_forward_controller_with_another_joint_order(rig):
     controller = rig.add(rclpy.create_node("forward", **rig.options))
     controller.declare_parameter("joints", ["elbow", "shoulder", "gripper"])
-    controller.create_subscription(Float64MultiArray, "~/commands", print, 1)
+    controller.create_subscription(Float64MultiArray, "~/commands", lambda _: None, 1)
     report = check(rig, **{"controllers.arm.topic": "forward/commands", "controllers.arm.type": "stream"})
     assert "FAIL forward/commands: the controller has the joints elbow, shoulder, gripper" in report
 
