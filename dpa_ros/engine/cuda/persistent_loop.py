@@ -31,6 +31,8 @@ class PersistentLoop:
         self._kernels, limits, device = kernels, kernels.limits, kernels.device
         programs = _deal_jobs(stages, limits.multiprocessors)
         prefetch_takes = int(PREFETCH_SHARE * limits.l2_bytes) // (len(programs) * SLOT_BYTES)
+        if stages.weights.bytes.nbytes > 4 * limits.l2_bytes:
+            prefetch_takes = 0  # such a UNet keeps DRAM busy as it is, and prefetching only evicts its constants
         tables = {
             "products_at": max(tiling.size.product_bytes for tiling in stages.tilings),
             "barriers_at": (2 * MAX_SLOTS + 1) * 8,

@@ -6,8 +6,8 @@ from dpa_ros.engine.cuda import abi
 from dpa_ros.engine.cuda.library import OLDEST_ARCHITECTURE, Kernels
 from dpa_ros.engine.cuda.stages import DeviceStages
 
-# Beyond this share of L2, prefetched weights would push out those that are about to be read.
-PREFETCH_SHARE = 0.25
+# How much of L2 a launch fills with the next one's weights. It cannot end before it has asked for them all.
+PREFETCH_SHARE = 0.1
 
 
 class StagedLoop:
