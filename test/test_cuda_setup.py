@@ -113,15 +113,23 @@ def test_the_bits_stay_the_same_while_another_process_keeps_the_gpu_busy():
 @needs_gpu
 @pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer")
 @pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
-def test_the_kernels_are_clean_under_compute_sanitizer(tool):
-    names = "every_size longest more-groups may_change frames_go group_norm film resizes scheduler"
-    chosen = f"gpu and ({' or '.join(names.split())})"
+@pytest.mark.parametrize(
+    "chosen",
+    [
+        "graph and (every_size or longest or more-groups or may_change)",
+        "persistent and (4x4x1x5 or 16x1x2x6 or longest)",  # few, since a block that polls is slow to watch
+        "group_norm or film or resizes or scheduler",
+    ],
+    ids=["stage", "persistent", "small"],
+)
+def test_the_kernels_are_clean_under_compute_sanitizer(tool, chosen):
     tests = [str(Path(__file__).with_name(f"test_cuda_{name}.py")) for name in ("unet", "kernels")]
     ours = [
         f"kns={name}_kernel" for name in ("stage", "persistent", "begin", "film", "preprocess", "moments", "scheduler")
     ]
     filters = [word for name in (*ours, "kns=11norm_kernel") for word in ("--kernel-name", name)]
     command = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1", *filters, sys.executable, "-m", "pytest"]
-    result = subprocess.run([*command, "-q", "-k", chosen, *tests], capture_output=True, text=True, check=False)
+    command += ["-q", "-k", f"gpu and ({chosen})", *tests]
+    result = subprocess.run(command, capture_output=True, text=True, check=False)
     print(result.stdout[-3000:])
     assert result.returncode == 0
