@@ -1,4 +1,4 @@
-// What Python asks the CUDA runtime for. Every exported function returns a cudaError_t.
+// What Python asks the CUDA runtime for. Like the launchers, a query returns a cudaError_t.
 #include "dpa.h"
 #include "ptx.cuh"
 

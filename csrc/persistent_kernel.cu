@@ -48,7 +48,7 @@ DEVICE void copy_to_shared(int offset, const Item* from, int count) {
 DEVICE void work(const PersistentLaunch& launch, int jobs) {
   const Chunk& chunk = launch.chunk;
   Barriers& barriers = *shared_at<Barriers>(launch.barriers_at);
-  RingReader weights = {chunk, barriers.ring, launch.slots};
+  RingReader weights = {barriers.ring, launch.slots};
   float* products = shared_at<float>(launch.products_at);
   uint32_t phase = 1;
   for (int step = 0; step < chunk.sampler.step_count; step++)
@@ -56,9 +56,9 @@ DEVICE void work(const PersistentLaunch& launch, int jobs) {
       const Job job = shared_at<Job>(launch.jobs_at)[index];
       const Stage& stage = shared_at<Stage>(launch.stages_at)[job.stage];
       const Timeline timeline = {chunk, job.stage, step};
-      // The last job's products must be read before they are overwritten. Its output is part of this job's input,
-      // so polling for that any sooner would only be in the way.
-      auto await_finishers = [&] { await_phase(&barriers.products_read, phase, chunk); };
+      // The last job's products must be read before they are overwritten. This job's input cannot be much earlier
+      // than that, and polling for it too soon slows the stores that it is waiting for.
+      auto await_finishers = [&] { await_phase(&barriers.products_read, phase); };
       switch (stage.job_size) {
 #define RUN(SIZE, ...)                                                                               \
   case SIZE: {                                                                                       \
@@ -110,8 +110,8 @@ __global__ void __launch_bounds__(BLOCK_THREADS, 1) persistent_kernel(const __gr
     if (warp < WARPS + FINISHERS)
       finish(launch, program.jobs, warp - WARPS);
     else
-      fill_ring(launch.chunk, barriers.ring, launch.slots, launch.weights, shared_at<TakeSpan>(launch.takes_at),
-                program.takes, launch.prefetch_takes);
+      fill_ring(launch.chunk.sampler.step_count, barriers.ring, launch.slots, launch.weights,
+                shared_at<TakeSpan>(launch.takes_at), program.takes, launch.prefetch_takes);
   }
 }
 

@@ -25,9 +25,12 @@ struct RingBarriers {
 };
 
 // A barrier's phase flips each time it completes. On a new one, waiting for phase 1 passes at once.
-DEVICE void await_phase(uint64_t* barrier, uint32_t phase, const Chunk& chunk) {
-  for (Patience patience; patience.waits_for(!has_passed(barrier, phase), chunk);) {
-  }
+//
+// Unlike a wait for another block, this one cannot be given up: the block's warps would fall out of step. It ends
+// whenever those do, so its own far larger bound is only there so that a bug cannot hang the GPU.
+DEVICE void await_phase(uint64_t* barrier, uint32_t phase) {
+  for (int spins = 0; __any_sync(ALL_LANES, !has_passed(barrier, phase));)
+    if (++spins == 1 << 28) __trap();
 }
 
 DEVICE void arrive_as_warp(uint64_t* barrier) {
@@ -47,16 +50,16 @@ struct RingPosition {
 };
 
 // The loader's whole life: a block's takes, over and over, once for each denoising step.
-DEVICE void fill_ring(const Chunk& chunk, RingBarriers& barriers, int slots, const char* weights, const TakeSpan* spans,
+DEVICE void fill_ring(int steps, RingBarriers& barriers, int slots, const char* weights, const TakeSpan* spans,
                       int takes, int prefetch_takes) {
   RingPosition at, landing;
-  for (int step = 0; step < chunk.sampler.step_count; step++)
+  for (int step = 0; step < steps; step++)
     for (int take = 0; take < takes; take++) {
       const TakeSpan span = spans[take], later = spans[(take + prefetch_takes) % takes];
-      await_phase(barriers.emptied + at.slot, at.phase ^ 1, chunk);
+      await_phase(barriers.emptied + at.slot, at.phase ^ 1);
       // A burst of copies would queue up in front of the activations, which every block is waiting for.
       if (step * takes + take >= COPIES_IN_FLIGHT)
-        await_phase(barriers.filled + landing.slot, landing.phase, chunk), landing.advance(slots);
+        await_phase(barriers.filled + landing.slot, landing.phase), landing.advance(slots);
       if (lane_index() == 0) {
         start_copy(at.memory(), weights + span.offset(), span.bytes(), barriers.filled + at.slot);
         // L2 is a second ring beyond this one, which fills while the small stages leave DRAM idle.
@@ -70,17 +73,16 @@ DEVICE void fill_ring(const Chunk& chunk, RingBarriers& barriers, int slots, con
 struct RingReader {
   static constexpr bool INPUT_MAY_BE_LATE = true;
 
-  const Chunk& chunk;
   RingBarriers& barriers;
   int slots;
   RingPosition at = {};
 
   template <int COUNT, int SLABS>
   DEVICE void next(uint4 (&takes)[COUNT][SLABS], int slabs) {
-    const uint32_t opaque_zero = slots / (2 * MAX_SLOTS);
+    const uint32_t opaque_zero = slots / (2 * MAX_SLOTS);  // always 0, but the compiler cannot fold it away
 #pragma unroll
     for (auto& take : takes) {
-      await_phase(barriers.filled + at.slot, at.phase, chunk);
+      await_phase(barriers.filled + at.slot, at.phase);
       const uint4* from = reinterpret_cast<const uint4*>(at.memory()) + 32 * slabs * warp_index() + lane_index();
 #pragma unroll
       for (int slab = 0; slab < SLABS; slab++) take[slab] = from[32 * slab];

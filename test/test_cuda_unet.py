@@ -136,7 +136,7 @@ def test_a_nan_reaches_the_actions_and_does_not_outlive_its_chunk(target, loop):
 
 
 def test_a_block_that_never_delivers_is_an_error_and_not_a_hang(target):
-    spec = small_spec(unet=UnetSpec((16,), time_size=8), sampler=SamplerSpec("ddim", 1))
+    spec = small_spec(unet=UnetSpec((32,), time_size=8), sampler=SamplerSpec("ddim", 2))
     kernels = kernels_on(target)
     if target == "gpu" and torch.cuda.get_device_capability() < (9, 0):
         pytest.skip("cuda-persistent needs a newer GPU")
@@ -168,6 +168,20 @@ def test_too_little_shared_memory_for_a_ring_is_refused_with_the_reason(target):
             kernels_on(target, multiprocessors=1, shared_bytes=82 << 10),
             PersistentLoop,
         )
+
+
+def test_torchs_default_dtype_changes_nothing(target):
+    spec = small_pusht_spec(unet=UnetSpec((16,), time_size=8), sampler=SamplerSpec("ddim", 1, prediction="sample"))
+    model, schedule, results = random_model(spec), make_schedule(spec.sampler), []
+    for dtype in (torch.float64, torch.float32):
+        torch.set_default_dtype(dtype)
+        try:
+            engine = engine_on(kernels_on(target), StagedLoop, model, schedule)
+            results.append(engine.run(random_observation(spec), random_noise(spec), no_actions(spec)))
+        finally:
+            torch.set_default_dtype(torch.float32)
+    np.testing.assert_array_equal(*results)
+    assert np.isfinite(results).all()
 
 
 def test_weights_beyond_fp16_are_refused(target):

@@ -9,7 +9,8 @@ from contextlib import contextmanager
 import numpy as np
 import torch
 
-from dpa_ros.engine.gpu_faults import device_error
+from dpa_ros.engine.gpu_faults import device_error, first_line
+from dpa_ros.errors import EngineUnavailableError
 from dpa_ros.model.diffusion_policy import DiffusionPolicy
 from dpa_ros.model.schedule import Schedule
 
@@ -26,7 +27,12 @@ class EagerEngine:
 
     def __init__(self, model: DiffusionPolicy, schedule: Schedule, device: torch.device) -> None:
         # The caller's model stays on the CPU, where other engines may still read it.
-        self._model = model if device.type == "cpu" else copy.deepcopy(model).to(device)
+        try:
+            self._model = model if device.type == "cpu" else copy.deepcopy(model).to(device)
+        except RuntimeError as error:
+            raise EngineUnavailableError(
+                f"the GPU did not take the model ({first_line(error)}); free its memory, or use device=cpu"
+            ) from error
         self._schedule = schedule
         self._device = device
 

@@ -54,10 +54,13 @@ def fastest_engine(
 ) -> tuple[Engine, str]:
     """The first engine that can run here, and why it is not a faster one ("" if there is none)."""
     passed_over: dict[str, list[str]] = {}
+
+    def reasons() -> str:
+        return "; ".join(f"not {' or '.join(names)}: {why}" for why, names in passed_over.items())
+
     for name in ENGINES:
         try:
-            engine = make_engine(name, model, schedule, device, threads)
-            break
+            return make_engine(name, model, schedule, device, threads), reasons()
         except EngineUnavailableError as error:
             passed_over.setdefault(" ".join(str(error).split()), []).append(name)
-    return engine, "; ".join(f"not {' or '.join(names)}: {why}" for why, names in passed_over.items())
+    raise EngineUnavailableError(f"no engine can run ({reasons()})")

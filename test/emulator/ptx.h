@@ -16,6 +16,7 @@
 #include <functional>
 #include <map>
 #include <random>
+#include <utility>
 #include <vector>
 
 #define DEVICE inline
@@ -64,7 +65,7 @@ struct Copy {
 struct Fiber {
   jmp_buf place;
   Barrier* awaited = nullptr;
-  unsigned generation = 0;
+  unsigned generation = 0, handed_over = 0;
   bool started = false, done = false;
 };
 struct Block {
@@ -244,7 +245,12 @@ inline bool has_passed(uint64_t* barrier, uint32_t phase) {
     memcpy(copy.mapped().to, copy.mapped().from, copy.mapped().bytes), arrive(barrier);
   return false;
 }
-inline void hand_over(unsigned threads) { emulator::count_in(emulator::block->hand_over, threads); }
+inline void hand_over(unsigned threads) {
+  emulator::Barrier& barrier = emulator::block->hand_over;
+  if (std::exchange(emulator::fiber->handed_over, barrier.generation + 1) == barrier.generation + 1) abort();  // twice
+  emulator::count_in(barrier, threads);
+}
+inline void __trap() { abort(); }
 inline void await_hand_over(unsigned threads) { emulator::meet(emulator::block->hand_over, threads); }
 template <int COUNT>
 void claim_registers() {}

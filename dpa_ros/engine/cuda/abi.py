@@ -35,6 +35,8 @@ class Struct(ctypes.Structure):
     def __init__(self, **values: Any) -> None:
         if unknown := values.keys() - {field[0] for field in self._fields_}:
             raise TypeError(f"{type(self).__name__} has no field {unknown}")
+        if wrong := [name for name, value in values.items() if getattr(value, "dtype", None) == torch.float64]:
+            raise TypeError(f"the kernels read float32, but {wrong} of {type(self).__name__} hold float64")
         self.referents = values
         super().__init__(**{k: v.data_ptr() if isinstance(v, torch.Tensor) else v for k, v in values.items()})
 

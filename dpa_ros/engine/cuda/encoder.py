@@ -45,7 +45,10 @@ def _filter(camera: ImageInput, axis: int, device: torch.device) -> abi.Filter:
     """Resizing is linear, so resizing an identity matrix gives exactly PyTorch's weights."""
     inputs, resized = camera.size[axis], camera.resized_size[axis]
     matrix = F.interpolate(
-        torch.eye(inputs)[None, None], (resized, inputs), mode="bilinear", antialias=camera.antialias
+        torch.eye(inputs, dtype=torch.float32)[None, None],
+        (resized, inputs),
+        mode="bilinear",
+        antialias=camera.antialias,
     )
     matrix = matrix[0, 0].narrow(0, camera.crop_origin[axis], camera.cropped_size[axis])
     used = (matrix != 0).int()

@@ -42,6 +42,7 @@ class CudaEngine:
                     self.pipeline.enqueue()
                 self._graph.replay()  # the first replay uploads the graph
                 self._stream.synchronize()
+                self.pipeline.read_actions()
         except RuntimeError as error:
             if isinstance(error, DpaError) and not isinstance(error, DeviceError):
                 raise

@@ -18,7 +18,7 @@ class Features:
     def __init__(self, model: DiffusionPolicy, inputs: dict[str, Tensor], kernels: Kernels) -> None:
         spec, device = model.spec, kernels.device
         size = spec.obs_steps * spec.step_features
-        self.values = torch.zeros(size + -size % 8, device=device)  # padded for the FiLM kernel
+        self.values = torch.zeros(size + -size % 8, dtype=torch.float32, device=device)  # padded for the FiLM kernel
         columns = self.values[:size].view(spec.obs_steps, -1).split(list(map(spec.feature_size, spec.inputs)), dim=1)
         encoders = [FusedEncoder(encoder, kernels) for encoder in model.encoders]  # type: ignore[arg-type]
 

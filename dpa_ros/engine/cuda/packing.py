@@ -101,5 +101,6 @@ def pack_film(plan: Plan, device: torch.device) -> tuple[Tensor, Tensor, dict[Fi
     order = torch.cat(rows)
     order = F.pad(order, (0, -len(order) % 32), value=zero).to(device)
     table = F.pad(F.pad(plan.film_table.to(device), (0, 1)), (0, 1), value=1)
-    weight = F.pad(to_half(plan.film_weight, device), (0, -conditioning % 8, 0, 2))
+    weight = torch.zeros(size + 2, conditioning + -conditioning % 8, dtype=torch.half, device=device)
+    weight[:size, :conditioning] = to_half(plan.film_weight, device)
     return table[:, order].contiguous(), weight[order], starts

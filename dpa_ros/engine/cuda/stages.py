@@ -39,7 +39,7 @@ class DeviceStages:
         self._slack = 64 * max(source.rounds for tiling in self.tilings for source in tiling.segments)
         self.film = self.film_table.new_zeros(self.film_table.numel() + self._slack)
         channels = 8 * max(map(octets, plan.shapes))
-        self._identity = self._affine(torch.ones(channels), torch.zeros(channels))
+        self._identity = self._affine(torch.ones(channels).float(), torch.zeros(channels).float())
         self.structs = [self._stage(plan, index) for index in range(len(plan.stages))]
 
     def _stage(self, plan: Plan, index: int) -> abi.Stage:
