@@ -56,13 +56,12 @@ struct Convolution {
 
   template <class Hook>
   DEVICE void add_segment(const Source& source, int sweep, int pass, Hook before_waiting) {
-    const Segment segment(source, pass * WARPS + warp_index());
+    const Segment segment(source, pass * WARPS + uniform_warp_index());
     const int window_row = job.window * stage.window_step + stage.window_origin + sweep * stage.taps;
     // Read once and early: after the wait, each trip to shared memory would delay the next stage.
     const int rows = stage.input_rows, slabs = stage.slabs, rounds = source.rounds;
     const bool has_norm = source.moments, has_residual = source.residual, copies_input = stage.input_copy;
     const float inverse_group_size = source.inverse_group_size;
-    const uint2* values = source.values;
     const uint32_t tag = tag_of(step);
     Standardiser standardise = {};
     Input input;
@@ -84,7 +83,7 @@ struct Convolution {
           input.request(input.residual, source.residual);
         for (Patience patience; patience.waits_for(
                  staleness(input.values, tag) | (needs_moments & staleness(moments.partials, tag)), chunk);) {
-          input.request(input.values, values);
+          input.request(input.values, source.values);
           if (needs_moments) moments.request();
         }
       }

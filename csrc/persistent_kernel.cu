@@ -100,8 +100,7 @@ __global__ void __launch_bounds__(BLOCK_THREADS, 1) persistent_kernel(const __gr
   __syncthreads();
 
   // All warps start with 168 registers a thread. The workers need more, and the others can spare them.
-  // The shuffle tells the compiler that a warp never splits here, so that it keeps loop state in uniform registers.
-  const int warp = __shfl_sync(ALL_LANES, warp_index(), 0);
+  const int warp = uniform_warp_index();
   if (warp < WARPS) {
     claim_registers<224>();
     work(launch, program.jobs);

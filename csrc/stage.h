@@ -86,6 +86,8 @@ struct Job {
 
 DEVICE int lane_index() { return threadIdx.x % 32; }
 DEVICE int warp_index() { return threadIdx.x / 32; }
+// The shuffle shows the compiler that all lanes agree, so it keeps what follows from this in one register a warp.
+DEVICE int uniform_warp_index() { return __shfl_sync(ALL_LANES, warp_index(), 0); }
 
 // Rows are stored in fours, so that a warp's output fills whole 32-byte sectors.
 DPA_INLINE int quads(int rows) { return (rows + 3) >> 2; }
