@@ -132,8 +132,8 @@ def test_the_bits_stay_the_same_while_another_process_keeps_the_gpu_busy():
     "chosen",
     [
         "graph and (every_size or longest or more-groups or may_change)",
-        "persistent and (4x4x1x5 or 16x1x2x6 or longest)",  # few, since a block that polls is slow to watch
-        "group_norm or film or resizes or scheduler",
+        "persistent and (4x4x1x5 or 16x1x2x6 or may_change)",  # few, since a block that polls is slow to watch
+        "group_norm or resizes or scheduler",  # FiLM's kernel is part of every chunk above
     ],
     ids=["stage", "persistent", "small"],
 )
@@ -146,5 +146,5 @@ def test_the_kernels_are_clean_under_compute_sanitizer(tool, chosen):
     command = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1", *filters, sys.executable, "-m", "pytest"]
     command += ["-q", "-k", f"gpu and ({chosen})", *tests]
     result = subprocess.run(command, capture_output=True, text=True, check=False)
-    print(result.stdout[-3000:])
+    print(result.stdout[:4000], result.stdout[-1000:])
     assert result.returncode == 0

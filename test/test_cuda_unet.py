@@ -42,26 +42,27 @@ def unet_error(kernels, loop, spec):
     return np.linalg.norm(actual - exact) / np.linalg.norm(exact - spec.action.offset)
 
 
-def assert_matches_eager(kernels, loop, spec, counts=(0,), tolerance=5e-3):
-    model, schedule = random_model(spec), make_schedule(spec.sampler)
+def action_error(kernels, loop, spec, counts=(0,)):
+    """The largest distance from eager, over one chunk for each count of committed actions."""
+    model, schedule, errors = random_model(spec), make_schedule(spec.sampler), []
     engine, eager = engine_on(kernels, loop, model, schedule), EagerEngine(model, schedule, torch.device("cpu"))
     for seed, count in enumerate(counts):
         committed = np.random.default_rng(seed).uniform(-1, 1, (count, spec.action_dim)).astype(np.float32)
         arguments = random_observation(spec, seed), random_noise(spec, seed), committed
-        assert np.abs((engine.run(*arguments) - eager.run(*arguments)) / spec.action.scale).max() < tolerance
+        errors.append((engine.run(*arguments) - eager.run(*arguments)) / spec.action.scale)
+    return np.abs(errors).max()
 
 
 # The emulator is slow, so it takes the first few.
 @pytest.mark.parametrize(("target", "seed"), [*product(["emulator"], range(8)), *product(["gpu"], range(40))])
-def test_awkward_shapes_give_eagers_actions(target, loop, seed):
-    spec = random_spec(seed)
-    tolerance = 2e-2 if spec.unet.widths[0] == 8 else 5e-3  # see the next test
-    assert_matches_eager(kernels_on(target), loop, spec, counts=[seed % 2], tolerance=tolerance)
+def test_awkward_shapes_give_eagers_actions_or_a_warning(target, loop, seed, caplog):
+    error = action_error(kernels_on(target), loop, random_spec(seed), counts=[seed % 2])
+    assert error < (2e-2 if "magnify the rounding" in caplog.text else 5e-3)
 
 
-@pytest.mark.parametrize(("width", "warns"), [(8, True), (16, False)])
-def test_groups_of_one_channel_come_with_a_warning_about_fp16(target, width, warns, caplog):
-    model = random_model(small_spec(unet=UnetSpec((width,), time_size=8)))
+@pytest.mark.parametrize(("width", "horizon", "warns"), [(8, 16, True), (16, 4, True), (16, 8, False)])
+def test_tiny_groups_come_with_a_warning_about_fp16(target, width, horizon, warns, caplog):
+    model = random_model(small_spec(unet=UnetSpec((width,), time_size=8), horizon=horizon, action_steps=2))
     Pipeline(model, unet_probe(0), kernels_on(target), StagedLoop)
     assert ("dpa verify" in caplog.text) == warns
 
@@ -111,11 +112,11 @@ def test_real_sizes_on_a_large_and_on_a_small_gpu(loop, widths, horizon, multipr
 
 def test_the_number_of_committed_actions_may_change_between_chunks(target, loop):
     spec = small_spec(unet=UnetSpec((16,), time_size=8), sampler=SamplerSpec("ddpm", 3, prediction="sample"))
-    assert_matches_eager(kernels_on(target), loop, spec, counts=[3, 0, spec.future_steps])
+    assert action_error(kernels_on(target), loop, spec, counts=[3, 0, spec.future_steps]) < 5e-3
 
 
 def test_frames_go_all_the_way_to_actions(target, loop):
-    assert_matches_eager(kernels_on(target), loop, small_pusht_spec(unet=UnetSpec((16,), time_size=8)))
+    assert action_error(kernels_on(target), loop, small_pusht_spec(unet=UnetSpec((16,), time_size=8))) < 5e-3
 
 
 def test_repeats_give_the_same_bits(target, loop):

@@ -84,6 +84,7 @@ def _measure(
         policy.reset()  # so drawing the noise is timed, and yet it is the same each time
 
     warm_up(predict)
+    time_calls(predict, 1)  # the timer loads modules of its own the first time, which is not the policy's growth
     policy.reset()
     host_before, gpu_before = _host_bytes(), _gpu_bytes(device)
     timing = time_calls(

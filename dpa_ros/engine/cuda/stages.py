@@ -23,12 +23,7 @@ logger = logging.getLogger(__name__)
 class DeviceStages:
     def __init__(self, plan: Plan, kernels: Kernels) -> None:
         self._shapes, self._device = plan.shapes, kernels.device
-        sources = [source for stage in plan.stages for source in stage.sources if source.norm]
-        if any(shape.channels == shape.groups for shape in (plan.shapes[source.tensor] for source in sources)):
-            logger.warning(
-                "This UNet has GroupNorm groups of one channel, which magnify the rounding of fp16; "
-                "check it with `dpa verify`"
-            )
+        _warn_of_tiny_groups(plan)
         self.names = [stage.name for stage in plan.stages]
         self.tilings = [choose_tiling(plan, stage, kernels.limits) for stage in plan.stages]
         halves = [tiling.tiles * tiling.tile_slabs * abi.SLAB_BYTES // 2 for tiling in self.tilings]
@@ -104,8 +99,22 @@ class DeviceStages:
         return F.pad(interleave(scales, shifts), (0, self._slack)).to(self._device)
 
 
+def _normalised(plan: Plan) -> set[int]:
+    return {source.tensor for stage in plan.stages for source in stage.sources if source.norm}
+
+
+def _warn_of_tiny_groups(plan: Plan) -> None:
+    """So few values may be nearly equal, and GroupNorm then blows their rounding up."""
+    shapes = (plan.shapes[tensor] for tensor in _normalised(plan))
+    if any(channels == groups or length * channels < 16 * groups for length, channels, groups in shapes):
+        logger.warning(
+            "This UNet has GroupNorm groups of one channel or under 16 values, which magnify the rounding of fp16; "
+            "check it with `dpa verify`"
+        )
+
+
 def _tensor_layout(plan: Plan) -> dict[Hashable, tuple[torch.dtype, tuple[int, ...]]]:
-    normalised = {source.tensor for stage in plan.stages for source in stage.sources if source.norm}
+    normalised = _normalised(plan)
     layout: dict[Hashable, tuple[torch.dtype, tuple[int, ...]]] = {}
     for tensor, shape in enumerate(plan.shapes):
         # A last tile of two octets may reach one past the end.
