@@ -156,3 +156,11 @@ def test_shadow_plans_from_the_measured_pose_since_nothing_follows_it():
     bench = Bench(delay=50 * MILLISECOND, shadow=True).run(3)
     assert len(bench.sent) > 2 and not any(plan.positions[0].any() for plan in bench.sent)
     assert all(committed is None for _, committed in bench.policy.calls)
+
+
+def test_a_reset_holds_a_controller_since_nothing_watches_the_old_chunk():
+    bench = moving(**{"controllers.arm.topic": "arm"})
+    assert bench.loop.reset() == ""
+    (hold,) = bench.holds
+    np.testing.assert_array_equal(hold.positions[-1], bench.pose)
+    assert bench.run(0.1).loop.state is State.RUNNING

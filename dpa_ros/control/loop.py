@@ -102,6 +102,10 @@ class ControlLoop:
         """Starts a new episode. Returns why it cannot, or nothing."""
         if self._needs_restart:
             return self.stop_cause
+        # On `action_chunk`, a simulator that resets would take a hold for the new episode's first chunk.
+        if self._running and self.robot.settings.controllers:
+            now = self.now()
+            self._hold(now, now)
         self._abandon()
         self.history.clear()
         self.stop_cause = ""
