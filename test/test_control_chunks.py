@@ -5,11 +5,12 @@ import itertools
 import numpy as np
 import pytest
 from factories import random_model, small_pusht_spec
-from robots import JOINTS, PERIOD, START, Bench, Scripted, arm_spec
+from robots import JOINTS, PERIOD, START, Bench, Scripted, arm_spec, make_arm
 
 from dpa_ros.control.clock import MILLISECOND, SECOND
 from dpa_ros.control.loop import State
 from dpa_ros.control.plan import Plan
+from dpa_ros.control.planner import Planner
 from dpa_ros.control.stand_in import RejectedError, StandInController
 from dpa_ros.evaluate.delay_study import play_delayed
 from dpa_ros.policy import Policy
@@ -170,3 +171,12 @@ def test_the_delay_study_repeats_and_sees_every_seam(seam):
     policy = Policy(random_model(small_pusht_spec()), accelerated=False, device="cpu", seed=0)
     first, second = (play_delayed(policy, 0, 0.2, max_steps=26, seam=seam) for _ in range(2))
     assert first == second and (len(first.seam_jumps), len(first.other_jumps)) == (3, 22)
+
+
+@pytest.mark.parametrize("side", [1, -1])
+def test_a_seam_near_a_position_limit_does_not_swing_past_it(side):
+    planner = Planner(make_arm(ramp_time=0, **{"per_joint.elbow.min": -0.1, "per_joint.elbow.max": 0.1}))
+    actions, seam = np.full((15, 3), 0.1 * side), START + 90 * MILLISECOND
+    planner.adopt(START, actions, np.zeros(3), START)
+    plan = planner.adopt(seam, actions, np.zeros(3), seam)
+    assert np.abs(plan.at(seam + MILLISECOND * np.arange(200))[0][:, 1]).max() <= 0.1 + 1e-12

@@ -52,6 +52,12 @@ class Limits:
                 limited[row + 1] = np.minimum(np.maximum(limited[row + 1], limited[row] - step), limited[row] + step)
         return limited, int((np.abs(limited - targets) > 1e-6).any(axis=1).sum())
 
+    def start_velocity(self, position: np.ndarray, velocity: np.ndarray, span: int) -> np.ndarray:
+        """`velocity`, cut to where a cubic that lasts `span` cannot swing past a position limit."""
+        rate = 3 * SECOND / span
+        lowest, highest = np.minimum(self.low - position, 0) * rate, np.maximum(self.high - position, 0) * rate
+        return np.minimum(np.maximum(velocity, lowest), highest)
+
     def first_move_problem(self, measured: np.ndarray, target: np.ndarray) -> str:
         """Why the robot must not start towards `target`, or nothing."""
         distance = np.abs(target - measured)

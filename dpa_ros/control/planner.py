@@ -82,6 +82,7 @@ class Planner:
         times, positions = np.append(now, times[live]), np.vstack([start, targets[live]])
         if limits is not None:
             positions, clamps = limits.apply(times, positions, self._moving_since)
+            velocity = limits.start_velocity(start, velocity, int(times[1]) - now)
             self.clamps += clamps
         self._latencies.append(now - stamp)
         self.plan = Plan.through(stamp, times, positions, velocity)
