@@ -133,7 +133,13 @@ def test_limits_from_a_urdf_and_the_config(tmp_path):
     (urdf := tmp_path / "arm.urdf").write_text(URDF)
     limits = make_arm(urdf=str(urdf), **{"per_joint.shoulder.max": 1.5, "per_joint.gripper.max_speed": 9}).limits
     assert limits.low.tolist() == [-1, -math.inf, 0] and limits.high.tolist() == [1.5, math.inf, 0.04]
-    assert limits.speed.tolist() == [3, 1, 0.2]
+    assert limits.speed.tolist() == [1, 1, 0.2]
+
+
+@pytest.mark.parametrize(("max_speed", "expected"), [(0.1, [0.1, 0.1, 0.1]), (5, [3, 5, 0.2])])
+def test_a_urdf_never_lifts_max_speed(tmp_path, max_speed, expected):
+    (urdf := tmp_path / "arm.urdf").write_text(URDF)
+    assert make_arm(urdf=str(urdf), max_speed=max_speed).limits.speed.tolist() == expected
 
 
 @pytest.mark.parametrize(

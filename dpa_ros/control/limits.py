@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -31,9 +30,7 @@ class Limits:
             low, high = max(own.min, urdf.low), min(own.max, urdf.high)
             if not low < high:
                 raise InputError(f"the limits of {name!r} leave no room: {low:g} to {high:g}; mend its min and max")
-            speed = min(own.max_speed or math.inf, urdf.speed)
-            if math.isinf(speed) and not own.max_speed:
-                speed = settings.max_speed
+            speed = min(own.max_speed or settings.max_speed, urdf.speed)
             rows.append((low, high, speed, own.max_first_move or settings.max_first_move))
         lows, highs, speeds, first_moves = np.array(rows).T
         return cls(settings.joints, lows, highs, speeds, first_moves, settings.ramp_time)
