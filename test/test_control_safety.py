@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from robots import Bench
+from robots import Bench, Scripted
 
 from dpa_ros.control.clock import MILLISECOND, SECOND
 from dpa_ros.control.loop import State
@@ -164,3 +164,27 @@ def test_a_reset_holds_a_controller_since_nothing_watches_the_old_chunk():
     (hold,) = bench.holds
     np.testing.assert_array_equal(hold.positions[-1], bench.pose)
     assert bench.run(0.1).loop.state is State.RUNNING
+
+
+def streaming():
+    bench, points = Bench(Scripted(speed=1), **{"controllers.arm.topic": "arm", "controllers.arm.type": "stream"}), []
+    bench.run(0.01).run(0.6, lambda: points.append(bench.loop.stream_point()))
+    np.testing.assert_allclose(points, bench.sent[0].at(bench.now - 10 * MILLISECOND * np.arange(60)[::-1])[0])
+    return bench, points[-1]
+
+
+def test_a_stream_that_stalls_catches_up_without_a_jump():
+    bench, last = streaming()
+    points = [last]
+    bench.run(0.4).run(0.6, lambda: points.append(bench.loop.stream_point()))
+    steps = np.diff(points, axis=0)
+    assert steps[0].max() <= 0.1 + 1e-9 and steps[1:].max() <= 0.02 + 1e-9
+    np.testing.assert_allclose(points[-1], bench.loop.planner.plan.at(bench.now)[0])
+
+
+def test_a_clock_that_jumps_ahead_holds_a_stream_where_it_was():
+    bench, last = streaming()
+    bench.now += 60 * SECOND
+    bench.loop.watch()
+    np.testing.assert_array_equal(assert_stopped(bench, "silent"), last)
+    assert bench.loop.stream_point() is None

@@ -18,6 +18,7 @@ from dpa_ros.control.inference import Job, Outcome
 from dpa_ros.control.plan import Plan
 from dpa_ros.control.planner import Planner, UnsafeChunkError
 from dpa_ros.control.robot import Robot
+from dpa_ros.control.streamer import Streamer
 from dpa_ros.errors import DeviceError
 
 # With the allowed clock skew, long enough that the hold is not already in the past when the controller gets it.
@@ -44,6 +45,7 @@ class ControlLoop:
         self.robot = robot
         self.history = History(robot)
         self.planner = Planner(robot)
+        self._streamer = Streamer(robot)
         self.stop_cause = ""
         self.chunks = 0
         self.latencies: deque[float] = deque(maxlen=_TIMED_CHUNKS)  # seconds from stamp to command
@@ -174,6 +176,11 @@ class ControlLoop:
             self.latencies.append((self._clock() - stamp) / SECOND)
             self.predict_times.append(outcome.predict_seconds)
 
+    def stream_point(self) -> np.ndarray | None:
+        """What to send to forward controllers now, if anything."""
+        now = self.now()
+        return None if self.planner.plan is None else self._streamer.advance(self.planner.plan, now)
+
     def _check_finite(self, now: int) -> None:
         if (cause := self.history.take_not_finite()) and self._running:
             self._stop(cause, now)
@@ -184,13 +191,13 @@ class ControlLoop:
             self._hold(now, now if commanded_at is None else commanded_at)
 
     def _hold(self, now: int, commanded_at: int) -> None:
-        plan = self.planner.plan
-        self._abandon()
         if not self.robot.commands_joints:
+            self._abandon()
             return self._output.hold(None)
         position = self.history.pose(now, current_only=True)
-        if plan is not None:
-            position = np.where(np.isnan(position), plan.at(commanded_at)[0], position)
+        if (plan := self.planner.plan) is not None:
+            position = np.where(np.isnan(position), self._streamer.commanded(plan, commanded_at), position)
+        self._abandon()
         # With neither a measurement nor a command, this node has not moved the robot, and has nowhere to hold it.
         if not np.isnan(position).any():
             self._output.hold(Plan.hold(now, _HOLD_TIME + self._max_skew, position))
@@ -198,3 +205,4 @@ class ControlLoop:
     def _abandon(self) -> None:
         self._running = self._job_is_wanted = False
         self.planner.clear()
+        self._streamer.clear()

@@ -84,9 +84,8 @@ class Driver:
         self._start_job()
 
     def _stream(self) -> None:
-        now = self.loop.now()
-        if (plan := self.loop.planner.plan) is not None:
-            self._commander.stream(plan.at(now)[0])
+        if (point := self.loop.stream_point()) is not None:
+            self._commander.stream(point)
 
     def _on_reset(self, _: Trigger.Request, response: Trigger.Response) -> Trigger.Response:
         self._listener.drain()  # what is still queued belongs to the last episode
