@@ -11,7 +11,7 @@ from dpa_ros.cli.main import main
 from dpa_ros.engine import select
 from dpa_ros.engine.eager import EagerEngine
 from dpa_ros.errors import DeviceError, EngineUnavailableError
-from dpa_ros.spec import VectorInput
+from dpa_ros.spec import ActionSpec, VectorInput
 
 
 @pytest.fixture
@@ -124,3 +124,11 @@ def test_verify_fails_past_the_tolerance(fault, options, status, words, stanford
 def test_verify_refuses_bad_options(option, stanford, capsys):
     assert main(["verify", stanford, option]) == 1
     assert option.partition("=")[2] in capsys.readouterr().err
+
+
+def test_verify_allows_the_rounding_of_a_joint_that_barely_moved(tmp_path, faulty_engine):
+    save_native(random_model(small_spec(action=ActionSpec((1e-5, 1e-5), (3.0, -3.0)))), tmp_path)
+    faulty_engine(lambda actions: np.nextafter(actions, np.float32(4)))
+    assert main(["verify", str(tmp_path), "--device", "cpu"]) == 0
+    faulty_engine(lambda actions: actions + 1e-6)
+    assert main(["verify", str(tmp_path), "--device", "cpu"]) == 1

@@ -66,7 +66,9 @@ def run(args: argparse.Namespace) -> int:
             continue
         robot_error = np.abs(actions - exact)
         scale = np.abs(model.spec.action.scale)
-        worst = np.max(robot_error / np.where(scale == 0, 1, scale))
+        # One float32 step is a large share of the range of a joint that barely moved, and no engine's fault.
+        past_rounding = np.maximum(robot_error - np.spacing(np.abs(exact)), 0)
+        worst = np.max(past_rounding / np.where(scale == 0, 1, scale))
         passed.append(bool(worst <= args.tolerance))  # NaN fails
         print(
             f"{name:<16} {'ok' if passed[-1] else 'FAILED'}: largest error {worst:.1e} "
