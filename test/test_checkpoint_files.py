@@ -186,3 +186,26 @@ def test_paths_with_nothing_there(tmp_path):
     ):
         with pytest.raises(InputError, match=message):
             load_model(source)
+
+
+def test_other_tensor_files_in_a_run_do_not_hide_its_checkpoints(tmp_path):
+    best = stanford_file(tmp_path / "checkpoints" / "best.ckpt")
+    for folder in (tmp_path, best.parent):
+        torch.save({"mean": torch.ones(1)}, folder / "normalizer.pt")
+    assert load_checkpoint(tmp_path).weights_path == best
+
+
+@pytest.mark.parametrize(("field", "value"), [(8, 1), (10, 12), (10, 14), (10, 99)])  # encryption, then compression
+def test_a_damaged_index_gives_a_plain_error(field, value, tmp_path):
+    path = stanford_file(tmp_path / "latest.ckpt")
+    content = bytearray(path.read_bytes())
+    content[content.rindex(b"PK\1\2", 0, content.rindex(b"latest/data/0")) + field] = value
+    path.write_bytes(content)
+    with pytest.raises(InputError, match="damaged"):
+        load_model(path)
+
+
+def test_a_name_from_the_file_stays_text_in_an_error(tmp_path):
+    torch.save(notebook_weights(MODEL) | {"größe\n\x1b[2J": torch.ones(1)}, tmp_path / "model.ckpt")
+    with pytest.raises(InputError, match=re.escape(r"left over: größe\n\x1b[2J")):
+        load_model(tmp_path)

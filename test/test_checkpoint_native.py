@@ -103,6 +103,7 @@ def test_an_interrupted_save_leaves_the_old_checkpoint(failure, saved, monkeypat
         (lambda config: config.update(inpaint="no"), "inpaint must be true or false"),
         (lambda config: config["unet"].update(widths=[16, 64]), "do not fit"),
         (lambda config: config["unet"].update(widths=[8192] * 4), "over the limit"),
+        (lambda config: config["sampler"].update(beta_start=10**400), "beta_start must be a finite number"),
         (lambda config: config["action"].update(scale=None), "action.scale"),
         (lambda config: config["inputs"][0].update(type="depth"), "'depth' is not supported"),
     ],

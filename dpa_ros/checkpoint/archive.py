@@ -23,6 +23,7 @@ MAX_PICKLE_BYTES = 64 * 2**20
 MAX_CONFIG_NODES = 100_000
 MAX_CONFIG_DEPTH = 32
 _CHUNK_BYTES = 2**20
+_ENCRYPTED = 0x1  # among a zip entry's flags
 
 _STORAGE_TYPES = {
     "FloatStorage": torch.float32,
@@ -94,7 +95,10 @@ class _Unpickler(pickle._Unpickler):
 
     def persistent_load(self, key: Any) -> _Storage:
         _, dtype, record, *_ = key
-        return _Storage(self._archive.getinfo(f"{self._root}/data/{record}"), dtype)
+        entry = self._archive.getinfo(f"{self._root}/data/{record}")
+        if entry.flag_bits & _ENCRYPTED or entry.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+            raise ValueError("a tensor is packed as torch.save never packs one")
+        return _Storage(entry, dtype)
 
     def _tensor(self, storage: _Storage, offset: int, shape: tuple[int, ...], strides: tuple[int, ...]) -> StoredTensor:
         if not all(type(number) is int and number >= 0 for number in (offset, *shape, *strides)):

@@ -21,6 +21,11 @@ _FLOAT32_MAX = 3.4e38
 _REQUIRED: Any = object()
 
 
+def printable(text: str) -> str:
+    """Names come from the file, and must not drive the terminal or break the line."""
+    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
+
+
 class Config:
     """One table of settings. A getter with no default insists on its key; one whose default is None allows null."""
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from dpa_ros.checkpoint import native
 from dpa_ros.checkpoint.archive import open_archive, state_dict
-from dpa_ros.checkpoint.config import Config, read_config
+from dpa_ros.checkpoint.config import Config, printable, read_config
 from dpa_ros.checkpoint.download import DRIVE_FILES, from_drive
 from dpa_ros.checkpoint.hub import from_hub, is_hub_id
 from dpa_ros.checkpoint.lerobot import load_lerobot
@@ -47,9 +47,9 @@ def load_checkpoint(source: str | os.PathLike[str]) -> Checkpoint:
             logger.info("Loading %s", weights_path)
         model, family = _import(weights_path)
     except (InputError, OSError) as error:
-        raise InputError(f"cannot load {os.fspath(source)}: {error}") from None
+        raise InputError(printable(f"cannot load {os.fspath(source)}: {error}")) from None
     for item in model.spec.vectors:
-        if still := [f"{item.name}[{index}]" for index, scale in enumerate(item.scale) if scale == 0]:
+        if still := [f"{printable(item.name)}[{index}]" for index, scale in enumerate(item.scale) if scale == 0]:
             logger.warning("%s never moved in training, so the policy ignores what is read there", ", ".join(still))
     return Checkpoint(model, family, weights_path)
 
@@ -74,15 +74,15 @@ def _import(path: Path) -> tuple[DiffusionPolicy, str]:
         return native.load_native(path.parent), "dpa_ros"
     if path.suffix == ".safetensors":
         return load_lerobot(path), "LeRobot"
-    settings = _read_settings(path)
+    settings_path = find_settings(path)
+    settings = _read_settings(settings_path)
     with open_archive(path) as payload:
         if isinstance(payload, dict) and ("cfg" in payload or "state_dicts" in payload):
             return load_stanford(payload, settings), "Stanford workspace"
-        return load_notebook(state_dict(payload, path.name), settings, path), "notebook"
+        return load_notebook(state_dict(payload, path.name), settings, path, settings_path), "notebook"
 
 
-def _read_settings(weights_path: Path) -> Config:
-    path = find_settings(weights_path)
-    settings = read_config(path) if path else Config({}, weights_path.with_suffix(".yaml").name, ": ")
+def _read_settings(path: Path) -> Config:
+    settings = read_config(path) if path.exists() else Config({}, path.name, ": ")
     settings.insist({"version": SETTINGS_VERSION})
     return settings

@@ -59,6 +59,8 @@ def _from_config(kind: Any, config: Config, **parts: object) -> Any:
         value = config.flag(field.name) if field.type == "bool" else config.value(field.name)
         if str(field.type).startswith("tuple") and field.name not in parts:
             value = None if value is None and str(field.type).endswith("None") else config.numbers(field.name)
+        elif str(field.type).startswith("float") and value is not None:
+            value = config.number(field.name)
         parts.setdefault(field.name, value)
     config.refuse_unknown()
     return kind(**parts)

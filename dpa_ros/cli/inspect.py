@@ -18,6 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from dpa_ros.checkpoint import load_checkpoint
+    from dpa_ros.checkpoint.config import printable
 
     model, family, path = load_checkpoint(args.checkpoint)
     total, unet = (sum(weight.numel() for weight in part.parameters()) for part in (model, model.unet))
@@ -29,8 +30,7 @@ def run(args: argparse.Namespace) -> int:
         f"{4 * total / 1e6:,.1f} MB in float32, {path.stat().st_size / 1e6:,.1f} MB on disk.",
     ]
     for line in lines:
-        # Names come from the file, and must not drive the terminal.
-        print("".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in line))
+        print(printable(line))
     return 0
 
 
