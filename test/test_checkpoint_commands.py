@@ -132,3 +132,8 @@ def test_verify_allows_the_rounding_of_a_joint_that_barely_moved(tmp_path, fault
     assert main(["verify", str(tmp_path), "--device", "cpu"]) == 0
     faulty_engine(lambda actions: actions + 1e-6)
     assert main(["verify", str(tmp_path), "--device", "cpu"]) == 1
+
+
+def test_convert_names_a_home_folder_that_does_not_exist(stanford, capsys):
+    assert main(["convert", stanford, "~my_policy"]) == 1
+    assert "~my_policy" in capsys.readouterr().err

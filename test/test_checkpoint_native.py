@@ -122,3 +122,9 @@ def test_the_working_folder_is_filled_and_not_replaced(tmp_path, monkeypatch):
         save_native(random_model(small_spec(horizon=horizon)), Path(), overwrite=True)
         assert load_native(Path()).spec.horizon == horizon
     assert set(contents(Path())) == {"policy.json", "weights.safetensors"}
+
+
+def test_a_private_folder_stays_private(saved):
+    saved.chmod(0o700)
+    save_native(load_native(saved), saved, overwrite=True)
+    assert saved.stat().st_mode & 0o777 == 0o700

@@ -78,6 +78,8 @@ def save_native(
     aside = (folder if stays else folder.parent) / f".{folder.name}.{secrets.token_hex(4)}.partial"
     aside.mkdir(parents=True)
     try:
+        if folder.is_dir():
+            shutil.copymode(folder, aside)
         (aside / CONFIG_NAME).write_text(_config_text(model.spec), encoding="utf-8")
         save_file(weights, aside / WEIGHTS_NAME)
         shutil.copymode(aside / CONFIG_NAME, aside / WEIGHTS_NAME)  # safetensors makes its file private
