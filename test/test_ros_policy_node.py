@@ -229,3 +229,11 @@ def test_a_failed_configure_says_why_and_leaves_nothing_behind(rig, caplog, name
     assert not rig.start(**{name: "my topic"})
     assert "'my topic' is not a valid topic name" in caplog.text
     assert not list(rig.node.timers) and not list(rig.node.guards)
+
+
+def test_a_transition_that_is_not_open_is_refused_and_kills_nothing(rig):
+    chunks = moving(rig)
+    assert not transition(rig, "activate") and not transition(rig, "configure")
+    rig.step(8)
+    rig.until(lambda: len(chunks) == 2)
+    assert len(chunks[1].points) > 1
