@@ -181,3 +181,11 @@ def test_init_fills_in_all_of_pusht(tmp_path, spec):
     save_native(random_model(spec), tmp_path / "policy")
     assert main(["init", str(tmp_path / "policy"), str(tmp_path / "robot.yaml")]) == 0
     assert make_robot(read_config(tmp_path / "robot.yaml"), spec).inputs == make_robot({}, spec).inputs
+
+
+def test_two_arms_in_one_file_are_not_merged(tmp_path):
+    (config := tmp_path / "arms.yaml").write_text(
+        "/left/policy_node: {ros__parameters: {max_speed: 1}}\nright: {policy_node: {ros__parameters: {max_speed: 2}}}"
+    )
+    with pytest.raises(InputError, match="both left/policy_node and right/policy_node"):
+        read_config(config)

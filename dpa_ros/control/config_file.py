@@ -86,11 +86,15 @@ def _leaves(tree: Any, keys: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...],
 
 def _own_section(entries: list[tuple[tuple[str, ...], Any]], node_name: str, path: Path) -> dict[str, object]:
     sections: dict[str, dict[str, object]] = {}
+    full_names: dict[str, str] = {}
     bare = {}
     for keys, value in entries:
         if _SECTION in keys:
             split = keys.index(_SECTION)
-            node = "/".join(keys[:split]).rpartition("/")[2]
+            full_name = "/".join(keys[:split]).strip("/")
+            node = full_name.rpartition("/")[2]
+            if node in (node_name, "policy_node", "*", "**") and full_names.setdefault(node, full_name) != full_name:
+                raise InputError(f"{path} is for both {full_names[node]} and {full_name}; give each a file of its own")
             sections.setdefault(node, {})[".".join(keys[split + 1 :])] = value
         else:
             bare[".".join(keys)] = value
