@@ -188,3 +188,14 @@ def test_a_clock_that_jumps_ahead_holds_a_stream_where_it_was():
     bench.loop.watch()
     np.testing.assert_array_equal(assert_stopped(bench, "silent"), last)
     assert bench.loop.stream_point() is None
+
+
+def test_an_arm_that_does_not_follow_stops_the_node():
+    bench = Bench(**{"max_tracking_error": 0.1, "per_joint.shoulder.max_tracking_error": np.inf})
+    assert bench.run(0.4).loop.state is State.RUNNING
+    np.testing.assert_array_equal(assert_stopped(bench.run(0.2), "elbow is not following"), bench.pose)
+    assert_stays_stopped_until_resumed(bench)
+
+
+def test_nothing_is_expected_to_follow_in_shadow_mode():
+    assert Bench(max_tracking_error=0.01, shadow=True).run(2).loop.state is State.RUNNING

@@ -1,4 +1,4 @@
-"""Position and speed limits, and the check of a first move. All in the robot's units."""
+"""Position and speed limits, and the checks of a first move and of tracking. All in the robot's units."""
 
 from __future__ import annotations
 
@@ -19,6 +19,7 @@ class Limits:
     high: np.ndarray
     speed: np.ndarray
     first_move: np.ndarray
+    tracking_error: np.ndarray
     ramp_time: float
 
     @classmethod
@@ -31,9 +32,10 @@ class Limits:
             if not low < high:
                 raise InputError(f"the limits of {name!r} leave no room: {low:g} to {high:g}; mend its min and max")
             speed = min(own.max_speed or settings.max_speed, urdf.speed)
-            rows.append((low, high, speed, own.max_first_move or settings.max_first_move))
-        lows, highs, speeds, first_moves = np.array(rows).T
-        return cls(settings.joints, lows, highs, speeds, first_moves, settings.ramp_time)
+            first_move = own.max_first_move or settings.max_first_move
+            rows.append((low, high, speed, first_move, own.max_tracking_error or settings.max_tracking_error))
+        lows, highs, speeds, first_moves, tracking_errors = np.array(rows).T
+        return cls(settings.joints, lows, highs, speeds, first_moves, tracking_errors, settings.ramp_time)
 
     def apply(self, times: np.ndarray, targets: np.ndarray, moving_since: int) -> tuple[np.ndarray, int]:
         """Returns `targets` within the limits, and how many points had to change.
@@ -54,6 +56,18 @@ class Limits:
         rate = 3 * SECOND / span
         lowest, highest = np.minimum(self.low - position, 0) * rate, np.maximum(self.high - position, 0) * rate
         return np.minimum(np.maximum(velocity, lowest), highest)
+
+    def tracking_problem(self, measured: np.ndarray, commanded: np.ndarray) -> str:
+        """Names the first joint that is too far from its command, or nothing. NaN stands for no measurement."""
+        astray = np.abs(commanded - measured) > self.tracking_error
+        if not astray.any():
+            return ""
+        first = int(np.argmax(astray))
+        return (
+            f"{self.joints[first]} is not following: it is at {measured[first]:.3g} and commanded to "
+            f"{commanded[first]:.3g}, beyond max_tracking_error ({self.tracking_error[first]:g}); "
+            "check that its controller is active and that nothing blocks it"
+        )
 
     def first_move_problem(self, measured: np.ndarray, target: np.ndarray) -> str:
         """Why the robot must not start towards `target`, or nothing."""

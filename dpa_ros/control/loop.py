@@ -129,8 +129,8 @@ class ControlLoop:
         self._check_finite(now)
         if not self._running:
             return
-        if problems := self.history.problems(now):
-            self._stop("; ".join(problems), now)
+        if problem := "; ".join(self.history.problems(now)) or self._tracking_problem(now):
+            self._stop(problem, now)
         elif self._job is not None:
             if now > self.planner.deadline(self._job.stamp):
                 self._stop(self.planner.too_slow(self._job.stamp, now), now)
@@ -180,6 +180,12 @@ class ControlLoop:
         """What to send to forward controllers now, if anything."""
         now = self.now()
         return None if self.planner.plan is None else self._streamer.advance(self.planner.plan, now)
+
+    def _tracking_problem(self, now: int) -> str:
+        limits, plan = self.robot.limits, self.planner.plan
+        if limits is None or plan is None or self.robot.settings.shadow or np.isinf(limits.tracking_error).all():
+            return ""
+        return limits.tracking_problem(self.history.pose(now, current_only=True), self._streamer.commanded(plan, now))
 
     def _check_finite(self, now: int) -> None:
         if (cause := self.history.take_not_finite()) and self._running:

@@ -42,6 +42,9 @@ class JointSettings:
     max: float = setting(math.inf, "The highest position to command, in the robot's units.")
     max_speed: float = setting(0.0, "`max_speed` for this joint. 0 takes the common one.", (0, math.inf))
     max_first_move: float = setting(0.0, "`max_first_move` for this joint. 0 takes the common one.", (0, math.inf))
+    max_tracking_error: float = setting(
+        0.0, "`max_tracking_error` for this joint. 0 takes the common one.", (0, math.inf)
+    )
 
 
 @dataclass(frozen=True)
@@ -104,6 +107,9 @@ class Settings:
     max_speed: float = setting(1.0, "Robot units a second. A URDF can lower it, but not raise it.", (1e-6, math.inf))
     max_first_move: float = setting(
         0.5, "Refuse a first action this far from the measured pose, in robot units.", (1e-6, math.inf)
+    )
+    max_tracking_error: float = setting(
+        math.inf, "Stop when a joint is this far from its command, in robot units.", (1e-6, math.inf)
     )
     ramp_time: float = setting(0.5, "Seconds over which the speed limits rise from zero as motion starts.", (0, 60))
 

@@ -77,7 +77,7 @@ def config_template(checkpoint: str, spec: PolicySpec, known: Mapping[str, objec
     put("per_joint", active=False)
     note("  elbow: {scale: 57.29578, offset: 0.0, min: -1.5, max: 1.5, max_speed: 2.0}")
     explain("urdf", "my_robot.urdf", active=False)
-    for name in ("max_speed", "max_first_move", "input_timeout", "actuator_delay", "shadow"):
+    for name in ("max_speed", "max_first_move", "max_tracking_error", "input_timeout", "actuator_delay", "shadow"):
         explain(name, known.get(name, _DECLARED[name].default))
     return "\n".join(lines) + "\n"
 
