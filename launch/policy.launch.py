@@ -1,5 +1,6 @@
 """The policy node on your robot: ros2 launch dpa_ros policy.launch.py config:=my_robot.yaml"""
 
+from difflib import get_close_matches
 from pathlib import Path
 
 from launch.actions import DeclareLaunchArgument, OpaqueFunction
@@ -23,6 +24,10 @@ def fail_with_the_node(event, context):
 
 def node(context):
     given = context.launch_configurations
+    # Launch ignores an argument that it does not know, and this one would leave the robot moving.
+    typos = [name for name in given if name != "shadow" and get_close_matches(name.lower(), ["shadow"], cutoff=0.7)]
+    if typos and not given["shadow"]:
+        raise RuntimeError(f"there is no argument {typos[0]!r}; did you mean 'shadow'? If not, add shadow:=false")
     # The node reads the file itself, as `dpa check` does, so that both take and refuse the same things.
     parameters = {"config": str(Path(given["config"]).expanduser().absolute())}
     parameters |= {name: given[name] for name in OVERRIDES if given[name]}

@@ -90,6 +90,14 @@ def test_ros2_launch_in_shadow_mode(rig, checkpoint):
     assert code == 0 and robot.accepted == 0, output
 
 
+@pytest.mark.parametrize("typo", ["shadwo", "Shadow", "shadow_mode"])
+def test_ros2_launch_refuses_a_misspelt_shadow(rig, typo):
+    require_ros2_launch()
+    with running("ros2", "launch", "dpa_ros", "policy.launch.py", f"config:={EXAMPLE}", f"{typo}:=true") as launch:
+        code, output = rig.finish(launch)
+    assert code == 1 and "did you mean 'shadow'" in output and "process started" not in output
+
+
 def test_the_standin_command_reports_a_rejected_command(rig, checkpoint, tmp_path):
     values = read_config(EXAMPLE) | {"joint_state_topics": "joints"}
     values |= {name: f"{rig.namespace}/{topic}" for name, topic in values.items() if "topic" in name}
