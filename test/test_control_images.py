@@ -49,7 +49,13 @@ def test_yuv_red_is_red(encoding, order):
     assert np.abs(RawFrame(data, encoding, 2, 4, 8).rgb() - np.array([255, 0, 0])).max() <= 2
 
 
-def test_png_is_exact_and_jpeg_is_close():
+@pytest.mark.parametrize("old_opencv", [False, True])
+def test_png_is_exact_and_jpeg_is_close(monkeypatch, old_opencv):
+    if old_opencv:
+        monkeypatch.delattr(cv2, "IMREAD_COLOR_RGB", raising=False)
+    np.testing.assert_array_equal(CompressedFrame(encoded(".png", ALPHA)).rgb(), np.dstack([ALPHA] * 3))
+    with_alpha = cv2.imencode(".png", LAYOUTS["bgra8"])[1].tobytes()
+    np.testing.assert_array_equal(CompressedFrame(with_alpha).rgb(), PICTURE)
     np.testing.assert_array_equal(CompressedFrame(encoded(".png")).rgb(), PICTURE)
     orange = np.full((12, 16, 3), (250, 120, 10), np.uint8)
     frame = CompressedFrame(encoded(".jpg", orange) + bytes(40))  # cameras pad their buffers

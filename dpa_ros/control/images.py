@@ -72,13 +72,15 @@ class CompressedFrame:
         self.size = _checked_size(*_stated_size(data))
 
     def rgb(self) -> np.ndarray:
+        as_rgb = getattr(cv2, "IMREAD_COLOR_RGB", 0)  # from OpenCV 4.11; it saves a pass over the picture
+        flags = (as_rgb or cv2.IMREAD_COLOR) | cv2.IMREAD_IGNORE_ORIENTATION
         try:
-            pixels = cv2.imdecode(np.frombuffer(self._data, np.uint8), cv2.IMREAD_COLOR | cv2.IMREAD_IGNORE_ORIENTATION)
+            pixels = cv2.imdecode(np.frombuffer(self._data, np.uint8), flags)
         except cv2.error:
             pixels = None
         if pixels is None:
             raise MalformedError("the compressed image is damaged")
-        return cv2.cvtColor(pixels, cv2.COLOR_BGR2RGB)
+        return pixels if as_rgb else cv2.cvtColor(pixels, cv2.COLOR_BGR2RGB)
 
 
 def fit(picture: np.ndarray, size: tuple[int, int], mode: str) -> np.ndarray:
