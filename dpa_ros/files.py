@@ -1,11 +1,26 @@
-"""Writing a file so that an interruption never leaves half of it."""
+"""Writing files: refusing a bad place early, and never leaving half of one."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+
+from dpa_ros.errors import InputError
+
+
+def writable_file(given: str | os.PathLike[str], suffixes: Sequence[str] = ()) -> Path:
+    """The absolute path, if `written_aside` could write it. Ask before the work whose result it is to hold."""
+    path = Path(given).expanduser().resolve()
+    if path.is_dir():
+        raise InputError(f"cannot write {given}: it is a folder; name a file")
+    if suffixes and path.suffix.lower() not in suffixes:
+        raise InputError(f"cannot write {given}; name a file that ends in {' or '.join(suffixes)}")
+    folder = next(parent for parent in path.parents if parent.exists())
+    if not folder.is_dir() or not os.access(folder, os.W_OK):
+        raise InputError(f"cannot write {given}: {folder} is not a folder that you can write to; name another place")
+    return path
 
 
 @contextmanager

@@ -194,10 +194,12 @@ def test_mistakes_are_named(bench, capsys, options, message):
     assert message in capsys.readouterr().err
 
 
-def test_a_folder_as_output_is_refused_before_measuring(tmp_path, capsys):
-    with pytest.raises(SystemExit):
-        main(["--json", str(tmp_path)])
-    assert "is a folder" in capsys.readouterr().err
+def test_a_bad_output_is_refused_before_measuring(tmp_path, capsys):
+    plot = str(tmp_path / "a.png")
+    for options, message in [(["--json", str(tmp_path)], "is a folder"), (["--json", plot, "--plot", plot], "its own")]:
+        assert main(options) == 1
+        output = capsys.readouterr()
+        assert message in output.err and not output.out
 
 
 def test_the_reference_model_has_the_published_size():

@@ -1,8 +1,32 @@
+import os
 from pathlib import Path
 
 import pytest
 
-from dpa_ros.files import cache_folder, written_aside
+from dpa_ros.errors import InputError
+from dpa_ros.files import cache_folder, writable_file, written_aside
+
+
+def test_a_writable_file_may_be_in_a_new_folder_which_is_not_made_yet(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    assert writable_file("~/new/a.PNG", [".png"]) == tmp_path / "new" / "a.PNG"
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [(".", "it is a folder"), ("a.txt", "ends in .png"), ("file/new/a.png", "file is not a folder")],
+)
+def test_a_bad_place_is_refused(tmp_path, name, message):
+    (tmp_path / "file").touch()
+    with pytest.raises(InputError, match=message):
+        writable_file(tmp_path / name, [".png"])
+
+
+def test_a_read_only_folder_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "access", lambda *_: False)  # a mode would not stop root
+    with pytest.raises(InputError, match="that you can write to"):
+        writable_file(tmp_path / "a.json")
 
 
 def test_the_file_appears_only_when_it_is_whole(tmp_path):

@@ -156,6 +156,12 @@ def test_nothing_is_overwritten_or_mixed_unasked(data, tmp_path, tiny):
         train(demos, out, BRIEF, CPU)
 
 
+def test_a_place_that_cannot_be_written_is_refused_before_the_data_is_prepared(data, monkeypatch):
+    monkeypatch.setattr(loop, "_make_learner", lambda *_: pytest.fail("the data was prepared"))
+    with pytest.raises(InputError, match="is not a folder"):
+        train(load_demos(data), data / "policy", BRIEF, CPU)
+
+
 def test_a_loss_that_diverges_leaves_the_last_save(data, tmp_path, tiny, monkeypatch):
     demos, out = load_demos(data), tmp_path / "out"
     train(demos, out, BRIEF, CPU, stop=stopped())

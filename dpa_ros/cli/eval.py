@@ -7,16 +7,13 @@ After an interruption, the same command goes on from the episodes that had finis
 from __future__ import annotations
 
 import argparse
-import importlib.util
-import os
 from functools import partial
 from pathlib import Path
 
+from dpa_ros.cli.outputs import PLOT_SUFFIXES, output_files
 from dpa_ros.errors import InputError
 from dpa_ros.evaluate.plan import Plan
 from dpa_ros.spec import SAMPLERS
-
-_SUFFIXES = {"video": (".gif", ".mp4"), "plot": (".png", ".svg", ".pdf")}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -42,6 +39,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    from dpa_ros.sim.video import VIDEO_SUFFIXES
+
     plan = Plan(
         args.episodes,
         args.seed,
@@ -54,7 +53,7 @@ def run(args: argparse.Namespace) -> int:
         args.batch_size,
         args.workers,
     )
-    files = _output_files(args)
+    files = output_files(args, {"csv": (), "json": (), "video": VIDEO_SUFFIXES, "plot": PLOT_SUFFIXES})
     if args.speed:
         if extra := sorted(files.keys() - {"json"}):
             raise InputError(f"--speed plays no episodes, so it has nothing for --{extra[0]}; use --json")
@@ -65,23 +64,3 @@ def run(args: argparse.Namespace) -> int:
     from dpa_ros.cli.eval_report import evaluate_and_report
 
     return evaluate_and_report(args.checkpoint, plan, files, restart=args.restart)
-
-
-def _output_files(args: argparse.Namespace) -> dict[str, Path]:
-    """Refused now, so that no episode is played for a file that cannot be written."""
-    files: dict[str, Path] = {}
-    for option in ("csv", "json", "video", "plot"):
-        if (given := getattr(args, option)) is None:
-            continue
-        path = given.expanduser().resolve()
-        folder = next(parent for parent in (*path.parents, path) if parent.exists())
-        if path.is_dir() or not folder.is_dir() or not os.access(folder, os.W_OK):
-            raise InputError(f"--{option} cannot write {given}; name a file in a folder that you can write to")
-        if option in _SUFFIXES and path.suffix.lower() not in _SUFFIXES[option]:
-            raise InputError(f"--{option} cannot write {given}; end its name in {' or '.join(_SUFFIXES[option])}")
-        if path in files.values():
-            raise InputError(f"two options would write {given}; give each a file of its own")
-        files[option] = path
-    if "plot" in files and not importlib.util.find_spec("matplotlib"):
-        raise InputError("--plot needs matplotlib; pip install matplotlib")
-    return files

@@ -11,9 +11,8 @@ rows on /diagnostics. It exits with 1 if an engine gives wrong results, or if on
 from __future__ import annotations
 
 import argparse
-import importlib.util
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import fields
 from pathlib import Path
@@ -21,13 +20,12 @@ from typing import TYPE_CHECKING
 
 from dpa_ros.bench.settings import DEFAULT_EVALS, MODEL_SIZES, PEER_NAMES, Settings
 from dpa_ros.cli.main import run_command
+from dpa_ros.cli.outputs import PLOT_SUFFIXES, output_files
 from dpa_ros.errors import InputError
 
 if TYPE_CHECKING:
     from dpa_ros.bench.report import Report
     from dpa_ros.ros.bench_node import BenchNode
-
-_PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -55,19 +53,9 @@ def _make_parser() -> argparse.ArgumentParser:
     add("--steps", type=int, metavar="N", help="denoising steps in a chunk, the same for every engine")
     add("--seed", type=int, help="policy-eval's first episode (default: %(default)s)")
     add("--baseline-seconds", type=float, metavar="S", help="time eager or a peer this long at most (default: 20)")
-    add("--json", type=_output_file, metavar="FILE", help="save the results")
-    add("--plot", type=_output_file, metavar="FILE", help=f"draw the times ({', '.join(_PLOT_SUFFIXES)})")
+    add("--json", type=Path, metavar="FILE", help="save the results")
+    add("--plot", type=Path, metavar="FILE", help=f"draw the times ({', '.join(PLOT_SUFFIXES)})")
     return parser
-
-
-def _output_file(text: str) -> Path:
-    """Refused now, so that no measurement is lost to it afterwards."""
-    path = Path(text).expanduser().absolute()
-    if path.is_dir():
-        raise argparse.ArgumentTypeError(f"{text!r} is a folder; name a file")
-    if not (parent := next(folder for folder in path.parents if folder.exists())).is_dir():
-        raise argparse.ArgumentTypeError(f"{str(parent)!r} is not a folder; name another place")
-    return path
 
 
 def _split_ros_arguments(argv: Sequence[str]) -> tuple[list[str], list[str]]:
@@ -84,13 +72,9 @@ def _split_ros_arguments(argv: Sequence[str]) -> tuple[list[str], list[str]]:
 
 def _run(args: argparse.Namespace, for_ros: list[str]) -> int:
     settings = Settings(**{field.name: getattr(args, field.name) for field in fields(Settings)})
-    if args.plot and args.plot.suffix.lower() not in _PLOT_SUFFIXES:
-        raise InputError(f"cannot draw to {args.plot.name!r}; name a file that ends in {', '.join(_PLOT_SUFFIXES)}")
-    if args.plot and not importlib.util.find_spec("matplotlib"):
-        raise InputError("--plot needs matplotlib; pip install matplotlib")
-
+    files = output_files(args, {"json": (), "plot": PLOT_SUFFIXES})
     with _node_if_possible(settings, for_ros) as node:
-        report = _measure(node.settings if node else settings, args)
+        report = _measure(node.settings if node else settings, files)
         if node:
             node.publish(report)
     return 1 if report.failures else 0
@@ -107,16 +91,16 @@ def _node_if_possible(settings: Settings, for_ros: list[str]) -> AbstractContext
     return bench_node(settings, for_ros)
 
 
-def _measure(settings: Settings, args: argparse.Namespace) -> Report:
+def _measure(settings: Settings, files: Mapping[str, Path]) -> Report:
     from dpa_ros.bench.modes import run_benchmark
     from dpa_ros.bench.plot import save_plot
 
     report = run_benchmark(settings)
     print(report, flush=True)
-    if args.json:
-        report.save_json(args.json)
-    if args.plot and report.rows:
-        save_plot(report, args.plot)
+    if "json" in files:
+        report.save_json(files["json"])
+    if "plot" in files and report.rows:
+        save_plot(report, files["plot"])
     return report
 
 

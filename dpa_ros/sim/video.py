@@ -13,9 +13,10 @@ import numpy as np
 from PIL import GifImagePlugin, Image
 
 from dpa_ros.errors import InputError
-from dpa_ros.files import written_aside
+from dpa_ros.files import writable_file, written_aside
 from dpa_ros.sim.score import CONTROL_PERIOD
 
+VIDEO_SUFFIXES = (".gif", ".mp4")
 _GIF_COLOURS = 64
 
 
@@ -25,7 +26,7 @@ def open_video(path: str | os.PathLike[str], fps: float = 1 / CONTROL_PERIOD) ->
 
     The file appears when the block ends, with the pictures so far if an exception or Ctrl-C ended it.
     """
-    path = check_video_path(path)
+    path = writable_file(path, VIDEO_SUFFIXES)
     ending: BaseException | None = None
     try:
         with written_aside(path) as aside:
@@ -42,13 +43,6 @@ def open_video(path: str | os.PathLike[str], fps: float = 1 / CONTROL_PERIOD) ->
         pass
     if ending is not None:
         raise ending
-
-
-def check_video_path(path: str | os.PathLike[str]) -> Path:
-    path = Path(path).expanduser()
-    if path.suffix.lower() not in (".gif", ".mp4") or path.is_dir():
-        raise InputError(f"cannot write a video to {str(path)!r}; name a file that ends in .gif or .mp4")
-    return path
 
 
 class _NoPicturesError(Exception):

@@ -14,6 +14,7 @@ from tqdm.contrib.logging import logging_redirect_tqdm
 
 from dpa_ros.checkpoint.native import check_destination, save_native
 from dpa_ros.errors import DpaError
+from dpa_ros.files import writable_file
 from dpa_ros.progress import progress_bar
 from dpa_ros.train.batches import Batches
 from dpa_ros.train.demos import Demos
@@ -53,6 +54,7 @@ def train(
     resume = ResumeFile(folder, identity)
     resuming = resume.path.exists() and not overwrite
     check_destination(folder, overwrite=overwrite or resuming)
+    writable_file(resume.path)
     updates, seconds = resume.counters() if resuming else (0, 0.0)
 
     learner = _make_learner(demos, settings, device)
@@ -75,7 +77,7 @@ def train(
             bar.set_postfix_str(f"update {updates}, loss {loss:.4f}", refresh=False)
             bar.update(progress - bar.n)
             stopped = stop is not None and stop.is_set()
-            # The first save comes at once, so that a folder that cannot be written costs no training.
+            # The first save comes at once, so that a full disk costs no training.
             if progress < 1 and (stopped or seconds >= next_save):
                 resume.save(learner, updates, seconds)
                 save_native(learner.average, folder, dtype=torch.float16, overwrite=True)
