@@ -12,8 +12,8 @@ import pytest
 from factories import random_model, small_pusht_spec, small_spec
 from PIL import Image
 
+from dpa_ros.bench import simulator
 from dpa_ros.checkpoint.native import save_native
-from dpa_ros.cli import eval_speed
 from dpa_ros.cli.main import main
 from dpa_ros.errors import DpaError, InputError
 from dpa_ros.evaluate.episodes import run_episodes
@@ -227,8 +227,8 @@ def test_run_episodes_restarts_the_noise_and_repeats_the_first_step():
 
 
 def test_speed_reports_the_simulator_and_the_windows(tmp_path, monkeypatch):
-    monkeypatch.setattr(eval_speed, "_EPISODES", 1)
-    monkeypatch.setattr(eval_speed, "_WINDOW_EPISODES", 2)
+    monkeypatch.setattr(simulator, "_EPISODES", 1)
+    monkeypatch.setattr(simulator, "_WINDOW_EPISODES", 2)
     assert main(["eval", "--speed", "--json", str(tmp_path / "speed.json")]) == 0
     saved = json.loads((tmp_path / "speed.json").read_text())
     ours = [row for row in saved["rows"] if row["simulator"] == "dpa_ros"]

@@ -57,7 +57,7 @@ def run(args: argparse.Namespace) -> int:
     if args.speed:
         if extra := sorted(files.keys() - {"json"}):
             raise InputError(f"--speed plays no episodes, so it has nothing for --{extra[0]}; use --json")
-        from dpa_ros.cli.eval_speed import report_speed
+        from dpa_ros.bench.simulator import report_speed
 
         report_speed(files.get("json"))
         return 0
