@@ -118,3 +118,32 @@ def test_two_yaml_files_are_not_guessed_between(write):
     write(ARM, STATS, "model.yml")
     with pytest.raises(InputError, match="keep one"):
         load_model(write(ARM, STATS))
+
+
+@pytest.mark.parametrize("other", ["policy_node:\n  ros__parameters: {rate: 10.0}", "name: a\n_target_: my.Workspace"])
+def test_a_node_or_training_config_of_the_same_name_is_not_its_settings(other, write):
+    with pytest.raises(InputError, match=r"statistics are missing.*model\.ckpt\.yaml"):
+        load_model(write(ARM, other))
+    assert load_model(write(ARM, STATS, "model.ckpt.yaml")).spec.action.high == (10,)
+
+
+def test_a_link_keeps_the_settings_of_its_target(write, tmp_path):
+    link = tmp_path / "deploy" / "best.ckpt"
+    link.parent.mkdir()
+    link.symlink_to(write(ARM, STATS + "horizon: 32"))
+    assert load_model(link).spec.horizon == 32
+    link.with_suffix(".yaml").write_text(STATS + "horizon: 12")
+    assert load_model(link).spec.horizon == 12
+
+
+def test_a_broken_link_to_the_settings_is_not_passed_over(write, tmp_path):
+    (tmp_path / "model.yaml").symlink_to("gone.yaml")
+    with pytest.raises(InputError, match=r"model\.yaml"):
+        load_model(write(network({"obs": 5})))
+
+
+@pytest.mark.parametrize("name", ["other.yaml", "stats.json"])
+def test_a_side_file_that_would_go_unread_does_not_stand_for_the_checkpoint(name, write):
+    path = write(network({"obs": 5}), '{"horizon": 32}', name)
+    with pytest.raises(InputError, match=f"{name} belongs to no checkpoint"):
+        load_model(path.with_name(name))

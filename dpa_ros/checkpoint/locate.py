@@ -3,15 +3,20 @@
 from __future__ import annotations
 
 import logging
+import os
+import re
 from pathlib import Path
 
 from dpa_ros.checkpoint import lerobot, native
+from dpa_ros.checkpoint.config import MAX_CONFIG_BYTES
 from dpa_ros.errors import InputError
 
 logger = logging.getLogger(__name__)
 
 ARCHIVE_SUFFIXES = (".ckpt", ".pt", ".pth")
 SETTINGS_SUFFIXES = (".yaml", ".yml")
+# People name these after their checkpoint too.
+_NODE_OR_TRAINING_CONFIG = re.compile(rb"^([ ]+ros__parameters|_target_):", re.MULTILINE)
 
 
 def find_weights(path: Path) -> Path:
@@ -21,21 +26,37 @@ def find_weights(path: Path) -> Path:
     if not path.exists():
         fault = "is a link to something that" if path.is_symlink() else "is no file or folder: it"
         raise InputError(f"the path {fault} does not exist; check it, or use a name such as pusht, or a hub id")
-    if path.suffix == ".json" or path.name.startswith(("policy_preprocessor", "policy_postprocessor")):
-        return _in_folder(path.parent)
     if path.suffix in SETTINGS_SUFFIXES:
         named = [file for file in _archives(path.parent) if path.stem in (file.stem, file.name)]
-        return named[0] if named else _in_folder(path.parent)
-    return path
+        if named:
+            return named[0]
+    elif path.suffix != ".json" and not path.name.startswith(("policy_preprocessor", "policy_postprocessor")):
+        return path
+    weights = _in_folder(path.parent)
+    if weights.suffix in ARCHIVE_SUFFIXES:  # which would load, but without the file that was asked for
+        raise InputError(
+            f"{path.name} belongs to no checkpoint; point at {weights}, "
+            f"and name any settings for it {weights.stem}.yaml"
+        )
+    return weights
 
 
-def find_settings(weights: Path) -> Path | None:
-    """The YAML file named after a checkpoint: `model.yaml` or `model.ckpt.yaml` for `model.ckpt`."""
-    names = {stem + suffix for stem in (weights.stem, weights.name) for suffix in SETTINGS_SUFFIXES}
-    found = sorted(name for name in names if weights.with_name(name).exists())
-    if len(found) > 1:
-        raise InputError(f"both {found[0]} and {found[1]} could hold its settings; keep one")
-    return weights.with_name(found[0]) if found else None
+def find_settings(weights: Path) -> Path:
+    """Where a checkpoint's settings are, or else belong: `model.yaml` or `model.ckpt.yaml` for `model.ckpt`."""
+    for file in (weights, weights.resolve()):
+        names = {stem + suffix for stem in (file.stem, file.name) for suffix in SETTINGS_SUFFIXES}
+        found = [path for path in sorted(map(file.with_name, names)) if os.path.lexists(path) and _is_settings(path)]
+        if len(found) > 1:
+            raise InputError(f"both {found[0].name} and {found[1].name} could hold its settings; keep one")
+        if found:
+            return found[0]
+    usual = weights.with_suffix(".yaml")
+    return weights.with_name(f"{weights.name}.yaml") if usual.exists() else usual
+
+
+def _is_settings(path: Path) -> bool:
+    with path.open("rb") as file:
+        return not _NODE_OR_TRAINING_CONFIG.search(file.read(MAX_CONFIG_BYTES))
 
 
 def _in_folder(folder: Path) -> Path:
@@ -47,7 +68,10 @@ def _in_folder(folder: Path) -> Path:
         if (averaged := folder / "pretrained_model_ema").is_dir():
             logger.warning("Taking pretrained_model, as LeRobot does; for the averaged weights, point at %s", averaged)
         return _in_folder(folder / "pretrained_model")
-    if archives := _archives(folder):
+    # A run keeps other things in .pt files, so they are the last resort.
+    archives = _archives(folder)
+    ckpts = [file for file in archives if file.suffix == ".ckpt"]
+    if archives := ckpts if ckpts or (folder / "checkpoints").is_dir() else archives:
         if folder / "latest.ckpt" in archives:
             return folder / "latest.ckpt"
         if len(archives) > 1:

@@ -37,8 +37,7 @@ _PUSHT_MAX = (496.14618, 510.9579, 439.9153, 485.6641, 6.2830877)
 _PUSHT_ACTION = {"min": (12.0, 25.0), "max": (511.0, 511.0)}
 
 
-def load_notebook(tensors: Tensors, settings: Config, path: Path) -> DiffusionPolicy:
-    settings_path = path.with_suffix(".yaml")
+def load_notebook(tensors: Tensors, settings: Config, path: Path, settings_path: Path) -> DiffusionPolicy:
     prefix = _UNET if any(key.startswith(_UNET) for key in tensors) else ""
     if not any(key.startswith((f"{prefix}down_modules.", f"{prefix}final_conv.")) for key in tensors):
         raise InputError(
