@@ -209,3 +209,15 @@ def test_a_name_from_the_file_stays_text_in_an_error(tmp_path):
     torch.save(notebook_weights(MODEL) | {"größe\n\x1b[2J": torch.ones(1)}, tmp_path / "model.ckpt")
     with pytest.raises(InputError, match=re.escape(r"left over: größe\n\x1b[2J")):
         load_model(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("name", "file"), [("pusht-notebook", "pusht_vision_100ep.ckpt"), ("me/policy", "me--policy/config.json")]
+)
+def test_a_damaged_download_is_named_by_its_place_in_the_cache(name, file, tmp_path, monkeypatch):
+    monkeypatch.setenv("DPA_CACHE", str(tmp_path))
+    cached = tmp_path / "downloads" / file
+    cached.parent.mkdir(parents=True)
+    cached.write_text("<html></html>")
+    with pytest.raises(InputError, match=f"{name} .cached as {re.escape(str(tmp_path))}.*HTML page"):
+        load_model(name)

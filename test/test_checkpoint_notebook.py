@@ -147,3 +147,8 @@ def test_a_side_file_that_would_go_unread_does_not_stand_for_the_checkpoint(name
     path = write(network({"obs": 5}), '{"horizon": 32}', name)
     with pytest.raises(InputError, match=f"{name} belongs to no checkpoint"):
         load_model(path.with_name(name))
+
+
+def test_a_yaml_file_that_would_take_minutes_to_parse_is_refused(write):
+    with pytest.raises(InputError, match="over 1 MiB"):
+        load_model(write(ARM, STATS + "#" * 2**20))

@@ -16,7 +16,8 @@ from dpa_ros.checkpoint.tensors import check_file
 from dpa_ros.errors import InputError
 from dpa_ros.spec import MAX_VECTOR_SIZE
 
-MAX_CONFIG_BYTES = 16 * 2**20
+MAX_JSON_BYTES = 16 * 2**20
+MAX_YAML_BYTES = 2**20  # PyYAML takes seconds for each
 _FLOAT32_MAX = 3.4e38
 _REQUIRED: Any = object()
 
@@ -155,8 +156,8 @@ def read_config(path: Path) -> Config:
     """The settings in a JSON or YAML file."""
     if path.suffix == ".json":
         check_file(path)
-    if path.stat().st_size > MAX_CONFIG_BYTES:
-        raise InputError(f"{path.name} is over {MAX_CONFIG_BYTES // 2**20} MiB, too large to be a policy's settings")
+    if path.stat().st_size > (limit := MAX_JSON_BYTES if path.suffix == ".json" else MAX_YAML_BYTES):
+        raise InputError(f"{path.name} is over {limit // 2**20} MiB, too large to be a policy's settings")
     try:
         values = json.loads(path.read_bytes()) if path.suffix == ".json" else yaml.load(path.read_bytes(), _YamlLoader)
     except (ValueError, RecursionError, yaml.YAMLError) as error:

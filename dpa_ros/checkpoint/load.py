@@ -40,33 +40,35 @@ def load_checkpoint(source: str | os.PathLike[str]) -> Checkpoint:
     """`source` is a name, a path or a hub id. A `Path` is always a path."""
     if source == "":
         raise InputError("no checkpoint was named; give a path, a name such as pusht, or a hub id")
+    label = os.fspath(source)
+    path = Path(os.path.expanduser(source))  # noqa: PTH111 (Path.expanduser raises for an unknown user)
     try:
-        path = _local_path(source)
+        if source == "pusht":
+            path = BUNDLED
+        elif isinstance(source, str) and (cached := _download(source)):
+            path = cached
+            label += f" (cached as {path})"
         weights_path = find_weights(path)
         if path.is_dir() and weights_path.parent != path:
             logger.info("Loading %s", weights_path)
         model, family = _import(weights_path)
     except (InputError, OSError) as error:
-        raise InputError(printable(f"cannot load {os.fspath(source)}: {error}")) from None
+        raise InputError(printable(f"cannot load {label}: {error}")) from None
     for item in model.spec.vectors:
         if still := [f"{printable(item.name)}[{index}]" for index, scale in enumerate(item.scale) if scale == 0]:
             logger.warning("%s never moved in training, so the policy ignores what is read there", ", ".join(still))
     return Checkpoint(model, family, weights_path)
 
 
-def _local_path(source: str | os.PathLike[str]) -> Path:
-    path = Path(os.path.expanduser(source))  # noqa: PTH111 (Path.expanduser raises for an unknown user)
-    if not isinstance(source, str):
-        return path
-    if source == "pusht":
-        return BUNDLED
+def _download(source: str) -> Path | None:
+    """Where the cache holds what `source` names, or None if it is a path."""
     if source in DRIVE_FILES:
         return from_drive(source)
-    if is_hub_id(source) and not os.path.lexists(path):
+    if is_hub_id(source) and not os.path.lexists(source):
         return from_hub(source)
     if source.startswith(("http://", "https://")):
         raise InputError("addresses are not fetched; download the file first, or give a hub id such as owner/name")
-    return path
+    return None
 
 
 def _import(path: Path) -> tuple[DiffusionPolicy, str]:

@@ -8,7 +8,7 @@ import re
 from pathlib import Path
 
 from dpa_ros.checkpoint import lerobot, native
-from dpa_ros.checkpoint.config import MAX_CONFIG_BYTES
+from dpa_ros.checkpoint.config import MAX_YAML_BYTES
 from dpa_ros.errors import InputError
 
 logger = logging.getLogger(__name__)
@@ -56,7 +56,7 @@ def find_settings(weights: Path) -> Path:
 
 def _is_settings(path: Path) -> bool:
     with path.open("rb") as file:
-        return not _NODE_OR_TRAINING_CONFIG.search(file.read(MAX_CONFIG_BYTES))
+        return not _NODE_OR_TRAINING_CONFIG.search(file.read(MAX_YAML_BYTES))
 
 
 def _in_folder(folder: Path) -> Path:
