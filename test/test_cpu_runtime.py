@@ -14,6 +14,7 @@ import pytest
 import torch
 from factories import random_model, random_noise, random_observation, small_spec
 
+from dpa_ros import load_policy
 from dpa_ros.engine.cpu import CpuEngine
 from dpa_ros.errors import EngineUnavailableError, InputError
 from dpa_ros.model.schedule import unet_probe
@@ -121,3 +122,16 @@ def test_a_forked_process_can_use_and_drop_the_policy():
     process.start()
     process.join(120)
     assert process.exitcode == 0
+
+
+def test_the_bits_do_not_follow_pytorchs_thread_count():
+    observation = {"image": np.zeros((2, 96, 96, 3), np.uint8), "agent_pos": np.full((2, 2), 256.0)}
+    before, chunks = torch.get_num_threads(), []
+    try:
+        for threads in (1, 2):
+            torch.set_num_threads(threads)
+            chunks.append(load_policy("pusht", device="cpu", seed=0, engine="cpu").predict(observation))
+            assert torch.get_num_threads() == threads
+    finally:
+        torch.set_num_threads(before)
+    np.testing.assert_array_equal(*chunks)

@@ -6,6 +6,7 @@ import ctypes
 from ctypes import c_int, c_void_p
 
 import numpy as np
+import torch
 
 from dpa_ros.engine.cpu_convolution import Convolution, pack_convolution, rows_read
 from dpa_ros.engine.cpu_library import Pool
@@ -42,11 +43,21 @@ class _Denoiser(ctypes.Structure):
     )
 
 
+def _plan_on_one_thread(model: DiffusionPolicy, schedule: Schedule) -> Plan:
+    """PyTorch rounds the FiLM table by its thread count, which would tie an episode's end to the number of cores."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        return make_plan(model, schedule.timesteps)
+    finally:
+        torch.set_num_threads(threads)
+
+
 class Denoiser:
     """`DiffusionPolicy.denoise` for one observation."""
 
     def __init__(self, library: ctypes.CDLL, pool: Pool, model: DiffusionPolicy, schedule: Schedule) -> None:
-        spec, plan = model.spec, make_plan(model, schedule.timesteps)
+        spec, plan = model.spec, _plan_on_one_thread(model, schedule)
         self._library, self._pool = library, pool
         self._memory = memory = Memory()
         self._tensors = [memory.zeros(shape.length, shape.channels) for shape in plan.shapes]
