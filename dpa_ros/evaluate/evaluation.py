@@ -18,7 +18,7 @@ from tqdm.contrib.logging import logging_redirect_tqdm
 
 from dpa_ros import __version__
 from dpa_ros.engine.select import resolve_device
-from dpa_ros.errors import DpaError
+from dpa_ros.errors import DpaError, EngineUnavailableError
 from dpa_ros.evaluate.actors import Actor, Batched, OneByOne
 from dpa_ros.evaluate.journal import Journal
 from dpa_ros.evaluate.plan import Plan, Played, Variant
@@ -118,7 +118,10 @@ class Evaluation:
 
     def _policy(self, variant: Variant) -> Policy:
         engine = None if variant.engine == "auto" else variant.engine
-        return Policy(self._model, True, str(self.device), variant.sampler, variant.steps, 0, engine=engine)
+        try:
+            return Policy(self._model, True, str(self.device), variant.sampler, variant.steps, 0, engine=engine)
+        except EngineUnavailableError as error:
+            raise EngineUnavailableError(f"the {variant.engine} engine cannot run: {error}") from None
 
     def _key(self, variants: list[Variant]) -> str:
         plan = self.plan
