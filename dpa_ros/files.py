@@ -10,9 +10,17 @@ from pathlib import Path
 from dpa_ros.errors import InputError
 
 
+def user_path(given: str | os.PathLike[str]) -> Path:
+    """A path as it was typed, with its `~` expanded."""
+    try:
+        return Path(given).expanduser()
+    except RuntimeError:
+        raise InputError(f"{given} is in no user's home folder; for your own, start with ~/") from None
+
+
 def writable_file(given: str | os.PathLike[str], suffixes: Sequence[str] = ()) -> Path:
     """The absolute path, if `written_aside` could write it. Ask before the work whose result it is to hold."""
-    path = Path(given).expanduser().resolve()
+    path = user_path(given).resolve()
     if path.is_dir():
         raise InputError(f"cannot write {given}: it is a folder; name a file")
     if suffixes and path.suffix.lower() not in suffixes:
@@ -40,5 +48,5 @@ def written_aside(path: Path) -> Iterator[Path]:
 def cache_folder() -> Path:
     """Where built kernels and downloads are kept."""
     if chosen := os.environ.get("DPA_CACHE"):
-        return Path(chosen).expanduser()
+        return user_path(chosen)
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "dpa_ros"

@@ -23,6 +23,11 @@ def test_a_bad_place_is_refused(tmp_path, name, message):
         writable_file(tmp_path / name, [".png"])
 
 
+def test_a_mistyped_home_is_refused():
+    with pytest.raises(InputError, match="start with ~/"):
+        writable_file("~results.json")
+
+
 def test_a_read_only_folder_is_refused(tmp_path, monkeypatch):
     monkeypatch.setattr(os, "access", lambda *_: False)  # a mode would not stop root
     with pytest.raises(InputError, match="that you can write to"):

@@ -14,6 +14,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from dpa_ros.errors import DpaError, InputError
+from dpa_ros.files import user_path
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -37,7 +38,7 @@ def run(args: argparse.Namespace) -> int:
     settings = Settings(args.updates, args.minutes, args.batch_size, args.seed)
     if not args.save_every >= 0:
         raise InputError(f"--save-every must be 0 or more seconds, not {args.save_every}")
-    demos, out = load_demos(args.data.expanduser()), args.out.expanduser()
+    demos, out = load_demos(user_path(args.data)), user_path(args.out)
 
     import torch
 
