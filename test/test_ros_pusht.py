@@ -13,6 +13,7 @@ pytest.importorskip("rclpy")
 
 from factories import random_model, small_pusht_spec, vector
 from PIL import Image as Picture
+from rclpy.guard_condition import GuardCondition
 from rclpy.parameter import Parameter
 from robots import ROOT, Scripted
 from ros_rig import PATIENCE, Rig, require_ros2_launch, running
@@ -77,6 +78,14 @@ def test_lockstep_shows_the_policy_what_one_process_does(rig, spec):
     assert play(rig, mode="lockstep", seed=3, episodes=3, max_steps=28) == expected
     np.testing.assert_equal(over_ros.observations, alone.observations)
     rig.until(lambda: [score.data for score in scores] == [result.score for result in expected])
+
+
+def test_a_lost_wake_up_from_the_inference_thread_only_delays_the_chunk(rig, monkeypatch):
+    assert rig.start(Recording(small_pusht_spec()), base={})
+    trigger = GuardCondition.trigger
+    monkeypatch.setattr(GuardCondition, "trigger", lambda guard: guard.callback or trigger(guard))
+    (result,) = play(rig, mode="lockstep", episodes=1, max_steps=20)
+    assert result.steps == 20
 
 
 def test_in_real_time_the_world_moves_on_and_is_filmed(rig, tmp_path):

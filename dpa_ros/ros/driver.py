@@ -58,6 +58,7 @@ class Driver:
         self._reporter.update()
 
     def _watch(self) -> None:
+        self._on_finished()  # a guard condition can lose a trigger from another thread
         self._listener.drain()
         self.loop.watch()
         self._reporter.update()
