@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import argparse
-from pathlib import Path
 
 from dpa_ros.errors import InputError
-from dpa_ros.files import written_aside
+from dpa_ros.files import user_path, writable_file, written_aside
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -16,7 +15,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    output = Path(args.output).expanduser()
+    output = writable_file(args.output)
     if output.is_dir():
         raise InputError(f"{output} is a folder; name a YAML file")
     if args.output != "-" and output.exists() and not args.overwrite:
@@ -26,7 +25,7 @@ def run(args: argparse.Namespace) -> int:
     from dpa_ros.evaluate.pusht_robot import pusht_defaults
 
     spec = load_model(args.checkpoint).spec
-    path = Path(args.checkpoint).expanduser()
+    path = user_path(args.checkpoint)
     source = str(path.absolute()) if args.checkpoint != "pusht" and path.exists() else args.checkpoint
     text = config_template(source, spec, pusht_defaults(spec))
     if args.output == "-":

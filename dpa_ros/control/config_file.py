@@ -10,6 +10,7 @@ from typing import Any
 import yaml
 
 from dpa_ros.errors import InputError
+from dpa_ros.files import user_path
 
 MAX_CONFIG_BYTES = 256 * 1024
 _MAX_DEPTH = 12
@@ -20,7 +21,7 @@ _SECTION = "ros__parameters"
 
 def read_config(path: str | Path, node_name: str = "policy_node") -> dict[str, object]:
     """Takes a ROS parameter file or bare parameters. Files that it names are looked for beside it."""
-    path = Path(path).expanduser()
+    path = user_path(path)
     try:
         document = yaml.load(_text(path), _Loader)
     except (yaml.YAMLError, RecursionError) as error:
@@ -35,7 +36,7 @@ def read_config(path: str | Path, node_name: str = "policy_node") -> dict[str, o
     values = _own_section([entry for entry in entries if entry[1] not in _EMPTY], node_name, path)
     for name in ("checkpoint", "urdf"):
         if isinstance(value := values.get(name), str):
-            beside = path.parent / Path(value).expanduser()
+            beside = path.parent / user_path(value)
             # A checkpoint may also be a name or a hub id, and `pusht` stays the bundled one.
             if name == "urdf" or (value != "pusht" and beside.exists()):
                 values[name] = str(beside)

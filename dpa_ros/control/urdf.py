@@ -10,6 +10,7 @@ from xml.etree import ElementTree
 
 from dpa_ros.control.fields import suggestion
 from dpa_ros.errors import InputError
+from dpa_ros.files import user_path
 
 MAX_URDF_BYTES = 16 * 2**20
 
@@ -21,7 +22,7 @@ class UrdfLimits(NamedTuple):
 
 
 def read_limits(path: str | Path, joints: Sequence[str]) -> dict[str, UrdfLimits]:
-    path = Path(path).expanduser()
+    path = user_path(path)
     try:
         with path.open("rb") as file:
             data = file.read(MAX_URDF_BYTES + 1)
