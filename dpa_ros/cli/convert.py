@@ -6,7 +6,7 @@ import argparse
 from pathlib import Path
 
 from dpa_ros.cli.inspect import CHECKPOINT_HELP
-from dpa_ros.errors import InputError
+from dpa_ros.files import user_path
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -22,10 +22,7 @@ def run(args: argparse.Namespace) -> int:
     from dpa_ros.checkpoint import load_model
     from dpa_ros.checkpoint.native import WEIGHTS_NAME, check_destination, save_native
 
-    try:
-        out = args.out.expanduser().absolute()
-    except RuntimeError:
-        raise InputError(f"{args.out} is in no user's home folder; for your own, start with ~/") from None
+    out = user_path(args.out).absolute()
     check_destination(out, overwrite=args.overwrite)
     dtype = torch.float16 if args.fp16 else torch.float32
     save_native(load_model(args.checkpoint), out, dtype=dtype, overwrite=args.overwrite)

@@ -15,10 +15,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    output = writable_file(args.output)
-    if output.is_dir():
-        raise InputError(f"{output} is a folder; name a YAML file")
-    if args.output != "-" and output.exists() and not args.overwrite:
+    output = None if args.output == "-" else writable_file(args.output)
+    if output and output.exists() and not args.overwrite:
         raise InputError(f"{output} is already there; name another file, or pass --overwrite")
     from dpa_ros.checkpoint import load_model
     from dpa_ros.control.template import config_template
@@ -28,7 +26,7 @@ def run(args: argparse.Namespace) -> int:
     path = user_path(args.checkpoint)
     source = str(path.absolute()) if args.checkpoint != "pusht" and path.exists() else args.checkpoint
     text = config_template(source, spec, pusht_defaults(spec))
-    if args.output == "-":
+    if output is None:
         print(text, end="")
         return 0
     with written_aside(output) as aside:
