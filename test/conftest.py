@@ -34,3 +34,11 @@ def cpu_kernels():
         return native_instruction_set(), find_compiler()
     except EngineUnavailableError as error:
         pytest.skip(str(error))
+
+
+@pytest.fixture
+def rig():
+    from ros_rig import Rig  # here, since it imports rclpy
+
+    with Rig() as rig:
+        yield rig

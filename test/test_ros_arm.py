@@ -30,12 +30,6 @@ from dpa_ros.ros.stand_in_node import StandInNode
 PATIENT = {"input_timeout": 20}  # these run on real time, perhaps on a busy machine
 
 
-@pytest.fixture
-def rig():
-    with Rig() as rig:
-        yield rig
-
-
 @pytest.fixture(scope="module")
 def checkpoint(tmp_path_factory):
     folder = tmp_path_factory.mktemp("arm") / "policy"

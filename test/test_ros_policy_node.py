@@ -14,7 +14,7 @@ from lifecycle_msgs.srv import ChangeState, GetState
 from rclpy.parameter import Parameter
 from rclpy.qos import qos_profile_sensor_data
 from robots import JOINTS, PERIOD, Scripted, arm_spec
-from ros_rig import PICTURE, Rig
+from ros_rig import PICTURE
 from sensor_msgs.msg import CompressedImage, Image, JointState
 from std_msgs.msg import Float64MultiArray
 from trajectory_msgs.msg import JointTrajectory
@@ -22,12 +22,6 @@ from trajectory_msgs.msg import JointTrajectory
 from dpa_ros.errors import DeviceError, InputError
 from dpa_ros.ros.messages import compressed_message, image_message, joint_state_message, read_frame, read_time
 from dpa_ros.spec import ImageInput, VectorInput
-
-
-@pytest.fixture
-def rig():
-    with Rig() as rig:
-        yield rig
 
 
 def moving(rig, **changes):

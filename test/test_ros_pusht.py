@@ -16,7 +16,7 @@ from PIL import Image as Picture
 from rclpy.guard_condition import GuardCondition
 from rclpy.parameter import Parameter
 from robots import ROOT, Scripted
-from ros_rig import PATIENCE, Rig, require_ros2_launch, running
+from ros_rig import PATIENCE, require_ros2_launch, running
 from sensor_msgs.msg import Image
 from std_msgs.msg import Float64
 
@@ -28,12 +28,6 @@ from dpa_ros.ros.pusht_node import PushTNode
 from dpa_ros.sim.score import summary_line
 
 DPA = (sys.executable, "-m", "dpa_ros")
-
-
-@pytest.fixture
-def rig():
-    with Rig() as rig:
-        yield rig
 
 
 @pytest.fixture(scope="module")
