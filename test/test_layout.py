@@ -13,7 +13,7 @@ import dpa_ros
 PACKAGE = Path(dpa_ros.__file__).parent
 ROWS = [
     {"errors"},
-    {"files", "progress"},
+    {"files", "progress", "signals"},
     {"spec"},
     {"sim", "control", "model"},
     {"checkpoint"},

@@ -50,7 +50,8 @@ def stand_in(rig, **changes):
     return node
 
 
-def test_the_example_config_moves_the_stand_in_and_ctrl_c_holds_it(rig, checkpoint):
+@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGHUP], ids=["ctrl-c", "closed-terminal"])
+def test_the_example_config_moves_the_stand_in_and_a_signal_holds_it(rig, checkpoint, ending):
     chunks = rig.listen(JointTrajectory, "arm_controller/joint_trajectory")
     node = rig.spawn("policy_node", config=EXAMPLE, checkpoint=checkpoint, accelerated=False, **PATIENT)
     rig.until_status("waiting: no message from top_camera/image_raw")
@@ -63,13 +64,22 @@ def test_the_example_config_moves_the_stand_in_and_ctrl_c_holds_it(rig, checkpoi
             rig.call("resume")
 
     rig.until(lambda: len(chunks) >= 3 and len(chunks[-1].points) > 1, resume_if_starved)
-    node.send_signal(signal.SIGINT)
+    node.send_signal(ending)
     code, output = rig.finish(node)
     assert code == 0 and "Traceback" not in output
     rig.until(lambda: len(chunks[-1].points) == 1)
     # Only a hold that a busy machine delivers late may be rejected.
     assert robot.accepted > 3 and robot.rejected <= sum(len(chunk.points) == 1 for chunk in chunks)
     assert all(np.abs(item.pose - start).max() > 1e-4 for item, start in zip(robot.controllers, starts, strict=True))
+
+
+def test_under_nohup_the_node_outlives_its_terminal(rig, checkpoint):
+    node = rig.spawn("policy_node", host=["nohup"], config=EXAMPLE, checkpoint=checkpoint, accelerated=False)
+    rig.until_status("waiting")
+    node.send_signal(signal.SIGHUP)
+    # The second call is answered after any handler has run.
+    assert rig.call("reset").success and rig.call("reset").success
+    assert node.poll() is None
 
 
 def test_ros2_launch_in_shadow_mode(rig, checkpoint):

@@ -16,6 +16,7 @@ from collections.abc import Mapping
 
 from dpa_ros.cli.nodes import require_ros
 from dpa_ros.errors import DpaError
+from dpa_ros.signals import ENDING_SIGNALS
 from dpa_ros.spec import SAMPLERS
 
 _GRACE_SECONDS = 10
@@ -48,7 +49,8 @@ def run(args: argparse.Namespace) -> int:
         "policy_node": policy | {"use_sim_time": args.mode == "lockstep"},
         "pusht_sim": pick("episodes", "seed", "mode", "video", "max_steps"),
     }
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    for number in ENDING_SIGNALS:
+        signal.signal(number, signal.default_int_handler)
     processes = {}
     try:
         for name, parameters in nodes.items():

@@ -12,6 +12,7 @@ from typing import Any
 
 from dpa_ros.cli.main import run_command
 from dpa_ros.errors import DpaError
+from dpa_ros.signals import ENDING_SIGNALS
 
 
 def require_ros() -> None:
@@ -48,5 +49,5 @@ def _interrupt_once(*_: object) -> None:
 
 
 def _on_signals(handler: Any) -> None:
-    for number in (signal.SIGINT, signal.SIGTERM):
+    for number in ENDING_SIGNALS:
         signal.signal(number, handler)

@@ -15,8 +15,7 @@ from rclpy.signals import SignalHandlerOptions
 from rclpy.timer import Timer
 
 from dpa_ros.errors import InputError
-
-_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+from dpa_ros.signals import ENDING_SIGNALS
 
 
 @contextmanager
@@ -51,7 +50,7 @@ def steady_timer(node: Node, seconds: float, callback: Callable[[], None]) -> Ti
 
 
 class Spinner:
-    """Spins one node. In its block, SIGINT and SIGTERM raise `KeyboardInterrupt` between callbacks, never in one."""
+    """Spins one node. In its block, an ending signal raises `KeyboardInterrupt` between callbacks, never in one."""
 
     def __init__(self, node: Node) -> None:
         self._executor = SingleThreadedExecutor(context=node.context)
@@ -59,13 +58,13 @@ class Spinner:
         self._signalled = False
 
     def __enter__(self) -> Spinner:
-        self._handlers = [signal.signal(number, self._on_signal) for number in _SIGNALS]
+        self._handlers = [signal.signal(number, self._on_signal) for number in ENDING_SIGNALS]
         return self
 
     def __exit__(self, *_: object) -> None:
         self._executor.shutdown()
         # A terminal and a launch file each send a signal, and the second must not cut the tidying short.
-        for number, handler in zip(_SIGNALS, self._handlers, strict=True):
+        for number, handler in zip(ENDING_SIGNALS, self._handlers, strict=True):
             signal.signal(number, signal.SIG_IGN if self._signalled else handler)
 
     def spin_once(self, timeout: float = 0.1) -> None:
