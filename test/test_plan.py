@@ -2,9 +2,16 @@ import pytest
 import torch
 from factories import random_model, random_spec, small_spec
 
-from dpa_ros.engine.interpreter import film_vectors, run_plan
+from dpa_ros.engine.interpreter import film_vectors, run_stage
 from dpa_ros.engine.plan import SAMPLE, make_plan
 from dpa_ros.spec import UnetSpec
+
+
+def run_plan(plan, sample, film):
+    tensors = {SAMPLE: sample.T}
+    for stage in plan.stages:
+        tensors |= run_stage(plan, stage, tensors, film)
+    return tensors[plan.stages[-1].output].T
 
 
 @pytest.mark.parametrize("seed", range(25))

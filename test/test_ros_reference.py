@@ -17,6 +17,7 @@ from dpa_ros.ros.pusht_node import PushTNode, SimSettings
 
 PAGE = ROOT / "docs" / "reference.md"
 TABLES = {"policy_node": Settings, "pusht_sim": SimSettings}
+TYPES = {bool: "bool", int: "int", float: "double", str: "string", tuple: "string[]"}
 ROS_OWN = re.compile(r"rosout|parameter|transition|~/get_|~/change_state")
 
 
@@ -28,7 +29,7 @@ def shown(value):
 
 def parameter_table(kind):
     rows = [
-        f"| `{name}` | {item.type_name} | `{shown(item.default)}` | {item.allowed} | {item.description} |"
+        f"| `{name}` | {TYPES[type(item.default)]} | `{shown(item.default)}` | {item.allowed} | {item.description} |"
         for name, item in declarations(kind).items()
     ]
     return "\n".join(["| Parameter | Type | Default | Allowed | Meaning |", "|---|---|---|---|---|", *rows])

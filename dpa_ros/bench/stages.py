@@ -25,7 +25,7 @@ def read_tensors(plan: Plan, pipeline: Pipeline, sample: Tensor) -> dict[int, Te
 
 def stage_errors(plan: Plan, tensors: dict[int, Tensor], film: Tensor) -> list[float]:
     """Each stage is given the kernel's own inputs, so that one stage's error does not count against the next."""
-    normalised = {source.tensor for stage in plan.stages for source in stage.sources if source.norm}
+    normalised = plan.normalised
 
     def comparable(index: int, values: Tensor) -> Tensor:
         if index not in normalised:

@@ -27,10 +27,6 @@ class Declaration:
     choices: tuple[str, ...] = ()
 
     @property
-    def type_name(self) -> str:
-        return {bool: "bool", int: "int", float: "double", str: "string", tuple: "string[]"}[type(self.default)]
-
-    @property
     def allowed(self) -> str:
         if self.bounds:
             return "{:.10g} to {:.10g}".format(*self.bounds)

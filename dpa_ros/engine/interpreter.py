@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from dpa_ros.engine.plan import SAMPLE, Plan, Source, Stage
+from dpa_ros.engine.plan import Plan, Source, Stage
 from dpa_ros.spec import NORM_EPSILON
 
 
@@ -17,16 +17,8 @@ def film_vectors(plan: Plan, conditioning: Tensor) -> Tensor:
     return plan.film_table + plan.film_weight @ F.mish(conditioning)
 
 
-def run_plan(plan: Plan, sample: Tensor, film: Tensor) -> Tensor:
-    """One UNet call on a sample (horizon, channels), with one row of `film_vectors`."""
-    tensors = {SAMPLE: sample.T}
-    for stage in plan.stages:
-        tensors |= run_stage(plan, stage, tensors, film)
-    return tensors[plan.stages[-1].output].T
-
-
 def run_stage(plan: Plan, stage: Stage, tensors: Mapping[int, Tensor], film: Tensor) -> dict[int, Tensor]:
-    """The tensors (channels, length) that a stage writes."""
+    """The tensors (channels, length) that a stage writes, given one row of `film_vectors`."""
     x = torch.cat([_load(plan, source, tensors, film) for source in stage.sources])
     spread = x
     if stage.spread > 1:

@@ -89,6 +89,11 @@ class Plan:
     film_table: Tensor  # (steps, FiLM values)
     film_weight: Tensor  # (FiLM values, conditioning)
 
+    @property
+    def normalised(self) -> set[int]:
+        """The tensors that are read through GroupNorm."""
+        return {source.tensor for stage in self.stages for source in stage.sources if source.norm}
+
 
 @torch.no_grad()
 def make_plan(model: DiffusionPolicy, timesteps: Sequence[int]) -> Plan:

@@ -56,11 +56,11 @@ class Pipeline:
             key: host[key].numpy() for host in (self._host_inputs, self._host_outputs) for key in host.layout
         }
 
-        self.features = Features(model, {item.name: self._inputs["input", item.name] for item in spec.inputs}, kernels)
+        self._features = Features(model, {item.name: self._inputs["input", item.name] for item in spec.inputs}, kernels)
         self.stages = stages = DeviceStages(make_plan(model, schedule.timesteps), kernels)
-        self.film = abi.FilmLaunch(
+        self._film = abi.FilmLaunch(
             weight=stages.film_weight,
-            conditioning=self.features.values,
+            conditioning=self._features.values,
             table=stages.film_table,
             film=stages.film,
             size=stages.film_table.shape[1],
@@ -70,7 +70,7 @@ class Pipeline:
         sampler = abi.Sampler(
             steps=torch.from_numpy(schedule.table()).to(device),
             noise=self._inputs["noise"],
-            features=self.features.values,
+            features=self._features.values,
             committed=self._inputs["committed"],
             committed_count=self._inputs["committed_count"],
             action_scale=torch.tensor(spec.action.scale, dtype=torch.float32, device=device),
@@ -108,8 +108,8 @@ class Pipeline:
     def enqueue(self) -> None:
         self._inputs.bytes.copy_(self._host_inputs.bytes, non_blocking=True)
         self.stages.tensors.bytes.zero_()  # clears the tags
-        self.features.enqueue()
-        self._kernels.launch("film", self.film)
+        self._features.enqueue()
+        self._kernels.launch("film", self._film)
         self._kernels.launch("begin", self._begin)
         self.loop.enqueue()
         self._host_outputs.bytes.copy_(self._outputs.bytes, non_blocking=True)

@@ -24,7 +24,6 @@ class DeviceStages:
     def __init__(self, plan: Plan, kernels: Kernels) -> None:
         self._shapes, self._device = plan.shapes, kernels.device
         _warn_of_tiny_groups(plan)
-        self.names = [stage.name for stage in plan.stages]
         self.tilings = [choose_tiling(plan, stage, kernels.limits) for stage in plan.stages]
         halves = [tiling.tiles * tiling.tile_slabs * abi.SLAB_BYTES // 2 for tiling in self.tilings]
         self.weights = Arena({index: (torch.half, (size,)) for index, size in enumerate(halves)}, self._device)
@@ -99,13 +98,9 @@ class DeviceStages:
         return F.pad(interleave(scales, shifts), (0, self._slack)).to(self._device)
 
 
-def _normalised(plan: Plan) -> set[int]:
-    return {source.tensor for stage in plan.stages for source in stage.sources if source.norm}
-
-
 def _warn_of_tiny_groups(plan: Plan) -> None:
     """So few values may be nearly equal, and GroupNorm then blows their rounding up."""
-    shapes = (plan.shapes[tensor] for tensor in _normalised(plan))
+    shapes = (plan.shapes[tensor] for tensor in plan.normalised)
     if any(channels == groups or length * channels < 16 * groups for length, channels, groups in shapes):
         logger.warning(
             "This UNet has GroupNorm groups of one channel or under 16 values, which magnify the rounding of fp16; "
@@ -114,7 +109,7 @@ def _warn_of_tiny_groups(plan: Plan) -> None:
 
 
 def _tensor_layout(plan: Plan) -> dict[Hashable, tuple[torch.dtype, tuple[int, ...]]]:
-    normalised = _normalised(plan)
+    normalised = plan.normalised
     layout: dict[Hashable, tuple[torch.dtype, tuple[int, ...]]] = {}
     for tensor, shape in enumerate(plan.shapes):
         # A last tile of two octets may reach one past the end.
