@@ -1,0 +1,59 @@
+#!/usr/bin/env bash
+# Runs what CI cannot, since it has no GPU, and keeps each check's output in LOGS/NAME.log.
+#
+#     bash scripts/check_gpu.sh LOGS [NAME ...]
+#
+# With no names it runs every check. A failure does not stop the later ones.
+set -uo pipefail
+
+checks=(build tests sanitizer verify demo episodes steps latency kernels scores)
+engines=(cuda-graph cuda-persistent)
+read -ra engines <<<"${ENGINES:-${engines[*]}}"
+
+dpa() { python3 -m dpa_ros "$@"; }
+unet_bench() { python3 -m dpa_ros.cli.unet_bench "$@"; }
+
+check_build() { dpa build; }
+check_tests() {
+    python3 -m pytest -q -k "not sanitizer and not emulator" test/test_cuda_*.py test/test_policy.py test/test_checkpoint_golden.py
+}
+check_sanitizer() { python3 -m pytest -q -k sanitizer test/test_cuda_setup.py; }
+check_verify() { dpa verify pusht; }
+check_demo() {
+    for engine in "${engines[@]}"; do
+        dpa demo --engine "$engine" --episodes 5 && dpa demo --engine "$engine" --episodes 1 --mode realtime || return
+    done
+}
+check_episodes() { unet_bench --mode policy-eval --engines "${engines[@]}"; }
+check_steps() { unet_bench --model reference wide long --baseline-seconds 2 --engines "${engines[@]}"; }
+check_latency() { unet_bench --mode latency-eval --evals 1000 --baseline-seconds 2 --engines "${engines[@]}"; }
+check_kernels() { dpa bench kernels; }
+check_scores() { dpa eval --episodes 500 --engines eager "${engines[-1]}"; }
+
+usage() {
+    echo "usage: [ENGINES=cuda-graph] bash $0 LOGS [NAME ...], with names from: ${checks[*]}" >&2
+    exit 2
+}
+
+[[ $# -gt 0 && $1 != -* ]] || usage
+logs=$(realpath -m "$1")
+shift
+for name; do declare -F "check_$name" >/dev/null || usage; done
+[[ $# -gt 0 ]] || set -- "${checks[@]}"
+
+# With no GPU, the tests would skip and the commands fall back, which would look like a pass.
+if ! python3 -c "import sys, torch; sys.exit(not torch.cuda.is_available())"; then
+    echo "python3 has no torch that sees a GPU; activate the project's environment, and check nvidia-smi" >&2
+    exit 2
+fi
+
+mkdir -p "$logs" && cd "$(dirname "$0")/.." || exit
+export PYTHONUNBUFFERED=1 ROS_AUTOMATIC_DISCOVERY_RANGE=LOCALHOST
+[[ ${ROS_DISTRO:-} != humble ]] || export ROS_LOCALHOST_ONLY=1
+status=0
+for name; do
+    SECONDS=0 result=passed
+    "check_$name" >"$logs/$name.log" 2>&1 || result=FAILED status=1
+    echo "$name: $result in $SECONDS s"
+done
+exit $status
