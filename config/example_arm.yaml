@@ -35,7 +35,7 @@ policy_node:
       elbow_flex: {scale: 57.29578, min: -1.7, max: 1.7}
       wrist_flex: {scale: 57.29578, min: -1.6, max: 1.6}
       wrist_roll: {scale: 57.29578, min: -2.7, max: 2.7}
-      gripper: {scale: 62.5, min: 0.0, max: 1.6, max_speed: 3.0, max_tracking_error: .inf}  # 1.6 rad is 100
+      gripper: {scale: 62.5, min: 0.0, max: 1.6, max_speed: 3.0, grips: true}  # 1.6 rad is 100
     max_speed: 1.0
     max_first_move: 0.5
-    max_tracking_error: 0.8  # stops if the arm is blocked or its controller is off; a gripper is blocked by design
+    max_tracking_error: 0.8  # stops if the arm is blocked or its controller is off

@@ -3,7 +3,7 @@
 from difflib import get_close_matches
 from pathlib import Path
 
-from launch.actions import DeclareLaunchArgument, OpaqueFunction
+from launch.actions import DeclareLaunchArgument, LogInfo, OpaqueFunction
 from launch_ros.actions import Node
 
 from launch import LaunchDescription
@@ -13,7 +13,12 @@ OVERRIDES = {
     "autostart": "false waits for `ros2 lifecycle set`.",
     "checkpoint": "A name, a path or a hub id.",
     "accelerated": "false runs eager PyTorch.",
+    "use_sim_time": "true takes the time from /clock.",
+    "max_speed": "Robot units a second, for each joint that has no limit of its own.",
+    "max_first_move": "Refuse a first action this far from the measured pose.",
+    "max_tracking_error": "Stop when a joint is this far from its command.",
 }
+BOOLEANS = {"true": True, "1": True, "false": False, "0": False}
 
 
 def fail_with_the_node(event, context):
@@ -31,9 +36,17 @@ def node(context):
     # The node reads the file itself, as `dpa check` does, so that both take and refuse the same things.
     parameters = {"config": str(Path(given["config"]).expanduser().absolute())}
     parameters |= {name: given[name] for name in OVERRIDES if given[name]}
-    if given["use_sim_time"]:
-        parameters["use_sim_time"] = given["use_sim_time"].lower() in ("true", "1")
+    if word := given["use_sim_time"]:  # rclpy reads this one itself, and wants no text
+        if word.lower() not in BOOLEANS:
+            raise RuntimeError(f"use_sim_time must be true or false, not {word!r}")
+        parameters["use_sim_time"] = BOOLEANS[word.lower()]
+    typed = [argument.partition(":=")[0] for argument in context.argv]
+    unused = [name for name in typed if name not in ("config", "namespace", *OVERRIDES)]
     return [
+        *(
+            LogInfo(msg=f"policy_node is not given {name!r}; if it is a parameter, put it in the config")
+            for name in unused
+        ),
         Node(
             package="dpa_ros",
             executable="policy_node",
@@ -41,19 +54,18 @@ def node(context):
             parameters=[parameters],
             output="screen",
             on_exit=fail_with_the_node,
-        )
+        ),
     ]
 
 
 def generate_launch_description():
-    optional = OVERRIDES | {"use_sim_time": "true takes the time from /clock."}
     return LaunchDescription(
         [
             DeclareLaunchArgument("config", description="The robot's YAML file; `dpa init` writes one."),
             DeclareLaunchArgument("namespace", default_value="", description="The node's namespace."),
             *(
                 DeclareLaunchArgument(name, default_value="", description=f"{text} Empty keeps the config's.")
-                for name, text in optional.items()
+                for name, text in OVERRIDES.items()
             ),
             OpaqueFunction(function=node),
         ]

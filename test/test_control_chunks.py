@@ -8,24 +8,26 @@ from factories import random_model, small_pusht_spec
 from robots import JOINTS, PERIOD, START, Bench, Scripted, arm_spec, make_arm
 
 from dpa_ros.control.clock import MILLISECOND, SECOND
+from dpa_ros.control.findings import units_problem
 from dpa_ros.control.loop import State
 from dpa_ros.control.plan import Plan
 from dpa_ros.control.planner import Planner
 from dpa_ros.control.stand_in import RejectedError, StandInController
 from dpa_ros.evaluate.delay_study import play_delayed
 from dpa_ros.policy import Policy
+from dpa_ros.spec import ActionSpec
 
 
-def follow(bench, seconds, lag=0.1, lead_in=True):
+def follow(bench, seconds, lag=0.1, lead_in=True, behind=0):
     """Closes the loop through the stand-in controller, which raises if it rejects a chunk. Returns its commands."""
-    controller, commands, waiting = StandInController(JOINTS, bench.pose, lag, bench.now), [], []
+    controller, commands, waiting = StandInController(JOINTS, bench.pose, lag, bench.now - behind), [], []
     bench.send = lambda plan: (bench.sent.append(plan), waiting.append(plan))
 
     def tick():
         while waiting:
             plan = waiting.pop()
-            controller.follow(JOINTS, plan.stamp, *plan.points(lead_in=lead_in), bench.now - 5 * MILLISECOND)
-        controller.update(bench.now)
+            controller.follow(JOINTS, plan.stamp, *plan.points(lead_in=lead_in), bench.now - behind - 5 * MILLISECOND)
+        controller.update(bench.now - behind)
         bench.pose = controller.pose
         commands.append(controller.command)
 
@@ -104,6 +106,14 @@ def test_an_arm_that_lags_by_100_ms_is_never_pulled_back():
     assert backward_step("hold", lead_in=False) > 1e-3
 
 
+@pytest.mark.parametrize("behind_ms", [0, 20, 80])
+def test_a_controller_whose_clock_is_behind_follows_the_same_curve(behind_ms):
+    bench = Bench(Scripted(speed=0.8), 90 * MILLISECOND, replan_steps=2, **{"controllers.arm.topic": "arm"})
+    commands = follow(bench, 3, behind=behind_ms * MILLISECOND)
+    times = bench.now - behind_ms * MILLISECOND - 10 * MILLISECOND * np.arange(250)[::-1]
+    np.testing.assert_allclose(commands[-250:], [bench.loop.planner.commanded_at(time)[0] for time in times])
+
+
 def test_a_chunk_with_no_spare_steps_is_replanned_early():
     bench = Bench(Scripted(arm_spec(horizon=8, action_steps=7)), delay=150 * MILLISECOND).run(5)
     assert bench.loop.state is State.RUNNING
@@ -125,6 +135,25 @@ def test_degrees_for_radians_are_refused():
     bench.pose = np.array([0.0, 0.6, 0.0])
     assert not bench.run(1).sent
     assert "elbow from 0.6 to 35.5" in bench.loop.stop_cause and "per_joint.elbow.scale" in bench.loop.stop_cause
+
+
+def test_an_arm_far_outside_its_limits_is_not_driven_into_them():
+    bench = Bench(**{"per_joint.elbow.min": 1.5}).run(1)
+    assert not bench.sent and "elbow is at 0, far outside its limits" in bench.loop.stop_cause
+
+
+@pytest.mark.parametrize(
+    ("changes", "warns"),
+    [
+        ({}, True),
+        ({f"per_joint.{joint}.scale": 57.3 for joint in JOINTS}, False),
+        ({"max_speed": 60}, False),
+        ({"max_speed": 60, "per_joint.elbow.min": -2, "per_joint.elbow.max": 2}, True),
+    ],
+)
+def test_a_training_range_in_degrees_shows_wrong_units(changes, warns):
+    spec = arm_spec(action=ActionSpec((90.0,) * 3, (0.0,) * 3, low=(-90.0,) * 3, high=(90.0,) * 3))
+    assert ("elbow" in units_problem(make_arm(spec, **changes))) == warns
 
 
 def test_other_action_spaces_pass_untouched_and_are_never_held_as_joints():

@@ -62,6 +62,13 @@ def test_files_as_people_save_them(tmp_path, data):
     [
         ("", "holds no parameters"),
         ("rate: 10\nrate: 30", "given twice, again on line 2"),
+        ("per_joint: {elbow: {min:-1.5, max:1.5}}", "'per_joint.elbow.min:-1.5' .* a space after the colon"),
+        ("per_joint: {elbow: {max=1.5}}", "has no value"),
+        ("per_joint: {elbow.max:1.5}", "has no value"),
+        ("per_joint: {elbow: {max_speed: 0,2}}", "decimals with a point"),
+        ("shadwo:", "did you mean 'shadow'"),
+        ("per_joint: {elbow: {max: 1}}\nper_joint.elbow.max: 2", "given twice .* nested and with dots"),
+        ("per_joint: {elbow: {<<: degrees}}", "`<<` takes mappings"),
         ("inputs:\n\tcamera: 1", "not valid YAML"),
         ("policy_node:\n  ros__parameters:\n    rate: 1\n  shadow: true", "outside `ros__parameters`"),
         ("#" * 300_000, "too large"),
@@ -74,6 +81,23 @@ def test_broken_files_are_refused(tmp_path, text, reason):
     (tmp_path / "robot.yaml").write_text(text)
     with pytest.raises(InputError, match=reason):
         read_config(tmp_path / "robot.yaml")
+
+
+def test_merged_mappings_and_empty_parameters(tmp_path):
+    text = """
+rate:
+inputs:
+  observation.images.top:
+  observation.state: {joints: }
+controllers:
+per_joint:
+  a: &degrees {scale: 57, max: 9}
+  b: &narrow {max: 1, min: -1}
+  c: {<<: [*narrow, *degrees], min: 0}
+"""
+    (tmp_path / "robot.yaml").write_text(text)
+    joint = parse(Settings, read_config(tmp_path / "robot.yaml")).per_joint["c"]
+    assert (joint.scale, joint.min, joint.max) == (57, 0, 1)
 
 
 def test_files_are_found_beside_the_config(tmp_path):

@@ -1,9 +1,12 @@
 """Each fault gives one hold and a named cause, and the robot stays stopped until it is resumed."""
 
+import threading
+
 import numpy as np
 import pytest
 from robots import Bench, Scripted
 
+from dpa_ros.control import findings, inference
 from dpa_ros.control.clock import MILLISECOND, SECOND
 from dpa_ros.control.loop import State
 from dpa_ros.errors import DeviceError
@@ -195,6 +198,92 @@ def test_an_arm_that_does_not_follow_stops_the_node():
     assert bench.run(0.4).loop.state is State.RUNNING
     np.testing.assert_array_equal(assert_stopped(bench.run(0.2), "elbow is not following"), bench.pose)
     assert_stays_stopped_until_resumed(bench)
+
+
+def with_late_joints(age_ms, follows, **changes):
+    bench = Bench(Scripted(speed=0.8), 30 * MILLISECOND, replan_steps=1, **changes)
+    bench.joints_on = False
+
+    def report():
+        stamp = bench.now - age_ms * MILLISECOND
+        if follows and bench.loop.planner.plan:
+            bench.pose = bench.loop.planner.commanded_at(stamp)[0]
+        bench.joints(stamp)
+
+    return bench.run(3, report)
+
+
+@pytest.mark.parametrize("age_ms", [0, 110, 400])
+def test_tracking_is_judged_at_each_readings_own_stamp(age_ms):
+    assert "not following" in with_late_joints(age_ms, False, max_tracking_error=0.05).loop.stop_cause
+    following = with_late_joints(age_ms, True, max_tracking_error=0.05)
+    assert following.loop.state is State.RUNNING and following.pose.min() > 1
+
+
+def test_late_stamps_are_not_blamed_on_the_policy():
+    bench = with_late_joints(480, True, rate=30)
+    assert "synchronise the hosts' clocks" in bench.loop.stop_cause and "fewer steps" not in bench.loop.stop_cause
+    found = findings.inputs(bench.loop.robot, bench.history, dict.fromkeys(bench.history.streams, 100), bench.now)
+    assert any(item.level == findings.WARN and "0.48 s behind" in item.text for item in found)
+
+
+@pytest.mark.parametrize("tracking", [0.3, np.inf])
+def test_a_reading_that_leaps_is_not_where_the_arm_is_held(tracking):
+    bench = Bench(Scripted(speed=0), max_tracking_error=tracking)
+    bench.pose = np.array([1.5, 0.4, 0.2])
+    bench.run(1).joints(bench.now + MILLISECOND, positions=[0.0, 0.0, 0.0])
+    bench.think()
+    np.testing.assert_allclose(assert_stopped(bench, "(joint shoulder) leapt from 1.5 to 0"), bench.pose)
+    assert "second publisher" in bench.run(0.5).loop.resume()
+    assert_stays_stopped_until_resumed(bench)
+
+
+def test_a_second_publisher_of_the_joints_keeps_the_arm_from_starting():
+    bench = Bench()
+    bench.pose, bench.camera_on = np.ones(3), False
+    for _ in range(10):
+        bench.run(0.2).joints(bench.now + MILLISECOND, positions=[0.0, 0.0, 0.0])
+        bench.camera_on = True
+    assert not bench.sent and "second publisher" in bench.loop.waiting_for()
+
+
+def test_a_hold_stays_inside_the_position_limits():
+    bench = moving(**{"per_joint.elbow.max": 0.1})
+    bench.loop.deactivate()
+    np.testing.assert_allclose(bench.holds[0].positions[-1], [0.11, 0.1, 0.13])
+
+
+@pytest.mark.parametrize(("opened_to", "restarts_at"), [(0.81, 0), (1.2, 1.2)])
+def test_a_gripper_keeps_its_grip_through_a_stop(opened_to, restarts_at):
+    bench = Bench(Scripted(speed=0), max_tracking_error=0.3, **{"per_joint.gripper.grips": True})
+    bench.pose, bench.policy.tamper = np.array([0.1, 0.1, 0.8]), lambda actions: actions * [1, 1, 0]
+    bench.run(3).camera_on = False
+    np.testing.assert_allclose(assert_stopped(bench.run(1), "silent"), [0.1, 0.1, 0], atol=1e-6)
+    bench.pose[2], bench.camera_on = opened_to, True
+    assert bench.run(0.3).loop.resume() == "" and bench.run(0.05).loop.state is State.RUNNING
+    np.testing.assert_allclose(bench.sent[-1].positions[0], [0.1, 0.1, restarts_at], atol=1e-6)
+
+
+@pytest.mark.parametrize("outage", [0.4, 0.8])
+def test_a_stream_does_not_run_on_while_the_link_is_down(outage):
+    bench, last = streaming()
+    points = []
+    bench.camera_on = bench.joints_on = False
+    bench.run(outage, bench.loop.stream_point)
+    bench.camera_on = bench.joints_on = True
+    bench.run(0.6, lambda: points.append(bench.loop.stream_point()))
+    arriving = [last, *(hold.positions[-1] for hold in bench.holds), *(point for point in points if point is not None)]
+    assert len(arriving) > 1 and np.abs(np.diff(arriving, axis=0)).max() < 0.21
+
+
+def test_closing_does_not_wait_for_ever_on_hung_inference(monkeypatch, caplog):
+    monkeypatch.setattr(inference, "_CLOSE_SECONDS", 0.01)
+    worker, release = inference.InferenceThread(), threading.Event()
+    assert worker.submit(lambda: threading.current_thread().daemon).result()
+    hung = worker.submit(release.wait)
+    worker.close()
+    assert not hung.done() and "left behind" in caplog.text
+    release.set()
 
 
 def test_nothing_is_expected_to_follow_in_shadow_mode():

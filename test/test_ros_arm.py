@@ -102,6 +102,14 @@ def test_ros2_launch_refuses_a_misspelt_shadow(rig, typo):
     assert code == 1 and "did you mean 'shadow'" in output and "process started" not in output
 
 
+def test_ros2_launch_passes_a_limit_on_and_names_an_argument_that_it_does_not(rig, checkpoint):
+    require_ros2_launch()
+    arguments = (f"config:={EXAMPLE}", f"checkpoint:={checkpoint}", "max_speed:=-1", "urdf:=arm.urdf")
+    with running("ros2", "launch", "dpa_ros", "policy.launch.py", *arguments) as launch:
+        code, output = rig.finish(launch)
+    assert code == 1 and "max_speed must be from" in output and "is not given 'urdf'" in output
+
+
 def test_the_standin_command_reports_a_rejected_command(rig, checkpoint, tmp_path):
     values = read_config(EXAMPLE) | {"joint_state_topics": "joints"}
     values |= {name: f"{rig.namespace}/{topic}" for name, topic in values.items() if "topic" in name}

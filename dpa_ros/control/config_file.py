@@ -9,6 +9,8 @@ from typing import Any
 
 import yaml
 
+from dpa_ros.control.fields import declarations, suggestion
+from dpa_ros.control.settings import Settings
 from dpa_ros.errors import InputError
 from dpa_ros.files import user_path
 
@@ -17,6 +19,8 @@ _MAX_DEPTH = 12
 _MAX_ENTRIES = 20_000
 _EMPTY: tuple[object, ...] = ("", "~", "null", {})
 _SECTION = "ros__parameters"
+_GROUPS = {name.partition(".")[0] for name in declarations(Settings) if "." in name}
+_NAMES = {*declarations(Settings), *_GROUPS}
 
 
 def read_config(path: str | Path, node_name: str = "policy_node") -> dict[str, object]:
@@ -33,7 +37,13 @@ def read_config(path: str | Path, node_name: str = "policy_node") -> dict[str, o
         entries.append(entry)
         if len(entries) > _MAX_ENTRIES or len(entry[0]) > _MAX_DEPTH:
             raise InputError(f"{path} has over {_MAX_ENTRIES} entries or {_MAX_DEPTH} levels; is it a robot's config?")
-    values = _own_section([entry for entry in entries if entry[1] not in _EMPTY], node_name, path)
+    values = _own_section([entry for entry in entries if not _is_blank(*entry)], node_name, path)
+    for name, value in values.items():
+        if value in _EMPTY:
+            raise InputError(
+                f"{name!r} in {path} has no value, and is no parameter{suggestion(name, declarations(Settings))}; "
+                "write `name: value` with a space after the colon, and decimals with a point"
+            )
     for name in ("checkpoint", "urdf"):
         if isinstance(value := values.get(name), str):
             beside = path.parent / user_path(value)
@@ -55,7 +65,11 @@ class _Loader(yaml.BaseLoader):
                 seen.add(key.value)
         mapping = super().construct_mapping(node, deep)
         merged = mapping.pop("<<", {})
-        return {**merged, **mapping} if isinstance(merged, dict) else mapping
+        for source in merged if isinstance(merged, list) else [merged]:
+            if not isinstance(source, dict):
+                raise yaml.YAMLError(f"`<<` takes mappings, on line {node.start_mark.line + 1}")
+            mapping = {**source, **mapping}
+        return mapping
 
 
 def _text(path: Path) -> str:
@@ -85,10 +99,21 @@ def _leaves(tree: Any, keys: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...],
         yield keys, {".inf": "inf", "-.inf": "-inf"}.get(tree.lower(), tree) if isinstance(tree, str) else tree
 
 
+def _is_blank(keys: tuple[str, ...], value: Any) -> bool:
+    """Whether this is a parameter or a heading that was left empty. In braces, `max:1.5` is a key with no value too."""
+    if value not in _EMPTY:
+        return False
+    own = keys[keys.index(_SECTION) + 1 :] if _SECTION in keys else keys
+    if len(own) == 2 and own[0] in _GROUPS:
+        return not any(mark in own[1] for mark in ":=")
+    words = ".".join(own).split(".")
+    return not own or (words[0] if len(words) == 1 else f"{words[0]}.<name>.{words[-1]}") in _NAMES
+
+
 def _own_section(entries: list[tuple[tuple[str, ...], Any]], node_name: str, path: Path) -> dict[str, object]:
     sections: dict[str, dict[str, object]] = {}
     full_names: dict[str, str] = {}
-    bare = {}
+    bare: dict[str, object] = {}
     for keys, value in entries:
         if _SECTION in keys:
             split = keys.index(_SECTION)
@@ -96,9 +121,12 @@ def _own_section(entries: list[tuple[tuple[str, ...], Any]], node_name: str, pat
             node = full_name.rpartition("/")[2]
             if node in (node_name, "policy_node", "*", "**") and full_names.setdefault(node, full_name) != full_name:
                 raise InputError(f"{path} is for both {full_names[node]} and {full_name}; give each a file of its own")
-            sections.setdefault(node, {})[".".join(keys[split + 1 :])] = value
+            section, name = sections.setdefault(node, {}), ".".join(keys[split + 1 :])
         else:
-            bare[".".join(keys)] = value
+            section, name = bare, ".".join(keys)
+        if name in section:
+            raise InputError(f"{name!r} is given twice in {path}, nested and with dots; keep one")
+        section[name] = value
     if not sections:
         return bare
     if bare:

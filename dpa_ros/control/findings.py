@@ -16,6 +16,7 @@ from dpa_ros.control.stream import Stream
 
 OK, WARN, FAIL = "ok", "warn", "FAIL"
 _RANGE_MARGIN = 0.1  # of the training range's width
+_FASTEST_JOINT = 10.0  # radians a second
 _LARGE_FRAME_PIXELS = 160_000  # an RGB frame beyond this overflows Fast DDS's default shared memory
 
 
@@ -86,6 +87,10 @@ def inputs(robot: Robot, history: History, rates: Mapping[Stream, float], now: i
                 yield Finding(WARN, stream.label, f"{rate:.0f} Hz, below the policy's {needed:g} Hz; {cure}")
             else:
                 yield Finding(OK, stream.label, f"{rate:.0f} Hz")
+    # A camera may be slow, but joint states are not, so theirs is the lag that shows a skewed clock.
+    for stream in sorted(history.joints.values(), key=lambda joint: -joint.lag)[:1]:
+        if stream.lag > robot.settings.max_clock_skew * SECOND and not stream.problem(now):
+            yield Finding(WARN, stream.label, stream.lateness)
     for camera in robot.spec.cameras:
         stream, (height, width) = history.cameras[camera.name], camera.size
         if stream.values and (size := stream.values[-1].size) != camera.size:
@@ -115,19 +120,32 @@ def training_ranges(robot: Robot, observation: Mapping[str, np.ndarray]) -> Iter
 
 
 def limits(robot: Robot) -> Iterator[Finding]:
-    """The position limits, and the training range against them, which shows wrong units wherever the arm stands."""
     if (bounds := robot.limits) is None:
         return
-    action, joints = robot.spec.action, np.array(bounds.joints)
+    joints = np.array(bounds.joints)
     if len(free := joints[np.isinf(bounds.low) | np.isinf(bounds.high)]):
         yield Finding(WARN, "limits", f"no position limits for {', '.join(free)}; set urdf, or per_joint min and max")
     else:
         yield Finding(OK, "limits", "every joint has position and speed limits")
-    if action.low is not None and action.high is not None:
-        low, high = np.sort(robot.units(bounds.joints).to_robot(np.array([action.low, action.high])), axis=0)
-        if len(wide := joints[high - low > 3 * (bounds.high - bounds.low)]):
-            text = f"training moved {', '.join(wide)} far beyond the limits; for other units, set per_joint scale"
-            yield Finding(WARN, "limits", text)
+    if problem := units_problem(robot):
+        yield Finding(WARN, "limits", problem)
+
+
+def units_problem(robot: Robot) -> str:
+    """The training range shows wrong units even where the first move does not: a policy starts near what it reads."""
+    action, bounds = robot.spec.action, robot.limits
+    if bounds is None or action.low is None or action.high is None:
+        return ""
+    moved = np.ptp(robot.units(bounds.joints).to_robot(np.array([action.low, action.high])), axis=0)
+    room = bounds.high - bounds.low
+    # With no limits, a joint is taken to be in radians, unless its speed limit says otherwise.
+    room = np.where(np.isinf(room) & (bounds.speed <= _FASTEST_JOINT), 2 * np.pi, room)
+    if not len(wide := np.array(bounds.joints)[moved > 3 * room]):
+        return ""
+    return (
+        f"training moved {', '.join(wide)} far beyond the limits, or over three turns in radians; "
+        "for other units, such as degrees, set per_joint scale"
+    )
 
 
 def first_move(robot: Robot, measured: np.ndarray, actions: np.ndarray) -> Finding:

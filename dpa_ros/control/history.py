@@ -12,6 +12,7 @@ import numpy as np
 from dpa_ros.control.clock import SECOND, nanoseconds
 from dpa_ros.control.fields import suggestion
 from dpa_ros.control.images import Frame, MalformedError, fit
+from dpa_ros.control.leaps import Leaps
 from dpa_ros.control.robot import Robot
 from dpa_ros.control.stream import StampRules, Stream
 from dpa_ros.control.windows import observation_window
@@ -76,6 +77,8 @@ class History:
         self._pictures = {item.name: np.zeros((spec.obs_steps, *item.shape), np.uint8) for item in spec.cameras}
         self._other_joints: set[str] = set()
         self._not_finite = ""
+        self._leaps = Leaps(robot.limits)
+        self._commanded = [self.joints[name] for name in settings.joints] if robot.commands_joints else []
 
     @property
     def drops(self) -> int:
@@ -88,6 +91,7 @@ class History:
         for stream in self.streams:
             stream.clear()
         self._not_finite = ""
+        self._leaps.clear()
 
     def add_frame(self, camera: str, stamp: int, make_frame: Callable[[], Frame], now: int) -> None:
         source, stream = self._robot.inputs[camera], self.cameras[camera]
@@ -119,6 +123,7 @@ class History:
                     self._other_joints.add(name)
             elif abs(position) <= _FLOAT32_MAX:
                 stream.add(stamp, position, now)
+                self._leaps.check(name, stream, now)
             else:
                 self._refuse_not_finite(stream, now)
 
@@ -139,7 +144,7 @@ class History:
         return found
 
     def problems(self, now: int) -> list[str]:
-        """One for each camera and vector that is missing or stale, and one for the first such joint."""
+        """One for each camera and vector that is missing or stale, one for the first such joint, and any leap."""
         found = [stream.problem(now) for stream in (*self.cameras.values(), *self.arrays.values())]
         for name, stream in self.joints.items():
             if problem := stream.problem(now):
@@ -148,7 +153,7 @@ class History:
                     problem += f": other joints there are {', '.join(others[:12])}{suggestion(name, others)}"
                 found.append(problem)
                 break
-        return [problem for problem in found if problem]
+        return [problem for problem in (*found, self._leaps.problem(now)) if problem]
 
     def awaits_joints(self) -> bool:
         """Whether the next joint state could complete an observation."""
@@ -174,11 +179,21 @@ class History:
             vectors[name] = units.to_checkpoint(np.array([[s.interpolated(time) for s in streams] for time in times]))
         return Snapshot(robot, frames, vectors, self._pictures)
 
-    def pose(self, now: int, *, current_only: bool = False) -> np.ndarray:
+    def pose(self) -> np.ndarray:
         """The newest measured position of each commanded joint, or NaN where there is none."""
-        streams = [self.joints[name] for name in self._robot.settings.joints]
-        known = [stream.is_current(now) if current_only else bool(stream.values) for stream in streams]
-        return np.array([stream.values[-1] if ok else math.nan for stream, ok in zip(streams, known, strict=True)])
+        return np.array([stream.values[-1] if stream.values else math.nan for stream in self._commanded])
+
+    def pose_stamps(self) -> list[int]:
+        """When each joint of a whole `pose` was measured."""
+        return [stream.stamps[-1] for stream in self._commanded]
+
+    def current_pose(self, now: int) -> np.ndarray:
+        """`pose`, with NaN also for what no longer tells where the arm is."""
+        is_current = [stream.is_current(now) and not self._leaps.problem(now) for stream in self._commanded]
+        return np.where(is_current, self.pose(), math.nan)
+
+    def hears_the_arm(self, now: int) -> bool:
+        return all(stream.is_arriving(now) for stream in self._commanded)
 
     def _first_stamp(self) -> int:
         return max(stream.stamps[0] for stream in self.streams)

@@ -2,14 +2,24 @@
 
 from __future__ import annotations
 
+import logging
+import queue
+import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
 from dpa_ros.control.history import Snapshot
+
+logger = logging.getLogger(__name__)
+
+Result = TypeVar("Result")
+
+_CLOSE_SECONDS = 5.0
 
 
 class Predictor(Protocol):
@@ -48,3 +58,30 @@ class Outcome:
     result: np.ndarray | Exception
     observation: dict[str, np.ndarray] = field(default_factory=dict)
     predict_seconds: float = 0.0
+
+
+class InferenceThread:
+    """A daemon. Python waits for a ThreadPoolExecutor at exit, so a hung GPU would leave only SIGKILL."""
+
+    def __init__(self) -> None:
+        self._tasks: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None] = queue.SimpleQueue()
+        self._thread = threading.Thread(target=self._serve, name="inference", daemon=True)
+        self._thread.start()
+
+    def submit(self, call: Callable[[], Result]) -> Future[Result]:
+        future: Future[Result] = Future()
+        self._tasks.put((call, future))
+        return future
+
+    def close(self) -> None:
+        self._tasks.put(None)
+        self._thread.join(_CLOSE_SECONDS)
+        if self._thread.is_alive():
+            logger.error("Inference is still running after %g s, and is left behind; restart the node", _CLOSE_SECONDS)
+
+    def _serve(self) -> None:
+        for call, future in iter(self._tasks.get, None):
+            try:
+                future.set_result(call())
+            except Exception as error:
+                future.set_exception(error)

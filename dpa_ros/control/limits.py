@@ -20,6 +20,7 @@ class Limits:
     speed: np.ndarray
     first_move: np.ndarray
     tracking_error: np.ndarray
+    grips: np.ndarray
     ramp_time: float
 
     @classmethod
@@ -32,10 +33,11 @@ class Limits:
             if not low < high:
                 raise InputError(f"the limits of {name!r} leave no room: {low:g} to {high:g}; mend its min and max")
             speed = min(own.max_speed or settings.max_speed, urdf.speed)
-            first_move = own.max_first_move or settings.max_first_move
-            rows.append((low, high, speed, first_move, own.max_tracking_error or settings.max_tracking_error))
-        lows, highs, speeds, first_moves, tracking_errors = np.array(rows).T
-        return cls(settings.joints, lows, highs, speeds, first_moves, tracking_errors, settings.ramp_time)
+            first_move = own.max_first_move or (np.inf if own.grips else settings.max_first_move)
+            tracking_error = own.max_tracking_error or (np.inf if own.grips else settings.max_tracking_error)
+            rows.append((low, high, speed, first_move, tracking_error, own.grips))
+        lows, highs, speeds, first_moves, tracking_errors, grips = np.array(rows).T
+        return cls(settings.joints, lows, highs, speeds, first_moves, tracking_errors, grips > 0, settings.ramp_time)
 
     def apply(self, times: np.ndarray, targets: np.ndarray, moving_since: int) -> tuple[np.ndarray, int]:
         """Returns `targets` within the limits, and how many points had to change.
@@ -57,6 +59,11 @@ class Limits:
         lowest, highest = np.minimum(self.low - position, 0) * rate, np.maximum(self.high - position, 0) * rate
         return np.minimum(np.maximum(velocity, lowest), highest)
 
+    def hold_position(self, measured: np.ndarray, commanded: np.ndarray) -> np.ndarray:
+        """Where the arm is, but no further outside its limits than its command. NaN stands for no measurement."""
+        inside = np.clip(measured, np.minimum(self.low, commanded), np.maximum(self.high, commanded))
+        return np.where(np.isnan(measured) | self.grips, commanded, inside)
+
     def tracking_problem(self, measured: np.ndarray, commanded: np.ndarray) -> str:
         """Names the first joint that is too far from its command, or nothing. NaN stands for no measurement."""
         astray = np.abs(commanded - measured) > self.tracking_error
@@ -66,11 +73,18 @@ class Limits:
         return (
             f"{self.joints[first]} is not following: it is at {measured[first]:.3g} and commanded to "
             f"{commanded[first]:.3g}, beyond max_tracking_error ({self.tracking_error[first]:g}); "
-            "check that its controller is active and that nothing blocks it"
+            "check that its controller is active and that nothing blocks it, "
+            f"or for a gripper set per_joint.{self.joints[first]}.grips"
         )
 
     def first_move_problem(self, measured: np.ndarray, target: np.ndarray) -> str:
         """Why the robot must not start towards `target`, or nothing."""
+        if (outside := np.abs(np.clip(measured, self.low, self.high) - measured) > self.first_move).any():
+            first = int(np.argmax(outside))
+            return (
+                f"{self.joints[first]} is at {measured[first]:.3g}, far outside its limits of {self.low[first]:g} to "
+                f"{self.high[first]:g}; bring it inside them, or mend its min and max, which are in the robot's units"
+            )
         distance = np.abs(target - measured)
         worst = int(np.argmax(distance / self.first_move))
         if distance[worst] <= self.first_move[worst]:

@@ -16,7 +16,7 @@ from dpa_ros.control.clock import MILLISECOND, SECOND, nanoseconds
 from dpa_ros.control.history import DamagedFrameError, History
 from dpa_ros.control.inference import Job, Outcome
 from dpa_ros.control.plan import Plan
-from dpa_ros.control.planner import Planner, UnsafeChunkError
+from dpa_ros.control.planner import LateChunkError, Planner, UnsafeChunkError
 from dpa_ros.control.robot import Robot
 from dpa_ros.control.streamer import Streamer
 from dpa_ros.errors import DeviceError
@@ -24,6 +24,7 @@ from dpa_ros.errors import DeviceError
 # With the allowed clock skew, long enough that the hold is not already in the past when the controller gets it.
 _HOLD_TIME = 100 * MILLISECOND
 _TIMED_CHUNKS = 200
+_SLIP = 0.2  # of the way from a gripper's reading to its command
 
 
 class State(Enum):
@@ -56,6 +57,8 @@ class ControlLoop:
         self._starts_episode = True
         self._job: Job | None = None
         self._job_is_wanted = False
+        self._job_started = 0
+        self._last_hold: tuple[np.ndarray, np.ndarray] | None = None  # what was sent, and what was measured then
         self._last_now = clock()
 
     @property
@@ -129,11 +132,11 @@ class ControlLoop:
         self._check_finite(now)
         if not self._running:
             return
-        if problem := "; ".join(self.history.problems(now)) or self._tracking_problem(now):
+        if problem := "; ".join(self.history.problems(now)) or self._tracking_problem():
             self._stop(problem, now)
         elif self._job is not None:
             if now > self.planner.deadline(self._job.stamp):
-                self._stop(self.planner.too_slow(self._job.stamp, now), now)
+                self._stop(self._too_slow(self._job.stamp, now), now)
         elif self.planner.plan is not None and now > self.planner.plan.end:
             self._stop(f"the chunk ran out before the next could start: {self.waiting_for()}", now)
 
@@ -150,6 +153,7 @@ class ControlLoop:
             return None
         self._job = Job(stamp, self.history.snapshot(stamp), self.planner.committed(stamp, now), self._starts_episode)
         self._job_is_wanted = self._running = True
+        self._job_started = now
         return self._job
 
     def finish(self, outcome: Outcome) -> None:
@@ -167,11 +171,14 @@ class ControlLoop:
             self._stop(f"inference failed: {type(result).__name__}: {result}", now)
         elif wanted and isinstance(result, np.ndarray):
             self._starts_episode = False
-            measured = self.history.pose(now) if self.robot.commands_joints else None
+            measured = self._starting_pose() if self.robot.commands_joints else None
             try:
                 self._output.send(self.planner.adopt(stamp, result, measured, now))
             except UnsafeChunkError as error:
                 return self._stop(str(error), now)
+            except LateChunkError:
+                return self._stop(self._too_slow(stamp, now), now)
+            self._last_hold = None
             self.chunks += 1
             self.latencies.append((self._clock() - stamp) / SECOND)
             self.predict_times.append(outcome.predict_seconds)
@@ -179,13 +186,39 @@ class ControlLoop:
     def stream_point(self) -> np.ndarray | None:
         """What to send to forward controllers now, if anything."""
         now = self.now()
-        return None if self.planner.plan is None else self._streamer.advance(self.planner.plan, now)
+        # Across a broken link the points would run on unheard, and the first to arrive would be a leap.
+        if self.planner.plan is None or not self.history.hears_the_arm(now):
+            return None
+        return self._streamer.advance(self.planner.plan, now)
 
-    def _tracking_problem(self, now: int) -> str:
+    def _starting_pose(self) -> np.ndarray:
+        """The measured pose, but a gripper that has not let go since the last hold goes on pressing."""
+        pose, limits = self.history.pose(), self.robot.limits
+        if limits is None or self._last_hold is None:
+            return pose
+        held, then = self._last_hold
+        return np.where(limits.grips & (np.abs(pose - then) <= _SLIP * np.abs(held - then)), held, pose)
+
+    def _too_slow(self, stamp: int, now: int) -> str:
+        age, inference = (self._job_started - stamp) / SECOND, (now - self._job_started) / SECOND
+        length = self.robot.spec.future_steps * self.robot.period / SECOND
+        cure = "use fewer steps, or a faster sampler or engine"
+        if age > inference:
+            cure = "find what delays the inputs, or synchronise the hosts' clocks"
+        return (
+            f"inference outlasted its chunk of {length:.2f} s: it has run for {inference:.2f} s, "
+            f"on inputs that were {age:.2f} s old; {cure}"
+        )
+
+    def _tracking_problem(self) -> str:
         limits, plan = self.robot.limits, self.planner.plan
         if limits is None or plan is None or self.robot.settings.shadow or np.isinf(limits.tracking_error).all():
             return ""
-        return limits.tracking_problem(self.history.pose(now, current_only=True), self._streamer.commanded(plan, now))
+        # Each reading is held against the command of its own moment, so a late one is still of use.
+        stamps = self.history.pose_stamps()
+        commands = {stamp: self.planner.commanded_at(stamp)[0] for stamp in set(stamps)}
+        planned = np.array([commands[stamp][joint] for joint, stamp in enumerate(stamps)])
+        return limits.tracking_problem(self.history.pose(), self._streamer.commanded(plan, planned))
 
     def _check_finite(self, now: int) -> None:
         if (cause := self.history.take_not_finite()) and self._running:
@@ -197,15 +230,18 @@ class ControlLoop:
             self._hold(now, now if commanded_at is None else commanded_at)
 
     def _hold(self, now: int, commanded_at: int) -> None:
-        if not self.robot.commands_joints:
+        if (limits := self.robot.limits) is None:
             self._abandon()
             return self._output.hold(None)
-        position = self.history.pose(now, current_only=True)
-        if (plan := self.planner.plan) is not None:
-            position = np.where(np.isnan(position), self._streamer.commanded(plan, commanded_at), position)
+        position = self.history.current_pose(now)
+        if (plan := self.planner.plan) is None:
+            position = np.where(limits.grips, self._starting_pose(), position)
+        else:
+            position = limits.hold_position(position, self._streamer.commanded(plan, plan.at(commanded_at)[0]))
         self._abandon()
         # With neither a measurement nor a command, this node has not moved the robot, and has nowhere to hold it.
         if not np.isnan(position).any():
+            self._last_hold = position, self.history.pose()
             self._output.hold(Plan.hold(now, _HOLD_TIME + self._max_skew, position))
 
     def _abandon(self) -> None:

@@ -17,6 +17,7 @@ class Plan:
     times: np.ndarray  # (1 + points,), rising
     positions: np.ndarray  # (1 + points, joints)
     velocities: np.ndarray
+    before: Plan | None = None  # what was commanded just before row 0
 
     @classmethod
     def through(cls, stamp: int, times: np.ndarray, positions: np.ndarray, start_velocity: np.ndarray) -> Plan:
@@ -37,9 +38,11 @@ class Plan:
         return int(self.times[-1])
 
     def points(self, *, lead_in: bool = False) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Times from the stamp, positions and velocities to send. `lead_in` adds where the motion starts."""
-        rows = slice(0 if lead_in else 1, None)
-        return np.maximum(self.times[rows] - self.stamp, 0), self.positions[rows], self.velocities[rows]
+        """Times from the stamp, positions and velocities to send. `lead_in` adds the motion up to its start."""
+        parts = (self.before, self) if lead_in and self.before else (self,)
+        columns = zip(*((part.times, part.positions, part.velocities) for part in parts), strict=True)
+        times, positions, velocities = (np.concatenate(column)[0 if lead_in else 1 :] for column in columns)
+        return np.maximum(times - self.stamp, 0), positions, velocities
 
     def at(self, times: int | np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Positions and velocities on the cubic spline of joint_trajectory_controller; at rest after the end."""

@@ -4,18 +4,24 @@ from __future__ import annotations
 
 import math
 from collections import deque
+from dataclasses import replace
 
 import numpy as np
 
-from dpa_ros.control.clock import SECOND, nanoseconds
+from dpa_ros.control.clock import nanoseconds
 from dpa_ros.control.plan import Plan
 from dpa_ros.control.robot import Robot
 
 _RECENT_CHUNKS = 8
+_REMEMBERED_PLANS = 64  # more than begin while a joint state is on its way
 
 
 class UnsafeChunkError(Exception):
     """A chunk that must not reach the robot."""
+
+
+class LateChunkError(Exception):
+    """A chunk whose every point has expired."""
 
 
 class Planner:
@@ -25,11 +31,17 @@ class Planner:
         self._units = robot.units(robot.settings.joints) if robot.commands_joints else None
         self._latencies: deque[int] = deque(maxlen=_RECENT_CHUNKS)
         self._moving_since = 0
-        self.plan: Plan | None = None
+        self._plans: deque[Plan] = deque(maxlen=_REMEMBERED_PLANS)
+        leads_in = any(item.lead_in and item.type == "trajectory" for item in robot.controllers)
+        self._lead_in = nanoseconds(robot.settings.max_clock_skew) if leads_in else 0
         self.clamps = 0
 
+    @property
+    def plan(self) -> Plan | None:
+        return self._plans[-1] if self._plans else None
+
     def clear(self) -> None:
-        self.plan = None
+        self._plans.clear()
         self._latencies.clear()
 
     def is_due(self, stamp: int) -> bool:
@@ -61,8 +73,12 @@ class Planner:
             return self.plan.target(times - period // 2)  # poses and deltas cannot be interpolated blindly
         return self._units.to_checkpoint(self.plan.at(times)[0])
 
+    def commanded_at(self, time: int) -> tuple[np.ndarray, np.ndarray]:
+        """Position and velocity, from the plan that was in force then."""
+        return next((plan for plan in reversed(self._plans) if plan.times[0] <= time), self._plans[0]).at(time)
+
     def adopt(self, stamp: int, actions: np.ndarray, measured: np.ndarray | None, now: int) -> Plan:
-        """Makes `actions` the plan, or raises `UnsafeChunkError`. `measured` is the pose, if they are joints."""
+        """Makes `actions` the plan, or raises one of the errors above. `measured` is the pose, if they are joints."""
         if not np.isfinite(actions).all():
             raise UnsafeChunkError("the policy gave NaN or infinity; try `dpa verify` on the checkpoint")
         targets = actions.astype(np.float64)
@@ -77,7 +93,7 @@ class Planner:
         times = self._due_times(max(now, stamp) if self._robot.settings.seam == "replace" else stamp)
         live = times > max(now, stamp)
         if not live.any():
-            raise UnsafeChunkError(self.too_slow(stamp, now))
+            raise LateChunkError
         start, velocity = self._start(targets[live][0], measured, now)
         times, positions = np.append(now, times[live]), np.vstack([start, targets[live]])
         if limits is not None:
@@ -85,15 +101,23 @@ class Planner:
             velocity = limits.start_velocity(start, velocity, int(times[1]) - now)
             self.clamps += clamps
         self._latencies.append(now - stamp)
-        self.plan = Plan.through(stamp, times, positions, velocity)
-        return self.plan
+        plan = replace(Plan.through(stamp, times, positions, velocity), before=self._just_before(stamp, now))
+        self._plans.append(plan)
+        return plan
 
-    def too_slow(self, stamp: int, now: int) -> str:
-        length = self._robot.spec.future_steps * self._robot.period
-        return (
-            f"inference outlasted its chunk: {(now - stamp) / SECOND:.2f} s after the observation, with chunks of "
-            f"{length / SECOND:.2f} s; use fewer steps, or a faster sampler or engine"
-        )
+    def _just_before(self, stamp: int, now: int) -> Plan | None:
+        """To a controller whose clock is behind, `now` is still ahead, and it would set out from the measured pose."""
+        since = max(stamp, now - self._lead_in)
+        if not self._plans or since >= now:
+            return None
+        knots = {since}
+        for plan in reversed(self._plans):
+            knots.update(time for time in plan.times.tolist() if since < time < now)
+            if plan.times[0] <= since:
+                break
+        times = sorted(knots)
+        positions, velocities = zip(*map(self.commanded_at, times), strict=True)
+        return Plan(stamp, np.array(times), np.array(positions), np.array(velocities))
 
     def _start(self, first: np.ndarray, measured: np.ndarray | None, now: int) -> tuple[np.ndarray, np.ndarray]:
         # From the command, not the measurement: an arm lags, and would be pulled back to where it was.

@@ -45,6 +45,11 @@ class JointSettings:
     max_tracking_error: float = setting(
         0.0, "`max_tracking_error` for this joint. 0 takes the common one.", (0, math.inf)
     )
+    grips: bool = setting(
+        False,
+        "The joint presses on what it holds. A stop keeps its command, so that nothing is dropped, "
+        "and the common `max_first_move` and `max_tracking_error` leave it out.",
+    )
 
 
 @dataclass(frozen=True)

@@ -29,6 +29,7 @@ class Stream:
         self.stamps: list[int] = []
         self.values: list[Any] = []
         self.received = self.bad_stamps = 0
+        self.lag = 0  # of the newest stamp, when it arrived
         self.clear()
 
     def clear(self) -> None:
@@ -56,9 +57,12 @@ class Stream:
         if (old := bisect_right(stamps, stamp - rules.span) - 1) > 0:
             del stamps[:old], self.values[:old]
         self.received += 1
-        self._heard_at, self._trouble = now, ""
-        if (lag := now - self._delay - stamp) > rules.timeout / 2:
-            self._trouble = f"is stamped {lag / SECOND:.2f} s behind this node's clock; if it is not that slow, {_SYNC}"
+        self._heard_at, self.lag = now, now - self._delay - stamp
+        self._trouble = self.lateness if self.lag > rules.timeout / 2 else ""
+
+    @property
+    def lateness(self) -> str:
+        return f"is stamped {self.lag / SECOND:.2f} s behind this node's clock; if it is not that slow, {_SYNC}"
 
     @property
     def was_heard(self) -> bool:
@@ -93,8 +97,11 @@ class Stream:
     def is_current(self, now: int) -> bool:
         """Whether the newest value still tells where things are: it is no older than this stream's usually gets."""
         age = self.age(now)
-        interval = self.stamps[-1] - self.stamps[-2] if len(self.stamps) > 1 else 0
-        return age is not None and age <= min(max(2 * interval, SECOND // 10), self._rules.timeout)
+        return age is not None and age <= self._usual_gap()
+
+    def is_arriving(self, now: int) -> bool:
+        """Whether the link to its publisher is up, however late the stamps are."""
+        return self._heard_at is not None and now - self._heard_at <= self._usual_gap()
 
     def newest_until(self, time: int) -> int | None:
         index = bisect_right(self.stamps, time)
@@ -107,6 +114,10 @@ class Stream:
     def interpolated(self, time: int) -> Any:
         before, after, share = self._around(time)
         return after if share == 1 else before + share * (after - before)
+
+    def _usual_gap(self) -> int:
+        interval = self.stamps[-1] - self.stamps[-2] if len(self.stamps) > 1 else 0
+        return min(max(2 * interval, SECOND // 10), self._rules.timeout)
 
     def _refuse(self, trouble: str, now: int) -> None:
         self.bad_stamps += 1

@@ -24,13 +24,13 @@ class Streamer:
         self._last = None
 
     def advance(self, plan: Plan, now: int) -> np.ndarray:
-        """The plan's point, or a step towards it if this process stalled or the clock leapt."""
+        """The plan's point, or a step towards it after a pause or a leap of the clock."""
         assert self._limits is not None
         then, last = self._last or (int(plan.times[0]), plan.positions[0])
         step = _CATCH_UP * self._limits.speed * min(max(now - then, 1), self._longest_gap) / SECOND
         self._last = now, np.clip(plan.at(now)[0], last - step, last + step)
         return self._last[1]
 
-    def commanded(self, plan: Plan, now: int) -> np.ndarray:
-        """Where each joint is being sent: a trajectory runs on by itself, and a stream stays at its last point."""
-        return np.where(self._is_streamed, self._last[1] if self._last else plan.positions[0], plan.at(now)[0])
+    def commanded(self, plan: Plan, planned: np.ndarray) -> np.ndarray:
+        """Where each joint is being sent: a trajectory runs on as `planned`, and a stream stays at its last point."""
+        return np.where(self._is_streamed, self._last[1] if self._last else plan.positions[0], planned)

@@ -76,6 +76,7 @@ def config_template(checkpoint: str, spec: PolicySpec, known: Mapping[str, objec
     note("Units and limits of single joints: checkpoint value = robot value * scale + offset. For degrees:")
     put("per_joint", active=False)
     note("  elbow: {scale: 57.29578, offset: 0.0, min: -1.5, max: 1.5, max_speed: 2.0}")
+    note("  gripper: {grips: true}  # keeps its grip through a stop")
     explain("urdf", "my_robot.urdf", active=False)
     for name in ("max_speed", "max_first_move", "max_tracking_error", "input_timeout", "actuator_delay", "shadow"):
         explain(name, known.get(name, _DECLARED[name].default))

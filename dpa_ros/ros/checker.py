@@ -82,7 +82,7 @@ class Checker(Node):
             return
         yield from findings.training_ranges(robot, outcome.observation)
         if robot.commands_joints:
-            yield findings.first_move(robot, history.pose(now), outcome.result)
+            yield findings.first_move(robot, history.pose(), outcome.result)
         age = max(statistics.median(self._ages.values() or [now - stamp]), 0) / SECOND
         yield findings.latency(robot, age, statistics.median(seconds), self._policy.engine_name)
 

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import logging
 import threading
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from contextlib import ExitStack
+from functools import partial
 
 import numpy as np
 from rclpy.node import Node
 from std_srvs.srv import Trigger
 
-from dpa_ros.control.inference import Job, Outcome
+from dpa_ros.control.inference import InferenceThread, Job, Outcome
 from dpa_ros.control.loop import ControlLoop
 from dpa_ros.control.robot import Robot
 from dpa_ros.policy import Policy
@@ -33,8 +34,9 @@ class Driver:
         with ExitStack() as stack:
             self._finished = node.create_guard_condition(self._on_finished)
             stack.callback(node.destroy_guard_condition, self._finished)
-            self._worker = stack.enter_context(ThreadPoolExecutor(1, "inference"))
-            self._worker.submit(warm_up, policy).result()
+            self._worker = InferenceThread()
+            stack.callback(self._worker.close)
+            self._worker.submit(partial(warm_up, policy)).result()
 
             self._commander = Commander(node, robot)
             stack.callback(self._commander.close)
@@ -66,7 +68,7 @@ class Driver:
 
     def _start_job(self) -> None:
         if (job := self.loop.next_job()) is not None:
-            self._pending = self._worker.submit(self._infer, job)
+            self._pending = self._worker.submit(partial(self._infer, job))
             self._pending.add_done_callback(lambda _: self._finished.trigger())
             # Hands over the interpreter's lock, which the executor would keep while it rebuilds its wait set.
             self._started.acquire()
@@ -85,6 +87,8 @@ class Driver:
         self._start_job()
 
     def _stream(self) -> None:
+        if not self.loop.history.hears_the_arm(self.loop.now()):
+            self._watch()  # its messages may only be queued
         if (point := self.loop.stream_point()) is not None:
             self._commander.stream(point)
 

@@ -12,6 +12,7 @@ from rclpy.lifecycle import LifecycleNode, TransitionCallbackReturn
 
 from dpa_ros.control.config_file import read_config
 from dpa_ros.control.fields import parse
+from dpa_ros.control.findings import units_problem
 from dpa_ros.control.loop import State
 from dpa_ros.control.robot import Robot
 from dpa_ros.control.settings import Settings
@@ -77,6 +78,8 @@ class PolicyNode(LifecycleNode):
         try:
             robot, policy = self._load(self._values())
             self._settings.declare(robot.settings)
+            if problem := units_problem(robot):
+                logger.warning("Check the units: %s", problem)
             self.driver = Driver(self, robot, policy)
         except (DpaError, OSError) as error:
             logger.error("Cannot configure: %s", error)

@@ -1,0 +1,39 @@
+"""Joint readings that no arm could have given."""
+
+from __future__ import annotations
+
+from dpa_ros.control.clock import MILLISECOND, SECOND
+from dpa_ros.control.limits import Limits
+from dpa_ros.control.stream import Stream
+
+_DISTRUST = SECOND  # outlasts the gaps between a second publisher's messages
+_STAMP_JITTER = 50 * MILLISECOND
+
+
+class Leaps:
+    """A reading may differ from the last by a joint's `max_first_move`, and what twice its speed limit covers."""
+
+    def __init__(self, limits: Limits | None) -> None:
+        rows = zip(limits.joints, limits.first_move.tolist(), limits.speed.tolist(), strict=True) if limits else ()
+        self._allowed = {name: (distance, 2 * speed / SECOND) for name, distance, speed in rows}
+        self.clear()
+
+    def clear(self) -> None:
+        self._trouble, self._until = "", 0
+
+    def check(self, name: str, stream: Stream, now: int) -> None:
+        """Call it after adding each reading to the joint's stream."""
+        if name not in self._allowed or len(stream.values) < 2:
+            return
+        (before, after), gap = stream.values[-2:], stream.stamps[-1] - stream.stamps[-2]
+        distance, speed = self._allowed[name]
+        if abs(after - before) > distance + speed * max(gap, _STAMP_JITTER):
+            self._until = now + _DISTRUST
+            self._trouble = (
+                f"{stream.label} leapt from {before:.3g} to {after:.3g} in {gap / MILLISECOND:.0f} ms; look for a "
+                "second publisher, such as joint_state_publisher, or an angle that wraps"
+            )
+
+    def problem(self, now: int) -> str:
+        """Why the joint state cannot be believed for now, or nothing."""
+        return self._trouble if now < self._until else ""
