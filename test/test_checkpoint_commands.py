@@ -73,6 +73,8 @@ def test_convert_keeps_the_actions_and_overwrites_only_when_told(stanford, tmp_p
     assert main(["convert", out, out, "--fp16", "--overwrite"]) == 0
     assert 0 < np.abs(actions(out) - actions(stanford)).max() < 0.2
     assert main(["convert", stanford, stanford, "--overwrite"]) == 1
+    assert main(["convert", stanford, f"{stanford}/inside"]) == 1
+    assert "is not a folder that you can write to" in capsys.readouterr().err
 
 
 def test_verify_passes_the_engines_that_run_here(native, capsys):

@@ -20,7 +20,7 @@ from checkpoint_writers import (
     write_lerobot,
 )
 
-from dpa_ros.checkpoint import load_model
+from dpa_ros.checkpoint import load_checkpoint, load_model
 from dpa_ros.checkpoint.download import DRIVE_FILES
 from dpa_ros.checkpoint.native import save_native
 from dpa_ros.errors import InputError
@@ -202,6 +202,13 @@ def test_the_hub_is_asked_once_for_what_inference_needs(layout, hub):
     hub.requests.clear()
     assert_same_weights(load_model(HUB_ID), LEROBOT)
     assert not hub.requests
+
+
+def test_an_early_checkpoint_brings_the_file_with_its_camera_order(hub):
+    hub.folder = hub.folder.with_name("early")
+    publish(hub.folder, "early")
+    (hub.folder / "config.yaml").write_text("policy: {}")
+    assert load_checkpoint(HUB_ID).weights_path.with_name("config.yaml").read_text() == "policy: {}"
 
 
 def test_each_revision_has_its_own_copy_and_one_commit(hub):

@@ -54,6 +54,7 @@ def test_what_a_failed_download_leaves(weights_file):
         (whole[:-30], "truncated"),
         (b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 1\n", "Git LFS pointer.*git lfs pull"),
         (b"\n<!DOCTYPE html><html><title>Quota exceeded</title></html>", "HTML page"),
+        (b"<h1>Forbidden</h1>", "HTML page"),
     ):
         weights_file.write_bytes(content)
         with pytest.raises(InputError, match=f"{weights_file.name}.*{message}"):

@@ -54,6 +54,46 @@ def test_every_layout_with_two_cameras(layout, encoders, write):
     assert (environment.scale, environment.offset) == ((1,) * 4, (0,) * 4)
 
 
+def test_an_early_config_takes_its_camera_order_from_the_training_config(write, caplog):
+    wrist, front = "observation.images.wrist", "observation.images.front"
+    model = network({STATE: 3, wrist: (40, 64, 0), front: (40, 64, 0)}, encoders=[EncoderSpec(keypoints=8)])
+    folder = write(model, "early")
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config, sort_keys=True))
+    assert [camera.name for camera in load_model(folder).spec.cameras] == [front, wrist]
+    assert "config.yaml is not beside the weights" in caplog.text
+
+    shapes = f"policy:\n  input_shapes:\n    {STATE}: ['${{env.state_dim}}']\n    {wrist}: [3, 40, 64]\n"
+    (folder / "config.yaml").write_text(shapes)
+    with pytest.raises(InputError, match="lacks some of the cameras"):
+        load_model(folder)
+    (folder / "config.yaml").write_text(f"{shapes}    {front}: [3, 40, 64]\n")
+    assert [camera.name for camera in load_model(folder).spec.cameras] == [wrist, front]
+
+
+def test_a_camera_renamed_without_its_statistics_alone_passes_through(write, caplog):
+    top, wrist, front = (f"observation.images.{name}" for name in ("top", "wrist", "front"))
+    model = network({STATE: 3, top: (40, 64, 0), wrist: (40, 64, 0)}, encoders=[EncoderSpec(keypoints=8)])
+    statistics = lerobot_statistics(model.spec)
+    statistics[front] = statistics.pop(top)
+    folder = write(model, statistics=statistics)
+    with pytest.raises(InputError, match=r"take it out of .*features"):
+        load_model(folder)
+    edit_steps(folder / "policy_preprocessor.json", lambda steps: steps[0]["config"].update(rename_map={front: top}))
+    renamed, other = load_model(folder).spec.cameras
+    assert (renamed.name, renamed.scale) == (front, (1, 1, 1)) and other.scale == pytest.approx((4, 5, 2))
+    assert "is not normalised" in caplog.text
+
+
+def test_a_step_that_was_cut_short_gives_way_to_the_one_before(write, tmp_path, caplog):
+    whole = write(folder="run/checkpoints/100/pretrained_model")
+    cut = tmp_path / "run/checkpoints/200/pretrained_model"
+    (cut / "pytorch_model_fsdp_0").mkdir(parents=True)
+    assert load_checkpoint(tmp_path / "run").weights_path.parent == whole and "step 200 holds no" in caplog.text
+    with pytest.raises(InputError, match="sharded"):
+        load_model(cut)
+
+
 @pytest.mark.parametrize(("ratio", "crop"), [(0.9, (45, 54)), (1.0, None)])
 def test_resizing_decides_the_crop(ratio, crop, write):
     model = network({STATE: 3, "observation.image": (120, 160, 0)}, encoders=[EncoderSpec(keypoints=8)])

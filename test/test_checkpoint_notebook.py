@@ -40,6 +40,19 @@ def test_other_shapes_name_what_to_write_and_where(write):
         load_model(write(ARM))
 
 
+def test_the_notebooks_own_names_and_leading_zeros(write):
+    spec = load_model(write(ARM, f"{STATS}pred_horizon: 024\naction_horizon: 09\nnum_diffusion_iters: 50")).spec
+    assert (spec.horizon, spec.action_steps, spec.sampler.train_steps) == (24, 9, 50)
+    with pytest.raises(InputError, match="same setting"):
+        load_model(write(ARM, f"{STATS}pred_horizon: 24\nhorizon: 16"))
+
+
+def test_a_servers_reply_in_the_files_place_is_quoted(tmp_path):
+    (tmp_path / "model.ckpt").write_text("Entry not found\n")
+    with pytest.raises(InputError, match=r"is text, not a checkpoint.*'Entry not found'"):
+        load_model(tmp_path / "model.ckpt")
+
+
 def test_settings_come_from_the_yaml_file(write):
     inputs = {"image": (48, 64, 0), "pose": 2, "grip": 1}
     model = network(inputs, 1, [EncoderSpec(34, norm="batch")], UnetSpec((16, 32), groups=4), obs_steps=3)

@@ -19,6 +19,7 @@ from factories import policy_on, random_noise
 
 from dpa_ros.checkpoint import load_model
 from dpa_ros.checkpoint.native import save_native
+from dpa_ros.checkpoint.statistics import Normaliser
 from dpa_ros.engine.select import ENGINES
 
 LOW, HIGH = [-2, 0.75, -2], [6, 0.75, 6]
@@ -67,6 +68,14 @@ def test_it_is_named_and_keeps_its_training_value_through_conversion(family, tmp
     assert caplog.text.count(f"{state.name}[1] never moved") == 2
     assert "[0]" not in caplog.text
     assert (state.scale[1], state.offset[1]) == (0, resting)
+
+
+@pytest.mark.parametrize("frames", [100, 600, 3000])
+def test_a_constant_is_known_by_its_float32_deviation(frames):
+    episode = np.tile(np.random.default_rng(frames).uniform(-180, 180, 500).astype(np.float32), (frames, 1))
+    mean, deviation = episode.mean(0).astype(float), episode.std(0).astype(float)
+    assert not Normaliser(mean, deviation, epsilon=1e-8).forward()[0].any()
+    assert Normaliser(mean, deviation + 0.05, epsilon=1e-8).forward()[0].all()
 
 
 @pytest.mark.parametrize("engine", ENGINES)

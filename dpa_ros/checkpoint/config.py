@@ -53,11 +53,25 @@ class Config:
         self._values |= filled
         return filled
 
+    def accept(self, aliases: Mapping[str, str]) -> None:
+        """Takes each alias for the setting that it stands for."""
+        for alias, key in aliases.items():
+            if alias in self:
+                if key in self:
+                    raise InputError(f"{self.full_name(alias)} and {key} are the same setting; keep one")
+                self._values[key] = self._values.pop(alias)
+
     def value(self, key: str, default: Any = _REQUIRED) -> Any:
         self._asked.add(key)
         if key not in self._values and default is _REQUIRED:
             raise InputError(f"{self.full_name(key)} is missing; add it")
-        return self._values.get(key, default)
+        value = self._values.get(key, default)
+        if isinstance(value, str) and value.startswith("${"):
+            raise InputError(
+                f"{self.full_name(key)} is the unresolved reference {reprlib.repr(value)}; "
+                "call OmegaConf.resolve on the config, and save the checkpoint again"
+            )
+        return value
 
     def _typed(self, key: str, default: Any, kinds: tuple[type, ...], wanted: str) -> Any:
         value = self.value(key, default)
@@ -145,6 +159,13 @@ class _YamlLoader(yaml.SafeLoader):
                 seen.add(key.value)
         return super().construct_mapping(node, deep)
 
+    def construct_yaml_int(self, node: yaml.ScalarNode) -> int:
+        """PyYAML takes 016 for octal."""
+        return int(node.value) if re.fullmatch(r"[-+]?\d+", node.value) else super().construct_yaml_int(node)
+
+
+_YamlLoader.add_constructor("tag:yaml.org,2002:int", _YamlLoader.construct_yaml_int)
+_YamlLoader.add_implicit_resolver("tag:yaml.org,2002:int", re.compile(r"^[-+]?\d+$"), list("-+0"))
 
 # PyYAML takes 1e-4 and -.5 for text.
 _YamlLoader.add_implicit_resolver(

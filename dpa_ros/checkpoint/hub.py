@@ -70,7 +70,10 @@ def _gather(get: Callable[[str], Path | None]) -> Path | None:
     """Asks `get` for each file of a checkpoint, and returns the weights, or None if something is not there."""
     if (config := get(lerobot.CONFIG_NAME)) is None:
         return get(native.CONFIG_NAME) and get(native.WEIGHTS_NAME)
-    lerobot.check_policy_type(read_config(config))  # before gigabytes of some other model
+    settings = read_config(config)
+    lerobot.check_policy_type(settings)  # before gigabytes of some other model
+    if lerobot.is_early(settings):
+        get(lerobot.TRAINING_CONFIG_NAME)
     for name in (PREPROCESSOR_NAME, POSTPROCESSOR_NAME):
         steps = read_config(pipeline).tables("steps") if (pipeline := get(name)) else []
         if not all(get(file) for file in map(state_file, steps) if file):

@@ -28,6 +28,7 @@ from dpa_ros.spec import EncoderSpec, ImageInput, PolicySpec, SamplerSpec, UnetS
 logger = logging.getLogger(__name__)
 
 CONFIG_NAME = "config.json"
+TRAINING_CONFIG_NAME = "config.yaml"
 WEIGHTS_NAME = "model.safetensors"
 _STATE, _ENVIRONMENT, _ACTION = "observation.state", "observation.environment_state", "action"
 _DEFAULT_MODES = {"VISUAL": "MEAN_STD", "STATE": "MIN_MAX", "ACTION": "MIN_MAX"}
@@ -50,8 +51,11 @@ class _Features(NamedTuple):
 def load_lerobot(weights_path: Path) -> DiffusionPolicy:
     config = read_config(weights_path.with_name(CONFIG_NAME))
     check_policy_type(config)
-    features = _early_features(config) if "input_shapes" in config else _features(config)
-    config.insist({"use_peft": False})
+    features = _early_features(config, weights_path.parent) if is_early(config) else _features(config)
+    if config.flag("use_peft", None):
+        raise InputError(
+            "use_peft is true, and adapters are not supported; merge them into the weights, and save again"
+        )
     # A config lists every field that its version knew, so each default is the behaviour from before the field.
     resize, crop = _resize_and_crop(config)
     encoder = EncoderSpec(
@@ -113,6 +117,11 @@ def check_policy_type(config: Config) -> None:
         raise InputError(f"{CONFIG_NAME} describes another kind of model; dpa_ros runs LeRobot's diffusion policy")
 
 
+def is_early(config: Config) -> bool:
+    """Whether it is from before February 2025."""
+    return "input_shapes" in config
+
+
 def has_statistics(weights_path: Path) -> bool:
     if all(weights_path.with_name(name).exists() for name in (PREPROCESSOR_NAME, POSTPROCESSOR_NAME)):
         return True
@@ -141,8 +150,8 @@ def _features(config: Config) -> _Features:
     )
 
 
-def _early_features(config: Config) -> _Features:
-    """From a config of before February 2025, which has no `type`, and tells features apart by their names."""
+def _early_features(config: Config, folder: Path) -> _Features:
+    """An early config has no `type`, and tells features apart by their names."""
 
     def feature(side: str, name: str) -> Feature:
         shape = _shape(config.table(f"{side}_shapes"), name, name.startswith("observation.image"))
@@ -151,6 +160,8 @@ def _early_features(config: Config) -> _Features:
 
     shapes = config.table("input_shapes")
     cameras = [name for name in shapes.names() if name.startswith("observation.image")]
+    if len(cameras) > 1:
+        cameras = _in_training_order(cameras, folder / TRAINING_CONFIG_NAME)
     environment = [name for name in shapes.names() if name == _ENVIRONMENT]
     _note_unused(shapes, [_STATE, *cameras, *environment])
     return _Features(
@@ -159,6 +170,22 @@ def _early_features(config: Config) -> _Features:
         [feature("input", name) for name in environment],
         feature("output", _ACTION),
     )
+
+
+def _in_training_order(cameras: list[str], path: Path) -> list[str]:
+    """An early config.json was saved with its keys sorted, so only Hydra's config beside it keeps the order."""
+    if not path.exists():
+        logger.warning(
+            "Taking the cameras in the order %s. %s is not beside the weights, and %s may have been sorted; "
+            "if training listed them otherwise, reorder input_shapes there",
+            *(cameras, path.name, CONFIG_NAME),
+        )
+        return cameras
+    shapes = read_config(path).table("policy").table("input_shapes")
+    ordered = [name for name in shapes.names() if name in cameras]
+    if len(ordered) != len(cameras):
+        raise InputError(f"{shapes.name} lacks some of the cameras {cameras}; if it is from another run, remove it")
+    return ordered
 
 
 def _shape(table: Config, key: str, is_camera: bool) -> tuple[int, ...]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import re
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -14,6 +15,8 @@ from dpa_ros.checkpoint.config import Config, read_config
 from dpa_ros.checkpoint.statistics import Normaliser, read_statistic
 from dpa_ros.checkpoint.tensors import Tensors, open_safetensors
 from dpa_ros.errors import InputError
+
+logger = logging.getLogger(__name__)
 
 PREPROCESSOR_NAME = "policy_preprocessor.json"
 POSTPROCESSOR_NAME = "policy_postprocessor.json"
@@ -67,27 +70,30 @@ def _steps(path: Path, normaliser: str, *others: str) -> list[Config]:
 
 def _through(steps: Sequence[Config], feature: Feature, folder: Path) -> tuple[str, Normaliser]:
     """Follows a feature from the policy back to the pipeline's start, where it may have another name."""
-    normaliser = None
+    name, normalising = feature.name, None
     for step in reversed(steps):
-        options = step.table("config")
         if step.text("registry_name") == _RENAME:
+            options = step.table("config")
             renames = options.table("rename_map", {})
-            sources = [name for name in renames.names() if renames.text(name) == feature.name]
-            feature = feature._replace(name=sources[0]) if len(sources) == 1 else feature
+            sources = [source for source in renames.names() if renames.text(source) == name]
+            name = sources[0] if len(sources) == 1 else name
+            options.refuse_unknown()
         else:
-            normaliser = _from_step(step, options, feature, folder)
-        options.refuse_unknown()
+            normalising = step, feature._replace(name=name)
+    normaliser = normalising and _from_step(*normalising, name, folder)
     if normaliser is None and feature.mode != "IDENTITY":
         raise InputError(
             f"the statistics of {feature.name} are missing: no processor step normalises it, although config.json "
             f"asks for {feature.mode}; copy the whole pretrained_model folder again"
         )
-    return feature.name, normaliser or Normaliser.identity(feature.shape[0])
+    return name, normaliser or Normaliser.identity(feature.shape[0])
 
 
-def _from_step(step: Config, options: Config, feature: Feature, folder: Path) -> Normaliser:
+def _from_step(step: Config, feature: Feature, observed_name: str, folder: Path) -> Normaliser:
+    options = step.table("config")
     listed, modes, epsilon = options.table("features"), options.table("norm_map"), options.number("eps", _EPSILON)
     only = options.value("normalize_observation_keys", None)
+    options.refuse_unknown()
     skipped = isinstance(only, list) and feature.name not in only and feature.name != "action"
     if feature.name in listed:
         kind = listed.table(feature.name).text("type")
@@ -98,12 +104,21 @@ def _from_step(step: Config, options: Config, feature: Feature, folder: Path) ->
     name = state_file(step)
     with ExitStack() as files:
         statistics = files.enter_context(open_safetensors(folder / name)) if name else {}
-        if feature.mode != "IDENTITY" and not any(key.rpartition(".")[0] == feature.name for key in statistics):
-            # LeRobot passes such a feature through in silence, which is far more often a slip than a choice.
-            raise InputError(
-                f"the statistics of {feature.name} are missing from {name or step.name}; restore them, or, if it was "
-                f"trained with none, set {modes.full_name(kind)} to IDENTITY"
+        described = {key.rpartition(".")[0] for key in statistics}
+        # LeRobot passes a feature with no statistics through in silence, which is more often a slip than a choice.
+        if feature.mode != "IDENTITY" and feature.name not in described:
+            if observed_name not in described:
+                cure = (
+                    f"take it out of {listed.name}" if kind != "ACTION" else f"set {modes.full_name(kind)} to IDENTITY"
+                )
+                raise InputError(
+                    f"the statistics of {feature.name} are missing from {name or step.name}; restore them, or, if it "
+                    f"was trained with none, {cure}"
+                )
+            logger.warning(
+                "%r is not normalised, as in LeRobot: rename_map renamed it, but not its statistics", observed_name
             )
+            return Normaliser.identity(feature.shape[0])
         return _normaliser(statistics, feature.name, feature, epsilon, 0.0)
 
 

@@ -80,9 +80,15 @@ def _in_folder(folder: Path) -> Path:
         return archives[0]
     # Copying a run often turns the link `last` into a file, or breaks it.
     steps = sorted((item for item in folder.iterdir() if item.name.isdecimal()), key=lambda item: -int(item.name))
-    for inner in (folder / "checkpoints", folder / "last", *steps):
+    # A run that was killed while it saved leaves its last step without weights.
+    whole = [step for step in steps if any(step.glob(f"**/{lerobot.WEIGHTS_NAME}"))]
+    for inner in (folder / "checkpoints", folder / "last", *whole, *steps):
         if inner.is_dir() and not inner.samefile(folder):
+            if inner in steps[1:]:
+                logger.warning("Taking step %s, since step %s holds no weights", inner.name, steps[0].name)
             return _in_folder(inner)
+    if any(folder.glob("pytorch_model_fsdp_*")):
+        raise InputError(f"{folder} holds sharded FSDP weights; merge them into one {lerobot.WEIGHTS_NAME} first")
     if (folder / lerobot.CONFIG_NAME).exists():
         return folder / lerobot.WEIGHTS_NAME
     raise InputError(

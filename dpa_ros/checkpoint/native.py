@@ -20,6 +20,7 @@ from dpa_ros.checkpoint.config import Config, read_config
 from dpa_ros.checkpoint.tensors import open_safetensors
 from dpa_ros.checkpoint.weights import all_finite, build_model
 from dpa_ros.errors import InputError
+from dpa_ros.files import writable_file
 from dpa_ros.model.diffusion_policy import DiffusionPolicy
 from dpa_ros.spec import ActionSpec, EncoderSpec, ImageInput, PolicySpec, SamplerSpec, UnetSpec, VectorInput
 
@@ -102,6 +103,7 @@ def save_native(
 def check_destination(folder: Path, *, overwrite: bool) -> None:
     """Allows a new or empty folder, and with `overwrite` a native checkpoint."""
     if not folder.exists() or (folder.is_dir() and all(item.match(".*.partial") for item in folder.iterdir())):
+        writable_file(folder / CONFIG_NAME)
         return
     try:
         read_config(folder / CONFIG_NAME).choice("format", [FORMAT_NAME])

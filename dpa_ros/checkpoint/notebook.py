@@ -31,6 +31,12 @@ _NOTEBOOK_SETTINGS = {
     "prediction_type": "epsilon",
     "clip_sample": True,
 }
+_NOTEBOOK_NAMES = {
+    "obs_horizon": "n_obs_steps",
+    "pred_horizon": "horizon",
+    "action_horizon": "n_action_steps",
+    "num_diffusion_iters": "num_train_timesteps",
+}
 # The range of the PushT demonstrations: the pusher's x and y, then the block's x, y and angle.
 _PUSHT_MIN = (13.456424, 32.938293, 57.471767, 108.27995, 0.00021559125)
 _PUSHT_MAX = (496.14618, 510.9579, 439.9153, 485.6641, 6.2830877)
@@ -46,6 +52,7 @@ def load_notebook(tensors: Tensors, settings: Config, path: Path, settings_path:
         )
     encoders = (_encoder(tensors),) if any(key.startswith(_VISION) for key in tensors) else ()
     defaults = _NOTEBOOK_SETTINGS | ({"image_size": (96, 96)} if encoders else {})
+    settings.accept(_NOTEBOOK_NAMES)
     assumed = settings.fill_in(defaults)
     unet, action_dim, conditioning = _unet(tensors, prefix, settings.size("n_groups"))
 

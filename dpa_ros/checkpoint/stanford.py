@@ -51,15 +51,18 @@ def load_stanford(payload: dict[str, Any], settings: Config) -> DiffusionPolicy:
     config = Config(plain_config(payload.get("cfg")), "cfg")
     policy = config.table("policy")
     kind = _class_name(policy, (_HYBRID, _IMAGE, _LOWDIM))
-    weights_name = "ema_model" if config.table("training", {}).flag("use_ema", False) else "model"
-    tensors = state_dict(Config(payload.get("state_dicts"), "state_dicts").value(weights_name), weights_name)
+    tensors = _trained_weights(config, Config(payload.get("state_dicts"), "state_dicts"))
     antialias = settings.flag("antialias", None)
     settings.refuse_unknown()
 
     obs_steps, horizon, action_steps = (policy.integer(key) for key in ("n_obs_steps", "horizon", "n_action_steps"))
     first_action = obs_steps - 1
     if kind == _LOWDIM:
-        policy.insist({"obs_as_local_cond": False})
+        if policy.flag("obs_as_local_cond", None):
+            raise InputError(
+                f"{policy.full_name('obs_as_local_cond')} is true, and local conditioning is not supported; "
+                "dpa_ros runs global conditioning or inpainting"
+            )
         inputs = _Inputs([_normaliser(tensors, "obs", (policy.size("obs_dim"),)).vector("obs")], {})
         action_dim, unet = policy.size("action_dim"), _lowdim_unet(policy.table("model"))
         first_action += not policy.flag("oa_step_convention", False)
@@ -88,6 +91,16 @@ def load_stanford(payload: dict[str, Any], settings: Config) -> DiffusionPolicy:
 
     weights = {key: tensor for key, tensor in tensors.items() if not key.startswith(_STATISTICS)}
     return build_model(spec, weights, Layout("model.", ORIGINAL_UNET, list(inputs.encoders), inputs.rules).stored_name)
+
+
+def _trained_weights(config: Config, saved: Config) -> Tensors:
+    name = "ema_model" if config.table("training", {}).flag("use_ema", False) else "model"
+    if name not in saved:
+        raise InputError(
+            f"{saved.full_name(name)} is missing, and cfg.training.use_ema picks it; the file has only "
+            f"{saved.names()}, so use the whole checkpoint, or save it again with use_ema changed"
+        )
+    return state_dict(saved.value(name), name)
 
 
 def _class_name(table: Config, choices: Collection[str]) -> str:

@@ -11,8 +11,8 @@ from dpa_ros.checkpoint.tensors import Tensors
 from dpa_ros.errors import InputError
 from dpa_ros.spec import ActionSpec, VectorInput
 
-# Averaging a constant in float32 leaves a standard deviation of up to this share of it.
-_ROUNDING = 1e-6
+# Averaging a constant in float32 leaves a standard deviation of up to this share of it, over 3,000 frames.
+_ROUNDING = 5e-5
 
 
 @dataclass(frozen=True)

@@ -32,7 +32,7 @@ def check_file(path: Path) -> None:
         raise InputError(f"{path.name} is empty; download or copy it again")
     if start.startswith(b"version https://git-lfs"):
         raise InputError(f"{path.name} is a Git LFS pointer, not the file itself; run `git lfs pull` in its repository")
-    if start.startswith((b"<!doctype", b"<html", b"<head", b"<body", b"<?xml", b"<!--")):
+    if start.startswith(b"<") and b"\0" not in start:  # a safetensors file may start with any byte
         raise InputError(
             f"{path.name} is an HTML page, probably an error or sign-in page that was saved in the file's place; "
             "download it again in a browser"
