@@ -23,6 +23,8 @@ def writable_file(given: str | os.PathLike[str], suffixes: Sequence[str] = ()) -
     path = user_path(given).resolve()
     if path.is_dir():
         raise InputError(f"cannot write {given}: it is a folder; name a file")
+    if user_path(given).exists() and not user_path(given).is_file():
+        raise InputError(f"cannot write {given}: it is a pipe or a device, which would be replaced; name a file")
     if suffixes and path.suffix.lower() not in suffixes:
         raise InputError(f"cannot write {given}; name a file that ends in {' or '.join(suffixes)}")
     folder = next(parent for parent in path.parents if parent.exists())

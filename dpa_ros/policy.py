@@ -6,6 +6,7 @@ import logging
 import os
 from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -62,6 +63,7 @@ class Policy:
         engine: str | None = None,
         threads: int | None = None,
     ) -> None:
+        steps, threads = _plain(steps), _plain(threads)
         if threads is not None and (type(threads) is not int or not 1 <= threads <= MAX_THREADS):
             raise InputError(f"threads must be a whole number from 1 to {MAX_THREADS}, not {threads!r}")
         stored = model.spec.sampler
@@ -112,8 +114,9 @@ class Policy:
         spec = self.spec
         inputs = {item.name: self._checked_input(item, observation) for item in spec.inputs}
         held = self._no_actions
-        if committed is not None and np.size(committed):
-            committed = _checked_floats("committed", committed, (*np.shape(committed)[:1], spec.action_dim))
+        if committed is not None and (committed := _array("committed", committed)).size:
+            rows = len(committed) if committed.ndim > 1 else 1
+            committed = _checked_floats("committed", committed, (rows, spec.action_dim))
             if len(committed) > spec.future_steps:
                 raise InputError(f"committed has {len(committed)} actions, but the horizon holds {spec.future_steps}")
             held = spec.action.normalise(committed).astype(np.float32)
@@ -134,13 +137,24 @@ class Policy:
         shape = (self.spec.obs_steps, *item.shape)
         if isinstance(item, VectorInput):
             return _checked_floats(f"input {item.name!r}", observation[item.name], shape)
-        frames = np.ascontiguousarray(observation[item.name])
+        frames = _array(f"input {item.name!r}", observation[item.name])
         if frames.dtype != np.uint8 or frames.shape != shape:
             raise InputError(
                 f"input {item.name!r} is {frames.dtype} {frames.shape}; pass uint8 RGB frames {shape}, "
                 "that is (observation steps, height, width, 3)"
             )
         return frames
+
+
+def _plain(number: Any) -> Any:
+    return number.item() if isinstance(number, np.integer) else number
+
+
+def _array(name: str, values: np.ndarray) -> np.ndarray:
+    try:
+        return np.ascontiguousarray(values)
+    except ValueError:
+        raise InputError(f"{name} has rows of different shapes; pass one array") from None
 
 
 def _checked_floats(name: str, values: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:

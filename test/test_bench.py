@@ -3,6 +3,7 @@
 import json
 import sys
 import time
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -93,6 +94,17 @@ def test_a_wrong_engine_fails_and_earns_no_speed_up(bench, use_engines):
     row = by_engine(results)["drifting"]
     assert code == 1 and "drifting is off by" in results["failures"][0]
     assert "speed_up" not in row and row["eager_difference"] == pytest.approx(0.1, abs=1e-5)
+
+
+def test_an_engine_whose_unet_is_right_but_whose_sampler_is_wrong_fails(bench, use_engines):
+    def misstepping(model, schedule, device):
+        wrong = tuple(step._replace(next_clean=step.next_clean / 2) for step in schedule.steps)
+        return EagerEngine(model, replace(schedule, steps=wrong), device)
+
+    use_engines(misstepping=misstepping)
+    code, results = bench()
+    row = by_engine(results)["misstepping"]
+    assert code == 1 and row["error"] < 1e-4 and "speed_up" not in row and "its actions by" in results["failures"][0]
 
 
 def test_with_no_accelerated_engine_it_says_why_and_prints_no_speed_up(bench, use_engines, capsys):

@@ -68,6 +68,12 @@ def test_every_sampler_matches_eager(kind, prediction):
     assert_matches_eager(random_model(spec), [arguments(spec, held=3)])
 
 
+@pytest.mark.parametrize("seed", range(30))
+def test_where_the_sampler_magnifies_errors_they_come_from_rounding_the_weights_alone(seed):
+    spec = replace(random_spec(seed), sampler=SamplerSpec("ddim", 10, prediction="epsilon"))
+    assert_matches_eager(random_model(spec).half().float(), [arguments(spec)])
+
+
 @pytest.mark.parametrize("name", ["wide", "long", "seed 3"])
 def test_the_bits_depend_on_neither_repeats_nor_threads(name):
     spec = SPECS[name]

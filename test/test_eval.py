@@ -128,6 +128,12 @@ def test_ctrl_c_saves_what_was_finished(command, tmp_path, monkeypatch, capsys):
     assert not list(tmp_path.rglob("*.jsonl"))
 
 
+def test_sigterm_is_taken_as_ctrl_c(command, monkeypatch):
+    monkeypatch.setattr(Evaluation, "run", lambda _: signal.raise_signal(signal.SIGTERM))
+    before = signal.getsignal(signal.SIGTERM)
+    assert main(command) == 130 and signal.getsignal(signal.SIGTERM) == before
+
+
 def test_a_cache_that_cannot_be_written_is_only_a_warning(tmp_path, caplog):
     (tmp_path / "cache").touch()
     assert len(outcomes(PLAN)) == 7

@@ -15,10 +15,16 @@ def test_a_writable_file_may_be_in_a_new_folder_which_is_not_made_yet(tmp_path, 
 
 @pytest.mark.parametrize(
     ("name", "message"),
-    [(".", "it is a folder"), ("a.txt", "ends in .png"), ("file/new/a.png", "file is not a folder")],
+    [
+        (".", "it is a folder"),
+        ("a.txt", "ends in .png"),
+        ("pipe", "it is a pipe"),
+        ("file/new/a.png", "file is not a folder"),
+    ],
 )
 def test_a_bad_place_is_refused(tmp_path, name, message):
     (tmp_path / "file").touch()
+    os.mkfifo(tmp_path / "pipe")
     with pytest.raises(InputError, match=message):
         writable_file(tmp_path / name, [".png"])
 

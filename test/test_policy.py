@@ -149,3 +149,13 @@ def test_a_seed_fixes_the_sequence_of_chunks(policy):
 
 def test_no_seed_gives_fresh_noise():
     assert not np.array_equal(eager().predict(OBSERVATION), eager().predict(OBSERVATION))
+
+
+def test_numpy_counts_are_taken_and_ragged_arrays_are_refused():
+    policy = Policy(random_model(small_spec()), accelerated=False, steps=np.int64(2), threads=np.int32(1))
+    observation = random_observation(policy.spec)
+    assert policy.spec.sampler.steps == 2
+    with pytest.raises(InputError, match="rows of different shapes"):
+        policy.predict(observation, committed=[[1, 2], [3]])
+    with pytest.raises(InputError, match=r"pass \(1, 2\)"):
+        policy.predict(observation, committed=[1, 2])

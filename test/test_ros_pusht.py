@@ -26,6 +26,7 @@ from dpa_ros.evaluate.episodes import run_episodes
 from dpa_ros.policy import Policy, load_policy
 from dpa_ros.ros.pusht_node import PushTNode
 from dpa_ros.sim.score import summary_line
+from dpa_ros.spec import ImageInput
 
 DPA = (sys.executable, "-m", "dpa_ros")
 
@@ -58,10 +59,11 @@ def play(rig, **parameters):
     "spec",
     [
         small_pusht_spec(),
+        small_pusht_spec(inputs=(ImageInput("image", (128, 128)), vector("agent_pos", 2))),
         small_pusht_spec(inputs=(vector("obs", 20),), encoders=(), horizon=8, action_steps=7),
         small_pusht_spec(inputs=(vector("a", 5), vector("b", 16)), encoders=(), obs_steps=3, action_steps=12),
     ],
-    ids=["image", "keypoints", "state"],
+    ids=["image", "larger-image", "keypoints", "state"],
 )
 def test_lockstep_shows_the_policy_what_one_process_does(rig, spec):
     alone, over_ros = Recording(spec), Recording(spec)

@@ -211,6 +211,8 @@ def test_reads_the_published_layout_and_uses_its_pictures(tmp_path, arrays, give
         ({"action": np.full((23, 2), 9)}, "24 states and 23 actions"),
         ({"action": np.full((24, 2), np.nan)}, "NaN"),
         ({"action": np.full((24, 2), 0.5)}, "must be pixels"),
+        ({"action": np.tile([9, -9], (24, 1))}, "50% of action is off the field"),
+        ({"state": np.full((24, 5), 90)}, "in radians"),
         ({"episode_ends": np.array([12, 12])}, "episode_ends must be rising"),
         ({"episode_ends": np.array([{}], object)}, "cannot read"),
         ({"state": np.zeros((250_001, 5), np.uint8)}, "at most 250,000 steps"),

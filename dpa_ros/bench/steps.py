@@ -23,6 +23,8 @@ from dpa_ros.model.schedule import make_schedule, unet_probe
 
 TOLERANCE = 2e-3  # of the UNet's output, relative to float64
 PEER_TOLERANCE = 2e-2  # peers keep every activation in fp16
+# A wrong sampler step is off by far more. A right one can magnify fp16's rounding to 3e-2.
+ACTION_TOLERANCE = 5e-2
 PROBES = 8  # inputs behind the error: one gives only 32 numbers, whose norm varies severalfold
 # A chunk's own cost should vanish among its steps; on a CPU ten do that, and a hundred take seconds.
 DEFAULT_STEPS = {"cuda": 100, "cpu": 10}
@@ -49,19 +51,20 @@ def bench_steps(lineup: Lineup) -> Report:
         trial = _Trial(lineup, model)
         attempts = (lineup.attempt(engine, partial(trial.measure, engine)) for engine in lineup.engines)
         rows = [{"model": name, **row} for row in attempts if row]
-        add_speed_ups(rows)
         trial.add_differences(rows)
+        add_speed_ups(rows)
         report.rows += rows
     for row in report.rows:
         row["bytes_per_second"] = row["step_bytes"] / row["median_seconds"]
         row["bandwidth_share"] = row["bytes_per_second"] / bandwidth
         if not row["agrees"]:
-            report.failures.append(f"{row['engine']} is off by {row['error']:.1e} on {row['model']}")
+            actions = f", and its actions by {row['eager_difference']:.1e}" if "eager_difference" in row else ""
+            report.failures.append(f"{row['engine']} is off by {row['error']:.1e} on {row['model']}{actions}")
     sampler = trial.sampler
     report.notes += [
         f"An eval is a chunk of {sampler.steps} {sampler.kind} steps with no encoder, divided by {sampler.steps}.",
         f"Error is that of the UNet's output, relative to float64; an engine may have up to {TOLERANCE:g}.",
-        "From eager is the largest difference in the chunk's actions, in normalised units.",
+        f"From eager is the largest difference in the normalised actions; an engine fails above {ACTION_TOLERANCE:g}.",
         f"Weights are the bytes that one step reads. Memory bandwidth, measured now: {bandwidth / 1e9:.1f} GB/s.",
     ]
     return report
@@ -121,6 +124,7 @@ class _Trial:
         for row in rows:
             if "eager" in self._actions and row["engine"] != "eager":
                 row["eager_difference"] = float(np.abs(self._actions[row["engine"]] - self._actions["eager"]).max())
+                row["agrees"] &= row["engine"] in PEER_NAMES or row["eager_difference"] <= ACTION_TOLERANCE
 
     def _float64_output(self) -> np.ndarray:
         device, model = self._lineup.device, self._model

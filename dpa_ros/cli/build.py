@@ -35,16 +35,18 @@ def _architecture(text: str) -> int:
 def run(args: argparse.Namespace) -> int:
     import torch
 
-    from dpa_ros.engine.cpu_library import build_cpu_library
+    from dpa_ros.engine.cpu_library import build_cpu_library, load_cpu_library
     from dpa_ros.engine.cuda.library import architecture_of, build_cuda_library
 
     architectures = args.arch
     if not architectures and not args.cpu:
         architectures = {architecture_of(torch.device("cuda", index)) for index in range(torch.cuda.device_count())}
     builds: list[Callable[[], Path]] = [partial(build_cuda_library, architecture) for architecture in architectures]
-    if args.cpu or not builds:
+    if builds_cpu := args.cpu or not builds:
         builds.append(build_cpu_library)
     for build in builds:
         start = time.perf_counter()
         print(f"{build()} ({time.perf_counter() - start:.0f} s)")
+    if builds_cpu:
+        load_cpu_library()  # a cached file may be damaged
     return 0

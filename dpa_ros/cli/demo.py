@@ -8,7 +8,6 @@ from __future__ import annotations
 import argparse
 import json
 import os
-import signal
 import subprocess
 import sys
 import time
@@ -16,7 +15,7 @@ from collections.abc import Mapping
 
 from dpa_ros.cli.nodes import require_ros
 from dpa_ros.errors import DpaError
-from dpa_ros.signals import ENDING_SIGNALS
+from dpa_ros.signals import ending_as_ctrl_c
 from dpa_ros.spec import SAMPLERS
 
 _GRACE_SECONDS = 10
@@ -37,6 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--steps", type=int, metavar="N", help="denoising steps in a chunk (default: the checkpoint's)")
 
 
+@ending_as_ctrl_c()
 def run(args: argparse.Namespace) -> int:
     require_ros()
     given = {name: value for name, value in vars(args).items() if value is not None}
@@ -49,8 +49,6 @@ def run(args: argparse.Namespace) -> int:
         "policy_node": policy | {"use_sim_time": args.mode == "lockstep"},
         "pusht_sim": pick("episodes", "seed", "mode", "video", "max_steps"),
     }
-    for number in ENDING_SIGNALS:
-        signal.signal(number, signal.default_int_handler)
     processes = {}
     try:
         for name, parameters in nodes.items():

@@ -13,6 +13,7 @@ from pathlib import Path
 from dpa_ros.cli.outputs import PLOT_SUFFIXES, output_files
 from dpa_ros.errors import InputError
 from dpa_ros.evaluate.plan import Plan
+from dpa_ros.signals import ending_as_ctrl_c
 from dpa_ros.spec import SAMPLERS
 
 
@@ -38,6 +39,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--speed", action="store_true", help="time the simulator and the observation windows, and play no policy")
 
 
+@ending_as_ctrl_c()
 def run(args: argparse.Namespace) -> int:
     from dpa_ros.sim.video import VIDEO_SUFFIXES
 

@@ -98,7 +98,8 @@ class Driver:
         robot = self.loop.robot
         clock = "simulated" if robot.settings.use_sim_time else "real"
         response.success = not refusal
-        response.message = refusal or f"new episode: a chunk every {robot.replan_steps} steps of {clock} time"
+        sizes = "".join(f"; a camera of {item.size[1]}x{item.size[0]}" for item in robot.spec.cameras)
+        response.message = refusal or f"new episode: a chunk every {robot.replan_steps} steps of {clock} time{sizes}"
         return response
 
     def _on_resume(self, _: Trigger.Request, response: Trigger.Response) -> Trigger.Response:

@@ -52,7 +52,7 @@ class SimSettings:
     episodes: int = setting(5, "How many to play.", (1, 1_000_000))
     seed: int = setting(0, "The first episode's seed; each next one takes one more.", (0, MAX_SEED))
     max_steps: int = setting(MAX_STEPS, "The longest episode, in steps of 0.1 s.", (1, 1_000_000))
-    image_size: int = setting(IMAGE_SIZE, "The side of `image`, in pixels.", (8, FIELD_SIZE))
+    image_size: int = setting(0, "The side of `image`, in pixels. 0 takes the policy's, or else 96.", (0, FIELD_SIZE))
     video: str = setting("", "A .gif or .mp4 file to write, with each chunk drawn in.")
     policy_node: str = setting("policy_node", "The node to reset between episodes.")
     timeout: float = setting(600.0, "Seconds to wait for the policy node, or for a chunk.", (0.1, 86_400))
@@ -80,6 +80,7 @@ class PushTNode(Node):
         self._reset: Any = self.create_client(Trigger, f"{self.settings.policy_node}/reset")
         self._policy_name = self.resolve_service_name(self.settings.policy_node)
 
+        self._policy_side = IMAGE_SIZE
         self._now = SECOND  # a stamp of zero would mean "none"
         self._start_episode()
 
@@ -153,7 +154,7 @@ class PushTNode(Node):
         state = world.state
         self._pusher.publish(joint_state_message(PUSHER_JOINTS, state[:2], self._now))
         self._block.publish(joint_state_message(BLOCK_JOINTS, block_positions(state), self._now))
-        self._image.publish(image_message(draw_image(state, self.settings.image_size), self._now))
+        self._image.publish(image_message(draw_image(state, self.settings.image_size or self._policy_side), self._now))
 
     def _draw(self, world: PushT, chunk: np.ndarray | None) -> None:
         watched = self._picture.get_subscription_count() > 0
@@ -177,6 +178,8 @@ class PushTNode(Node):
         reply = calls[-1].result()
         if not reply.success:
             raise DpaError(f"the policy node refused a new episode: {reply.message}")
+        if square := re.search(r"a camera of (\d+)x\1\b", reply.message):
+            self._policy_side = min(int(square[1]), FIELD_SIZE)
         said = re.search(r"every (\d+) steps of (\w+) time", reply.message)
         if said and (said[2] == "simulated") != self._lockstep:
             raise DpaError(

@@ -18,6 +18,8 @@ from dpa_ros.sim.geometry import FIELD_SIZE, mirror_points, mirror_states
 
 MAX_DEMO_STEPS = 250_000  # with their mirror images, 14 GB of frames
 _FRAME_SHAPE = (IMAGE_SIZE, IMAGE_SIZE, 3)
+_MOST_OUTSIDE = 0.1  # a target may lie off the field now and then
+_LARGEST_ANGLE = 6 * math.pi  # an angle need not be wrapped
 _FRAMES_AT_ONCE = 1024
 _ZARR_MARKER = "meta/episode_ends/.zarray"
 _EXPECTED = "give the published pusht.zip or its .zarr folder, or an .npz with state, action and episode_ends"
@@ -145,6 +147,10 @@ def _checked(state: np.ndarray, action: np.ndarray, ends: np.ndarray) -> Demos:
             raise InputError(f"{name} holds NaN or infinity at step {bad[0]}")
         if not 1 < (farthest := np.abs(values[:, :points]).max()) <= 2 * FIELD_SIZE:
             raise InputError(f"{name} reaches {farthest:g}, but positions must be pixels from 0 to {FIELD_SIZE}")
+        if (outside := ((values[:, :points] < 0) | (values[:, :points] > FIELD_SIZE)).mean()) > _MOST_OUTSIDE:
+            raise InputError(f"{outside:.0%} of {name} is off the field; give absolute pixels from 0 to {FIELD_SIZE}")
+    if (angle := np.abs(state[:, 4]).max()) > _LARGEST_ANGLE:
+        raise InputError(f"the block's angle, state[:, 4], reaches {angle:g}; give it in radians")
     if len(state) != len(action):
         raise InputError(f"it has {len(state)} states and {len(action)} actions, and needs one action a state")
     whole = ends.dtype.kind in "fiu" and ends.ndim == 1 and len(ends) and (ends == np.rint(ends)).all()
