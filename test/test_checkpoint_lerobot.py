@@ -61,7 +61,9 @@ def test_an_early_config_takes_its_camera_order_from_the_training_config(write, 
     config = json.loads((folder / "config.json").read_text())
     (folder / "config.json").write_text(json.dumps(config, sort_keys=True))
     assert [camera.name for camera in load_model(folder).spec.cameras] == [front, wrist]
-    assert "config.yaml is not beside the weights" in caplog.text
+    (folder / "config.yaml").write_text("rate: 10")
+    assert [camera.name for camera in load_model(folder).spec.cameras] == [front, wrist]
+    assert caplog.text.count("config.yaml is not beside the weights") == 2
 
     shapes = f"policy:\n  input_shapes:\n    {STATE}: ['${{env.state_dim}}']\n    {wrist}: [3, 40, 64]\n"
     (folder / "config.yaml").write_text(shapes)
@@ -92,6 +94,9 @@ def test_a_step_that_was_cut_short_gives_way_to_the_one_before(write, tmp_path, 
     assert load_checkpoint(tmp_path / "run").weights_path.parent == whole and "step 200 holds no" in caplog.text
     with pytest.raises(InputError, match="sharded"):
         load_model(cut)
+    shutil.rmtree(cut)
+    cut.symlink_to(whole)
+    assert load_checkpoint(tmp_path / "run").weights_path.parent == cut
 
 
 @pytest.mark.parametrize(("ratio", "crop"), [(0.9, (45, 54)), (1.0, None)])

@@ -48,6 +48,7 @@ def under(*keys):
         under("/**", "ros__parameters").encode(),
         under("robot", "renamed", "ros__parameters").encode(),
         (under("/arm/policy_node", "ros__parameters") + "\nother:\n  ros__parameters: {gain: 1}").encode(),
+        (under("/**", "ros__parameters") + "\npolicy_node:\ncamera:\n  ros__parameters: {prefix: ''}").encode(),
     ],
 )
 def test_files_as_people_save_them(tmp_path, data):
@@ -62,10 +63,11 @@ def test_files_as_people_save_them(tmp_path, data):
     [
         ("", "holds no parameters"),
         ("rate: 10\nrate: 30", "given twice, again on line 2"),
-        ("per_joint: {elbow: {min:-1.5, max:1.5}}", "'per_joint.elbow.min:-1.5' .* a space after the colon"),
+        ("per_joint: {elbow: {min:-1.5, max:1.5}}", "'per_joint.elbow.min:-1.5' .* space after the colon"),
         ("per_joint: {elbow: {max=1.5}}", "has no value"),
         ("per_joint: {elbow.max:1.5}", "has no value"),
         ("per_joint: {elbow: {max_speed: 0,2}}", "decimals with a point"),
+        ("policy_node: {ros__parameters: {rate: 10, per_joint: {elbow.max: 1,5}}}", "has no value"),
         ("shadwo:", "did you mean 'shadow'"),
         ("per_joint: {elbow: {max: 1}}\nper_joint.elbow.max: 2", "given twice .* nested and with dots"),
         ("per_joint: {elbow: {<<: degrees}}", "`<<` takes mappings"),
@@ -90,6 +92,7 @@ inputs:
   observation.images.top:
   observation.state: {joints: }
 controllers:
+per_joint.elbow:
 per_joint:
   a: &degrees {scale: 57, max: 9}
   b: &narrow {max: 1, min: -1}

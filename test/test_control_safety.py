@@ -206,6 +206,7 @@ def with_late_joints(age_ms, follows, **changes):
 
     def report():
         stamp = bench.now - age_ms * MILLISECOND
+        bench.loop.stream_point()
         if follows and bench.loop.planner.plan:
             bench.pose = bench.loop.planner.commanded_at(stamp)[0]
         bench.joints(stamp)
@@ -213,10 +214,12 @@ def with_late_joints(age_ms, follows, **changes):
     return bench.run(3, report)
 
 
+@pytest.mark.parametrize("kind", ["trajectory", "stream"])
 @pytest.mark.parametrize("age_ms", [0, 110, 400])
-def test_tracking_is_judged_at_each_readings_own_stamp(age_ms):
-    assert "not following" in with_late_joints(age_ms, False, max_tracking_error=0.05).loop.stop_cause
-    following = with_late_joints(age_ms, True, max_tracking_error=0.05)
+def test_tracking_is_judged_at_each_readings_own_stamp(age_ms, kind):
+    changes = {"max_tracking_error": 0.05, "controllers.arm.topic": "arm", "controllers.arm.type": kind}
+    assert "not following" in with_late_joints(age_ms, False, **changes).loop.stop_cause
+    following = with_late_joints(age_ms, True, **changes)
     assert following.loop.state is State.RUNNING and following.pose.min() > 1
 
 
@@ -253,12 +256,16 @@ def test_a_hold_stays_inside_the_position_limits():
     np.testing.assert_allclose(bench.holds[0].positions[-1], [0.11, 0.1, 0.13])
 
 
+@pytest.mark.parametrize("fault", ["silent", "NaN", "leapt"])
 @pytest.mark.parametrize(("opened_to", "restarts_at"), [(0.81, 0), (1.2, 1.2)])
-def test_a_gripper_keeps_its_grip_through_a_stop(opened_to, restarts_at):
+def test_a_gripper_keeps_its_grip_through_a_stop(opened_to, restarts_at, fault):
     bench = Bench(Scripted(speed=0), max_tracking_error=0.3, **{"per_joint.gripper.grips": True})
     bench.pose, bench.policy.tamper = np.array([0.1, 0.1, 0.8]), lambda actions: actions * [1, 1, 0]
     bench.run(3).camera_on = False
-    np.testing.assert_allclose(assert_stopped(bench.run(1), "silent"), [0.1, 0.1, 0], atol=1e-6)
+    if fault != "silent":
+        bench.joints(bench.now + 1, positions=[np.nan if fault == "NaN" else 2.0] * 3)
+        bench.think()
+    np.testing.assert_allclose(assert_stopped(bench.run(1.5), fault), [0.1, 0.1, 0], atol=1e-6)
     bench.pose[2], bench.camera_on = opened_to, True
     assert bench.run(0.3).loop.resume() == "" and bench.run(0.05).loop.state is State.RUNNING
     np.testing.assert_allclose(bench.sent[-1].positions[0], [0.1, 0.1, restarts_at], atol=1e-6)
@@ -273,7 +280,7 @@ def test_a_stream_does_not_run_on_while_the_link_is_down(outage):
     bench.camera_on = bench.joints_on = True
     bench.run(0.6, lambda: points.append(bench.loop.stream_point()))
     arriving = [last, *(hold.positions[-1] for hold in bench.holds), *(point for point in points if point is not None)]
-    assert len(arriving) > 1 and np.abs(np.diff(arriving, axis=0)).max() < 0.21
+    assert len(arriving) > 1 and np.abs(np.diff(arriving, axis=0)).max() < 0.121
 
 
 def test_closing_does_not_wait_for_ever_on_hung_inference(monkeypatch, caplog):
@@ -284,6 +291,7 @@ def test_closing_does_not_wait_for_ever_on_hung_inference(monkeypatch, caplog):
     worker.close()
     assert not hung.done() and "left behind" in caplog.text
     release.set()
+    worker._thread.join()
 
 
 def test_nothing_is_expected_to_follow_in_shadow_mode():

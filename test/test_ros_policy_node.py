@@ -111,6 +111,23 @@ def test_a_silent_camera_holds_until_resume(rig):
     assert len(chunks[2].points) == 15
 
 
+def test_a_gripping_joints_hold_leads_in_so_that_its_controller_never_lets_go(rig):
+    arm, hand = rig.listen(JointTrajectory, "arm"), rig.listen(JointTrajectory, "hand")
+    controllers = {
+        "controllers.arm.topic": "arm",
+        "controllers.hand.topic": "hand",
+        "controllers.hand.joints": "gripper",
+    }
+    assert rig.start(**controllers, **{"per_joint.gripper.grips": True})
+    rig.step(2)
+    rig.until(lambda: arm and hand)
+    rig.step(6, camera=False, pose=(0.0, 0.0, -0.3))
+    rig.until(lambda: len(arm[-1].points) == 1 and len(hand[-1].points) == 2)
+    first, last = hand[-1].points
+    assert first.positions == last.positions and last.positions[0] > 0
+    assert read_time(hand[-1].header.stamp) + read_time(first.time_from_start) < read_time(arm[-1].header.stamp)
+
+
 def test_the_watchdog_runs_while_inference_hangs(rig):
     chunks, release = moving(rig, input_timeout=60), threading.Event()
     rig.callback(release.set)

@@ -174,14 +174,15 @@ def _early_features(config: Config, folder: Path) -> _Features:
 
 def _in_training_order(cameras: list[str], path: Path) -> list[str]:
     """An early config.json was saved with its keys sorted, so only Hydra's config beside it keeps the order."""
-    if not path.exists():
+    training = read_config(path) if path.exists() else None
+    if training is None or "policy" not in training:
         logger.warning(
-            "Taking the cameras in the order %s. %s is not beside the weights, and %s may have been sorted; "
-            "if training listed them otherwise, reorder input_shapes there",
+            "Taking the cameras in the order %s. The training's %s is not beside the weights, and %s may have "
+            "been sorted; if training listed them otherwise, reorder input_shapes there",
             *(cameras, path.name, CONFIG_NAME),
         )
         return cameras
-    shapes = read_config(path).table("policy").table("input_shapes")
+    shapes = training.table("policy").table("input_shapes")
     ordered = [name for name in shapes.names() if name in cameras]
     if len(ordered) != len(cameras):
         raise InputError(f"{shapes.name} lacks some of the cameras {cameras}; if it is from another run, remove it")

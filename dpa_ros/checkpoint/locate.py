@@ -81,7 +81,8 @@ def _in_folder(folder: Path) -> Path:
     # Copying a run often turns the link `last` into a file, or breaks it.
     steps = sorted((item for item in folder.iterdir() if item.name.isdecimal()), key=lambda item: -int(item.name))
     # A run that was killed while it saved leaves its last step without weights.
-    whole = [step for step in steps if any(step.glob(f"**/{lerobot.WEIGHTS_NAME}"))]
+    places = (lerobot.WEIGHTS_NAME, f"pretrained_model/{lerobot.WEIGHTS_NAME}")
+    whole = [step for step in steps if any((step / place).exists() for place in places)]
     for inner in (folder / "checkpoints", folder / "last", *whole, *steps):
         if inner.is_dir() and not inner.samefile(folder):
             if inner in steps[1:]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import codecs
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -37,13 +38,7 @@ def read_config(path: str | Path, node_name: str = "policy_node") -> dict[str, o
         entries.append(entry)
         if len(entries) > _MAX_ENTRIES or len(entry[0]) > _MAX_DEPTH:
             raise InputError(f"{path} has over {_MAX_ENTRIES} entries or {_MAX_DEPTH} levels; is it a robot's config?")
-    values = _own_section([entry for entry in entries if not _is_blank(*entry)], node_name, path)
-    for name, value in values.items():
-        if value in _EMPTY:
-            raise InputError(
-                f"{name!r} in {path} has no value, and is no parameter{suggestion(name, declarations(Settings))}; "
-                "write `name: value` with a space after the colon, and decimals with a point"
-            )
+    values = _own_section(entries, node_name, path)
     for name in ("checkpoint", "urdf"):
         if isinstance(value := values.get(name), str):
             beside = path.parent / user_path(value)
@@ -99,42 +94,66 @@ def _leaves(tree: Any, keys: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...],
         yield keys, {".inf": "inf", "-.inf": "-inf"}.get(tree.lower(), tree) if isinstance(tree, str) else tree
 
 
-def _is_blank(keys: tuple[str, ...], value: Any) -> bool:
-    """Whether this is a parameter or a heading that was left empty. In braces, `max:1.5` is a key with no value too."""
-    if value not in _EMPTY:
-        return False
-    own = keys[keys.index(_SECTION) + 1 :] if _SECTION in keys else keys
-    if len(own) == 2 and own[0] in _GROUPS:
-        return not any(mark in own[1] for mark in ":=")
-    words = ".".join(own).split(".")
-    return not own or (words[0] if len(words) == 1 else f"{words[0]}.<name>.{words[-1]}") in _NAMES
+def _split(keys: tuple[str, ...]) -> tuple[str | None, tuple[str, ...]]:
+    """The full name of the node whose section holds a parameter, if any does, and the parameter's own keys."""
+    if _SECTION not in keys:
+        return None, keys
+    split = keys.index(_SECTION)
+    return "/".join(keys[:split]).strip("/"), keys[split + 1 :]
+
+
+def _check_section(entries: list[tuple[tuple[str, ...], Any]], full_name: str | None, path: Path) -> None:
+    """Refuses what would be lost without a word. In braces, `max:1.5` is a key with no value."""
+    seen = set()
+    for keys, value in entries:
+        node, own = _split(keys)
+        if node != full_name or not own:
+            continue
+        name = ".".join(own)
+        if value not in _EMPTY:
+            if name in seen:
+                raise InputError(f"{name!r} is given twice in {path}, nested and with dots; keep one")
+            seen.add(name)
+        elif not _may_be_empty(own):
+            raise InputError(
+                f"{name!r} in {path} has no value, and is no parameter; write `name: value` with a space after the "
+                f"colon, and decimals with a point{suggestion(name, declarations(Settings))}"
+            )
+
+
+def _may_be_empty(keys: tuple[str, ...]) -> bool:
+    """Whether they name a parameter or a heading."""
+    words = ".".join(keys).split(".")
+    if words[0] in _GROUPS and len(keys) <= 2:
+        return not re.search(r"[:=]|^\d+$", keys[-1])
+    return (words[0] if len(words) == 1 else f"{words[0]}.<name>.{words[-1]}") in _NAMES
 
 
 def _own_section(entries: list[tuple[tuple[str, ...], Any]], node_name: str, path: Path) -> dict[str, object]:
     sections: dict[str, dict[str, object]] = {}
     full_names: dict[str, str] = {}
-    bare: dict[str, object] = {}
-    for keys, value in entries:
-        if _SECTION in keys:
-            split = keys.index(_SECTION)
-            full_name = "/".join(keys[:split]).strip("/")
-            node = full_name.rpartition("/")[2]
-            if node in (node_name, "policy_node", "*", "**") and full_names.setdefault(node, full_name) != full_name:
-                raise InputError(f"{path} is for both {full_names[node]} and {full_name}; give each a file of its own")
-            section, name = sections.setdefault(node, {}), ".".join(keys[split + 1 :])
-        else:
-            section, name = bare, ".".join(keys)
-        if name in section:
-            raise InputError(f"{name!r} is given twice in {path}, nested and with dots; keep one")
-        section[name] = value
+    bare = {}
+    for keys, value in (entry for entry in entries if entry[1] not in _EMPTY):
+        full_name, own = _split(keys)
+        if full_name is None:
+            bare[".".join(own)] = value
+            continue
+        node = full_name.rpartition("/")[2]
+        if full_names.setdefault(node, full_name) != full_name and node in (node_name, "policy_node", "*", "**"):
+            raise InputError(f"{path} is for both {full_names[node]} and {full_name}; give each a file of its own")
+        sections.setdefault(node, {})[".".join(own)] = value
     if not sections:
+        _check_section(entries, None, path)
         return bare
     if bare:
         raise InputError(f"{next(iter(bare))!r} in {path} is outside `{_SECTION}`; indent it to lie under that")
-    common = sections.pop("**", {}) | sections.pop("*", {})
-    for name in (node_name, "policy_node"):
-        if name in sections:
-            return common | sections[name]
-    if len(sections) > 1:
-        raise InputError(f"{path} has parameters for {', '.join(sections)}, but none for {node_name}")
-    return common | next(iter(sections.values()), {})
+    common = [node for node in ("**", "*") if node in sections]
+    named = [node for node in sections if node not in common]
+    chosen = [node for node in (node_name, "policy_node") if node in named][:1] or named
+    if len(chosen) > 1:
+        raise InputError(f"{path} has parameters for {', '.join(named)}, but none for {node_name}")
+    values: dict[str, object] = {}
+    for node in (*common, *chosen):
+        _check_section(entries, full_names[node], path)
+        values |= sections[node]
+    return values

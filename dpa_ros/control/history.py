@@ -193,7 +193,7 @@ class History:
         return np.where(is_current, self.pose(), math.nan)
 
     def hears_the_arm(self, now: int) -> bool:
-        return all(stream.is_arriving(now) for stream in self._commanded)
+        return any(stream.is_arriving(now) for stream in self._commanded)
 
     def _first_stamp(self) -> int:
         return max(stream.stamps[0] for stream in self.streams)

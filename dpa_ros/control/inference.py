@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import atexit
 import logging
+import os
 import queue
 import threading
 import time
@@ -78,6 +80,12 @@ class InferenceThread:
         self._thread.join(_CLOSE_SECONDS)
         if self._thread.is_alive():
             logger.error("Inference is still running after %g s, and is left behind; restart the node", _CLOSE_SECONDS)
+            atexit.register(self._exit_at_once)
+
+    def _exit_at_once(self) -> None:
+        """PyTorch aborts if the interpreter shuts down under it."""
+        if self._thread.is_alive():
+            os._exit(1)
 
     def _serve(self) -> None:
         for call, future in iter(self._tasks.get, None):

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import numpy as np
+
 from dpa_ros.control.clock import MILLISECOND, SECOND
 from dpa_ros.control.limits import Limits
 from dpa_ros.control.stream import Stream
@@ -11,11 +13,13 @@ _STAMP_JITTER = 50 * MILLISECOND
 
 
 class Leaps:
-    """A reading may differ from the last by a joint's `max_first_move`, and what twice its speed limit covers."""
+    """Between readings, a joint may move at twice its speed limit, and by its tighter distance limit besides."""
 
     def __init__(self, limits: Limits | None) -> None:
-        rows = zip(limits.joints, limits.first_move.tolist(), limits.speed.tolist(), strict=True) if limits else ()
-        self._allowed = {name: (distance, 2 * speed / SECOND) for name, distance, speed in rows}
+        self._allowed: dict[str, tuple[float, float]] = {}
+        if limits is not None:
+            distances, speeds = np.minimum(limits.first_move, limits.tracking_error), 2 * limits.speed / SECOND
+            self._allowed = dict(zip(limits.joints, zip(distances.tolist(), speeds.tolist(), strict=True), strict=True))
         self.clear()
 
     def clear(self) -> None:

@@ -58,7 +58,7 @@ class ControlLoop:
         self._job: Job | None = None
         self._job_is_wanted = False
         self._job_started = 0
-        self._last_hold: tuple[np.ndarray, np.ndarray] | None = None  # what was sent, and what was measured then
+        self._last_hold: tuple[np.ndarray, np.ndarray] | None = None  # what was sent, and the first sound reading
         self._last_now = clock()
 
     @property
@@ -130,6 +130,9 @@ class ControlLoop:
         """Stops the robot if an input or the chunk has run out. Call it often, after adding what has arrived."""
         now = self.now()
         self._check_finite(now)
+        if self._last_hold is not None:
+            reading = self._last_hold[1]
+            np.copyto(reading, self.history.current_pose(now), where=np.isnan(reading))
         if not self._running:
             return
         if problem := "; ".join(self.history.problems(now)) or self._tracking_problem():
@@ -186,10 +189,16 @@ class ControlLoop:
     def stream_point(self) -> np.ndarray | None:
         """What to send to forward controllers now, if anything."""
         now = self.now()
-        # Across a broken link the points would run on unheard, and the first to arrive would be a leap.
-        if self.planner.plan is None or not self.history.hears_the_arm(now):
+        if (plan := self.planner.plan) is None:
             return None
-        return self._streamer.advance(self.planner.plan, now)
+        if self.history.hears_the_arm(now):
+            return self._streamer.advance(plan, now)
+        # Across a broken link the points would run on unheard, and the first to arrive would be a leap.
+        self._streamer.pause(plan, now)
+        return None
+
+    def _commanded(self, plan: Plan, time: int) -> np.ndarray:
+        return self._streamer.commanded(plan, self.planner.commanded_at(time)[0], time)
 
     def _starting_pose(self) -> np.ndarray:
         """The measured pose, but a gripper that has not let go since the last hold goes on pressing."""
@@ -216,9 +225,9 @@ class ControlLoop:
             return ""
         # Each reading is held against the command of its own moment, so a late one is still of use.
         stamps = self.history.pose_stamps()
-        commands = {stamp: self.planner.commanded_at(stamp)[0] for stamp in set(stamps)}
-        planned = np.array([commands[stamp][joint] for joint, stamp in enumerate(stamps)])
-        return limits.tracking_problem(self.history.pose(), self._streamer.commanded(plan, planned))
+        commands = {stamp: self._commanded(plan, stamp) for stamp in set(stamps)}
+        commanded = np.array([commands[stamp][joint] for joint, stamp in enumerate(stamps)])
+        return limits.tracking_problem(self.history.pose(), commanded)
 
     def _check_finite(self, now: int) -> None:
         if (cause := self.history.take_not_finite()) and self._running:
@@ -237,11 +246,11 @@ class ControlLoop:
         if (plan := self.planner.plan) is None:
             position = np.where(limits.grips, self._starting_pose(), position)
         else:
-            position = limits.hold_position(position, self._streamer.commanded(plan, plan.at(commanded_at)[0]))
+            position = limits.hold_position(position, self._commanded(plan, commanded_at))
         self._abandon()
         # With neither a measurement nor a command, this node has not moved the robot, and has nowhere to hold it.
         if not np.isnan(position).any():
-            self._last_hold = position, self.history.pose()
+            self._last_hold = position, self.history.current_pose(now)
             self._output.hold(Plan.hold(now, _HOLD_TIME + self._max_skew, position))
 
     def _abandon(self) -> None:

@@ -33,6 +33,11 @@ class Plan:
     def hold(cls, now: int, duration: int, position: np.ndarray) -> Plan:
         return cls(now, np.array([now, now + duration]), np.array([position] * 2), np.zeros((2, len(position))))
 
+    def begun_earlier(self, duration: int) -> Plan:
+        """The same hold. A stamp of zero would mean "now"."""
+        start = max(self.stamp - duration, 1)
+        return Plan.hold(start, self.end - start, self.positions[-1])
+
     @property
     def end(self) -> int:
         return int(self.times[-1])

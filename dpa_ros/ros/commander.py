@@ -11,6 +11,7 @@ from rclpy.qos import QoSProfile
 from std_msgs.msg import Float64MultiArray
 from trajectory_msgs.msg import JointTrajectory
 
+from dpa_ros.control.clock import nanoseconds
 from dpa_ros.control.plan import Plan
 from dpa_ros.control.robot import Robot
 from dpa_ros.control.settings import ControllerSettings
@@ -64,8 +65,12 @@ class Commander:
         if self._raw is not None:
             self._raw.publish(matrix_message(np.empty((0, self._robot.spec.action_dim))))
         if plan is not None:
+            limits = self._robot.limits
             for publisher, controller, columns in self._targets["trajectory"]:
-                publisher.publish(serialised_trajectory(plan, controller.joints, columns, lead_in=False))
+                # With one point the controller would set out from the measured pose, and let go on the way.
+                lead_in = controller.lead_in and limits is not None and bool(limits.grips[columns].any())
+                sent = plan.begun_earlier(nanoseconds(self._robot.settings.max_clock_skew)) if lead_in else plan
+                publisher.publish(serialised_trajectory(sent, controller.joints, columns, lead_in))
             self.stream(plan.positions[-1])
 
     def stream(self, position: np.ndarray) -> None:
