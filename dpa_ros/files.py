@@ -20,10 +20,11 @@ def user_path(given: str | os.PathLike[str]) -> Path:
 
 def writable_file(given: str | os.PathLike[str], suffixes: Sequence[str] = ()) -> Path:
     """The absolute path, if `written_aside` could write it. Ask before the work whose result it is to hold."""
-    path = user_path(given).resolve()
+    typed = user_path(given)
+    path = typed.resolve()
     if path.is_dir():
         raise InputError(f"cannot write {given}: it is a folder; name a file")
-    if user_path(given).exists() and not user_path(given).is_file():
+    if typed.exists() and not typed.is_file():  # /dev/stdout resolves to a name that does not exist
         raise InputError(f"cannot write {given}: it is a pipe or a device, which would be replaced; name a file")
     if suffixes and path.suffix.lower() not in suffixes:
         raise InputError(f"cannot write {given}; name a file that ends in {' or '.join(suffixes)}")

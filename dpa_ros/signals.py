@@ -1,7 +1,7 @@
 """The signals that ask a command to end."""
 
 import signal
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 
 # A dropped ssh connection sends SIGHUP. nohup ignores it on purpose, and that choice stands.
@@ -10,11 +10,17 @@ ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, *_HANG_UP)
 
 
 @contextmanager
-def ending_as_ctrl_c() -> Iterator[None]:
-    """In the block each of them raises `KeyboardInterrupt`, so that `finally` clauses run."""
-    previous = {number: signal.signal(number, signal.default_int_handler) for number in ENDING_SIGNALS}
+def handling(numbers: Iterable[int], handler: Callable[..., object]) -> Iterator[None]:
+    previous = {number: signal.signal(number, handler) for number in numbers}
     try:
         yield
     finally:
-        for number, handler in previous.items():
-            signal.signal(number, handler)
+        for number, earlier in previous.items():
+            signal.signal(number, earlier)
+
+
+@contextmanager
+def ending_as_ctrl_c() -> Iterator[None]:
+    """In the block each ending signal raises `KeyboardInterrupt`, so that `finally` clauses run."""
+    with handling(ENDING_SIGNALS, signal.default_int_handler):
+        yield

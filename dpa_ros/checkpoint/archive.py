@@ -129,10 +129,11 @@ def open_archive(path: Path) -> Iterator[object]:
     """What the file holds, with a `StoredTensor` in each tensor's place."""
     check_file(path)
     with path.open("rb") as file:
-        start = file.read(200)
-        if start.isascii() and (text := " ".join(start.decode().split())).isprintable() and start[:2] != b"PK":
-            raise InputError(f"{path.name} is text, not a checkpoint; download or copy it again. It begins {text!r}")
-        if start[:2] != b"PK":
+        if not (start := file.read(200)).startswith(b"PK"):
+            if start.isascii() and (text := " ".join(start.decode().split())).isprintable():
+                raise InputError(
+                    f"{path.name} is text, not a checkpoint; download or copy it again. It begins {text!r}"
+                )
             raise InputError(
                 f"{path.name} is not a checkpoint that dpa_ros reads: it is no zip archive, as torch.save has written "
                 "since torch 1.6; if it is a compressed folder, unpack it first"

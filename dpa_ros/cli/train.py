@@ -15,6 +15,7 @@ from pathlib import Path
 
 from dpa_ros.errors import DpaError, InputError
 from dpa_ros.files import user_path
+from dpa_ros.signals import handling
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -71,9 +72,5 @@ def _stop_on_signal() -> Iterator[threading.Event]:
             raise KeyboardInterrupt
         stop.set()
 
-    previous = {number: signal.signal(number, request_stop) for number in (signal.SIGINT, signal.SIGTERM)}
-    try:
+    with handling((signal.SIGINT, signal.SIGTERM), request_stop):
         yield stop
-    finally:
-        for number, handler in previous.items():
-            signal.signal(number, handler)

@@ -65,7 +65,7 @@ class Limits:
         return np.where(np.isnan(measured) | self.grips, commanded, inside)
 
     def tracking_problem(self, measured: np.ndarray, commanded: np.ndarray) -> str:
-        """Names the first joint that is too far from its command, or nothing. NaN stands for no measurement."""
+        """Names the first joint that is too far from its command, or nothing."""
         astray = np.abs(commanded - measured) > self.tracking_error
         if not astray.any():
             return ""

@@ -242,15 +242,15 @@ class ControlLoop:
         if (limits := self.robot.limits) is None:
             self._abandon()
             return self._output.hold(None)
-        position = self.history.current_pose(now)
+        measured = self.history.current_pose(now)
         if (plan := self.planner.plan) is None:
-            position = np.where(limits.grips, self._starting_pose(), position)
+            position = np.where(limits.grips, self._starting_pose(), measured)
         else:
-            position = limits.hold_position(position, self._commanded(plan, commanded_at))
+            position = limits.hold_position(measured, self._commanded(plan, commanded_at))
         self._abandon()
         # With neither a measurement nor a command, this node has not moved the robot, and has nowhere to hold it.
         if not np.isnan(position).any():
-            self._last_hold = position, self.history.current_pose(now)
+            self._last_hold = position, measured
             self._output.hold(Plan.hold(now, _HOLD_TIME + self._max_skew, position))
 
     def _abandon(self) -> None:
