@@ -83,7 +83,7 @@ DEVICE void finish(const PersistentLaunch& launch, int jobs, int finisher) {
       epilogue.aim();
       await_hand_over(THREADS + 32 * FINISHERS);
       epilogue.run(shared_at<float>(launch.products_at));
-      arrive_as_warp(&shared_at<Barriers>(launch.barriers_at)->products_read);
+      arrive(&shared_at<Barriers>(launch.barriers_at)->products_read);
       Timeline{launch.chunk, job.stage, step}.mark(PUBLISHED);
     }
 }
@@ -96,7 +96,7 @@ __global__ void __launch_bounds__(BLOCK_THREADS, 1) persistent_kernel(const __gr
   copy_to_shared(launch.jobs_at, launch.jobs + program.first_job, program.jobs);
   copy_to_shared(launch.takes_at, launch.takes + program.first_take, program.takes);
   Barriers& barriers = *shared_at<Barriers>(launch.barriers_at);
-  if (threadIdx.x == 0) barriers.ring.init(), init_barrier(&barriers.products_read, FINISHERS);
+  if (threadIdx.x == 0) barriers.ring.init(), init_barrier(&barriers.products_read, 32 * FINISHERS);
   __syncthreads();
 
   // All warps start with 168 registers a thread. The workers need more, and the others can spare them.

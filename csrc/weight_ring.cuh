@@ -16,11 +16,12 @@ struct TakeSpan {
 constexpr int MAX_SLOTS = 8, SLOT_BYTES = WARPS * MAX_SLABS * SLAB_BYTES;
 constexpr int COPIES_IN_FLIGHT = 2;
 
+// Every lane that read a slot arrives for itself. One lane a warp is no faster, and racecheck cannot follow it.
 struct RingBarriers {
   uint64_t filled[MAX_SLOTS], emptied[MAX_SLOTS];
 
   DEVICE void init() {
-    for (int slot = 0; slot < MAX_SLOTS; slot++) init_barrier(filled + slot, 1), init_barrier(emptied + slot, WARPS);
+    for (int slot = 0; slot < MAX_SLOTS; slot++) init_barrier(filled + slot, 1), init_barrier(emptied + slot, THREADS);
   }
 };
 
@@ -31,11 +32,6 @@ struct RingBarriers {
 DEVICE void await_phase(uint64_t* barrier, uint32_t phase) {
   for (int spins = 0; __any_sync(ALL_LANES, !has_passed(barrier, phase));)
     if (++spins == 1 << 28) __trap();
-}
-
-DEVICE void arrive_as_warp(uint64_t* barrier) {
-  __syncwarp();
-  if (lane_index() == 0) arrive(barrier);
 }
 
 struct RingPosition {
@@ -91,7 +87,7 @@ struct RingReader {
       uint32_t loaded = 0;
 #pragma unroll
       for (const uint4& slab : take) loaded |= slab.x;
-      arrive_as_warp(barriers.emptied + at.slot + (loaded & opaque_zero));
+      arrive(barriers.emptied + at.slot + (loaded & opaque_zero));
       at.advance(slots);
     }
   }

@@ -161,7 +161,6 @@ inline void run_together(std::vector<dim3> indices, int threads, int shared_byte
 }  // namespace emulator
 
 inline void __syncthreads() { emulator::meet(emulator::block->barrier, emulator::block->fibers.size()); }
-inline void __syncwarp() { emulator::exchange({}); }
 template <class Value>
 Value __shfl_sync(unsigned, Value value, int lane) {
   return emulator::shuffle(value, lane);
