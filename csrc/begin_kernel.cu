@@ -9,7 +9,9 @@ struct BeginLaunch {
 
 __global__ void begin_kernel(const __grid_constant__ BeginLaunch launch) {
   const Sampler& sampler = launch.sampler;
-  int octet = blockIdx.x, channel = 8 * octet + threadIdx.x % 8, row = blockIdx.y * (THREADS / 8) + threadIdx.x / 8;
+  const int octet = blockIdx.x, lane = lane_index();  // a warp writes a quad
+  const int channel = 8 * octet + 4 * (lane % 2) + lane / 8,
+            row = 4 * (blockIdx.y * WARPS + warp_index()) + lane % 8 / 2;
   float x = 0;
   if (row < sampler.horizon && channel < sampler.channels) {
     SampleValue value;
@@ -17,8 +19,8 @@ __global__ void begin_kernel(const __grid_constant__ BeginLaunch launch) {
     x = value.store(sampler, sampler.noise[value.at], 0);
   }
   uint2 word = gather_word(x, tag_of(0));
-  if (row < sampler.horizon && channel % 4 == 0)
-    store_fresh(launch.input + word_index(octet, row, sampler.horizon) + channel % 8 / 4, word);
+  if (row < sampler.horizon && lane < 8)
+    store_fresh(launch.input + word_index(octet, row, sampler.horizon) + lane % 2, word);
 }
 
 DPA_EXPORT int dpa_begin(const BeginLaunch* arguments, void* stream) {

@@ -60,12 +60,12 @@ struct Convolution {
     const int window_row = job.window * stage.window_step + stage.window_origin + sweep * stage.taps;
     // Read once and early: after the wait, each trip to shared memory would delay the next stage.
     const int rows = stage.input_rows, slabs = stage.slabs, rounds = source.rounds;
-    const bool has_norm = source.moments, has_residual = source.residual, copies_input = stage.input_copy;
+    const bool has_norm = source.moments, copies_input = stage.input_copy;
     const float inverse_group_size = source.inverse_group_size;
     const uint32_t tag = tag_of(step);
     Standardiser standardise = {};
     Input input;
-    Moments moments(source, segment, rows);
+    Moments moments(source, segment, rows, tag);
     if (LOOKS_AHEAD) input.start(source, segment, 0, window_row, rows, step);
 
 #pragma unroll 1
@@ -78,15 +78,7 @@ struct Convolution {
       weights.next(takes, slabs);
       if (round == 0) before_waiting();
 
-      if (Weights::INPUT_MAY_BE_LATE) {
-        for (Patience patience; has_residual && patience.waits_for(staleness(input.residual, tag), chunk);)
-          input.request(input.residual, source.residual);
-        for (Patience patience; patience.waits_for(
-                 staleness(input.values, tag) | (needs_moments & staleness(moments.partials, tag)), chunk);) {
-          input.request(input.values, source.values);
-          if (needs_moments) moments.request();
-        }
-      }
+      if (Weights::INPUT_MAY_BE_LATE) input.await(chunk, source, moments, needs_moments, tag);
       if (round == 0) timeline.mark(INPUT_READY);
 
       if (needs_moments) standardise = moments.total(chunk, inverse_group_size, tag);
@@ -135,7 +127,7 @@ struct Convolution {
   DEVICE void store_products(float* products) const {
     const int row = lane_index() / 4;
     if (row >= ROWS) return;
-    float* own = products + product_index(0, 0, row, ROWS) + 8 * warp_index() + 2 * (lane_index() % 4);
+    float* own = products + row * PRODUCT_PITCH + 8 * warp_index() + 2 * (lane_index() % 4);
 #pragma unroll
     for (int octet = 0; octet < OCTETS; octet++)
 #pragma unroll

@@ -3,88 +3,115 @@
 // The tensor cores multiplied every input row by every tap, with no shifting. A table from engine/cuda/pieces.py
 // says which of those products each output needs, and that table is all that tells a plain, a strided and a
 // transposed convolution apart.
+//
+// A lane makes one word, so 8 lanes make a quad. Where a job has few quads, 2 or 4 lanes share each word's sum.
 #pragma once
 #include "exchange.cuh"
 #include "math.cuh"
 #include "sampler.cuh"
 
-// Products lie in shared memory as [octet][slab][row][warp][8]. Eight floats of padding put neighbouring rows in
-// different banks.
+// Products lie in shared memory as [octet][slab][row][warp][8], after a row of zeros for the taps that fall outside.
+// Eight floats of padding put neighbouring rows in different banks.
 constexpr int PRODUCT_PITCH = WARPS * 8 + 8;
 
 DPA_INLINE int product_index(int octet, int slab, int row, int window_rows) {
-  return ((octet * MAX_SLABS + slab) * window_rows + row) * PRODUCT_PITCH;
+  return ((octet * MAX_SLABS + slab) * window_rows + row + 1) * PRODUCT_PITCH;
 }
 
-// The warps' products in a fixed order, so that the bits never change.
-DEVICE float sum_over_warps(const float* products, int index) {
-  const float* p = products + max(index, 0);
-  float sum = ((p[0] + p[8]) + (p[16] + p[24])) + ((p[32] + p[40]) + (p[48] + p[56]));
-  return index < 0 ? 0 : sum;
+DEVICE void clear_zero_row(float* products) {
+  if (threadIdx.x < PRODUCT_PITCH) products[threadIdx.x] = 0;
 }
 
 // One of FINISHERS warps' share of a job. All that it can work out and load before the products are there, it
-// does, because every instruction after that delays the next stage.
-template <int FINISHERS>
+// does, because every instruction after that delays the next stage. The last stage is compiled apart, so that the
+// sampler's step takes no registers from the others.
+template <int FINISHERS, bool IS_LAST>
 class Epilogue {
   const Sampler& sampler;
   const Stage& stage;
+  const float* products;
   Job job;
-  int step, index, pieces;
-  Piece upcoming;
+  int step, index, pieces, word_lanes;
+  Piece piece;
   float biases;  // the lanes hold the tile's four octets of them
 
   // Of the piece at hand.
-  int taps[MAX_TAPS];
-  float bias;
+  const float4* taps[MAX_TAPS];
+  float4 bias;
   bool exists;
-  uint32_t tag;
   uint2 *word_to, *moments_to;
   SampleStep sample;
 
  public:
-  DEVICE Epilogue(const Sampler& sampler, const Stage& stage, Job job, int step, int finisher)
-      : sampler(sampler), stage(stage), job(job), step(step), index(finisher), pieces(stage.piece_count) {
-    upcoming = load_piece(index);
+  DEVICE Epilogue(const Sampler& sampler, const Stage& stage, const float* products, Job job, int step, int finisher)
+      : sampler(sampler), stage(stage), products(products), job(job), step(step), index(finisher) {
+    pieces = stage.piece_count, word_lanes = stage.word_lanes;
+    load_piece();
     biases = stage.biases[32 * job.tile + lane_index()];
   }
 
   DEVICE void aim() {
-    const Piece piece = upcoming;
-    upcoming = load_piece(index + FINISHERS);
     const int rows = stage.output_rows, first_row = job.window * stage.window_outputs, row = first_row + piece.row;
     const int word = word_index(job.tile * stage.tile_octets, first_row, rows) + piece.word;
 #pragma unroll
-    for (int tap = 0; tap < MAX_TAPS; tap++) taps[tap] = piece.taps[tap];
-    bias = __shfl_sync(ALL_LANES, biases, piece.bias_lane);
+    for (int tap = 0; tap < MAX_TAPS; tap++) taps[tap] = reinterpret_cast<const float4*>(products + piece.taps[tap]);
+    auto bias_of = [&](int channel) { return __shfl_sync(ALL_LANES, biases, piece.bias_lane + channel); };
+    bias = {bias_of(0), bias_of(1), bias_of(2), bias_of(3)};
     exists = row < rows;
-    tag = tag_of(step + stage.is_last);  // the last stage writes the next step's input
-    word_to = exists && lane_index() % 4 == 0 ? stage.output + word : nullptr;
-    moments_to = exists && lane_index() == 0 && index < stage.moment_pieces ? stage.moments + (word >> 3) : nullptr;
+    const bool stores = exists && lane_index() * word_lanes < 32, is_shortcut = piece.bias_lane >= 16;
+    word_to = stores ? stage.output + word : nullptr;
+    moments_to = stores && word % 8 == 0 && stage.moments && !is_shortcut ? stage.moments + (word >> 3) : nullptr;
 
-    const int channel = 8 * job.tile * stage.tile_octets + piece.bias_lane;
-    sample.skip();
-    if (stage.is_last && index < pieces && exists && channel < sampler.channels)
-      sample.load(sampler, step, row, channel);
+    if (IS_LAST) {  // there 4 lanes share a word, and each takes one channel through the sampler's step
+      const int channel = 8 * job.tile * stage.tile_octets + piece.bias_lane + lane_index() / 8;
+      sample.skip();
+      if (index < pieces && exists && channel < sampler.channels) sample.load(sampler, step, row, channel);
+    }
   }
 
   // Call `aim` first.
-  DEVICE void run(const float* products) {
+  DEVICE void run() {
     while (index < pieces) {
-      float value = bias;
-#pragma unroll
-      for (int at : taps) value += sum_over_warps(products, at);
-      if (!exists) value = 0;
-      if (sample.is_loaded()) value = sample.apply(sampler, value);
-
-      uint2 word = gather_word(value, tag);
-      uint2 moments = {__float_as_uint(warp_sum(value)), __float_as_uint(warp_sum(value * value))};
-      if (word_to) store_fresh(word_to, word);
-      if (moments_to) store_fresh(moments_to, tagged(moments, tag));
-      if ((index += FINISHERS) < pieces) aim();
+      const float4 values = sum_products() + bias;
+      if (IS_LAST)
+        publish_sample(values);
+      else
+        publish(values);
+      if ((index += FINISHERS) < pieces) load_piece(), aim();
     }
   }
 
  private:
-  DEVICE Piece load_piece(int which) const { return stage.pieces[32 * min(which, pieces - 1) + lane_index()]; }
+  DEVICE void load_piece() { piece = stage.pieces[32 * min(index, pieces - 1) + lane_index()]; }
+
+  // The order is fixed, so the bits never change.
+  DEVICE float4 sum_products() const {
+    auto two_warps = [&](int first) {
+      auto tap = [&](int which) { return taps[which][2 * first] + taps[which][2 * first + 2]; };
+      return (tap(0) + tap(1)) + (tap(2) + tap(3)) + tap(4);
+    };
+    float4 sum = two_warps(0);
+    if (word_lanes == 4) {
+      sum = sum + from_lane_across(sum, 8);
+    } else {
+      sum = sum + two_warps(2);
+      if (word_lanes == 1) return sum + two_warps(4) + two_warps(6);
+    }
+    return sum + from_lane_across(sum, 16);
+  }
+
+  DEVICE void publish(float4 v) const {
+    const uint32_t tag = tag_of(step);
+    if (word_to) store_fresh(word_to, pack_word(v, tag));
+    const float sum = warp_sum<8>(exists ? (v.x + v.y) + (v.z + v.w) : 0);
+    const float squares = warp_sum<8>(exists ? (v.x * v.x + v.y * v.y) + (v.z * v.z + v.w * v.w) : 0);
+    if (moments_to) store_fresh(moments_to, tagged({__float_as_uint(sum), __float_as_uint(squares)}, tag));
+  }
+
+  DEVICE void publish_sample(float4 v) const {
+    const int lane = lane_index();
+    const float y = lane < 16 ? (lane < 8 ? v.x : v.y) : (lane < 24 ? v.z : v.w);
+    const uint2 word = gather_word(sample.is_loaded() ? sample.apply(sampler, y) : 0, tag_of(step + 1));
+    if (word_to) store_fresh(word_to, word);
+  }
 };

@@ -20,29 +20,32 @@ DEVICE uint32_t staleness(const uint2 (&items)[ITEMS][WORDS], uint32_t tag) {
   return differences & 1;
 }
 
-// Bounds a spin. Whoever runs out raises the failure flag; then every wait gives up, the kernel runs to its end
+// Calls `ask_again` until no lane `is_missing` anything. A warp decides as one, and so never splits up.
+//
+// The spin is bounded. Whoever runs out raises the failure flag; then every wait gives up, the kernel runs to its end
 // on stale values, and the host throws the chunk away. Spins are counted and not timed, because the clock runs
 // on while another process has the GPU.
-struct Patience {
-  int spins = 0;
-
-  // Whether to go round again. A warp decides as one, and so never splits up.
-  DEVICE bool waits_for(bool missing, const Chunk& chunk) {
-    if (!__any_sync(ALL_LANES, missing)) return false;
-    if (++spins % 256) return true;
-    if (spins >= chunk.spin_limit) store_fresh(chunk.failure, {1, 0});
-    uint2 failure[1];
-    load_fresh(failure, chunk.failure);
-    return !__any_sync(ALL_LANES, failure[0].x);
+template <class Test, class Request>
+DEVICE void poll(const Chunk& chunk, Test is_missing, Request ask_again) {
+  for (int spins = 1; __any_sync(ALL_LANES, is_missing()); spins++) {
+    ask_again();
+    if (RARELY(spins % 256 == 0)) {
+      if (spins >= chunk.spin_limit) store_fresh(chunk.failure, {1, 0});
+      uint2 failure[1];
+      load_fresh(failure, chunk.failure);
+      if (__any_sync(ALL_LANES, failure[0].x)) return;
+    }
   }
-};
+}
 
-// A writer's lanes hold one value each, 8 lanes a row. Every fourth lane gathers a word.
-DEVICE uint2 gather_word(float value, uint32_t tag) {
-  float second = __shfl_down_sync(ALL_LANES, value, 1);
-  float third = __shfl_down_sync(ALL_LANES, value, 2);
-  float fourth = __shfl_down_sync(ALL_LANES, value, 3);
+DEVICE uint2 pack_word(float4 values, uint32_t tag) {
   // The tag takes the first value's last bit. Rounding that bit off here halves the error of just dropping it.
-  float first = fmaf(-16384, value, fmaf(16384, value, value));
-  return tagged({pack_halves(first, second), pack_halves(third, fourth)}, tag);
+  float first = fmaf(-16384, values.x, fmaf(16384, values.x, values.x));
+  return tagged({pack_halves(first, values.y), pack_halves(values.z, values.w)}, tag);
+}
+
+// Gives lane i, of the first 8, the word whose channels lie in lanes i, i + 8, i + 16 and i + 24.
+DEVICE uint2 gather_word(float value, uint32_t tag) {
+  auto channel = [&](int which) { return __shfl_xor_sync(ALL_LANES, value, 8 * which); };
+  return pack_word({value, channel(1), channel(2), channel(3)}, tag);
 }

@@ -9,11 +9,20 @@ DEVICE float mish(float x) {
   return x * fmaf(-2, fast_reciprocal(fmaf(e, e + 2, 2)), 1);
 }
 
-// Every lane gets the total. The order is fixed, so the bits are too.
+// Every lane gets the total of its LANES neighbours. The order is fixed, so the bits are too.
+template <int LANES = 32>
 DEVICE float warp_sum(float value) {
 #pragma unroll
-  for (int distance = 16; distance; distance /= 2) value += __shfl_xor_sync(0xffffffff, value, distance);
+  for (int distance = LANES / 2; distance; distance /= 2) value += __shfl_xor_sync(0xffffffff, value, distance);
   return value;
+}
+
+DEVICE float4 operator+(float4 a, float4 b) { return {a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w}; }
+
+// The values of the lane whose index differs from this one's in the bit `distance`.
+DEVICE float4 from_lane_across(float4 values, int distance) {
+  auto other = [&](float value) { return __shfl_xor_sync(0xffffffff, value, distance); };
+  return {other(values.x), other(values.y), other(values.z), other(values.w)};
 }
 
 // Maps a group's values to zero mean and unit variance.
@@ -25,6 +34,6 @@ struct Standardiser {
 
 DEVICE Standardiser standardiser(float sum, float squares, float inverse_count) {
   float mean = sum * inverse_count;
-  float scale = rsqrtf(fmaxf(fmaf(-mean, mean, squares * inverse_count), 0) + NORM_EPSILON);
+  float scale = fast_rsqrt(fmaxf(fmaf(-mean, mean, squares * inverse_count), 0) + NORM_EPSILON);
   return {scale, -mean * scale};
 }

@@ -7,6 +7,7 @@
 //   8 workers    move a job's weights to registers, wait for its input, and multiply
 //   3 finishers  add up the products and publish them, while the workers get ready for the next job
 #include "convolution.cuh"
+#include "shared_prologue.cuh"
 #include "weight_ring.cuh"
 
 constexpr int FINISHERS = 3, BLOCK_THREADS = THREADS + 32 * (FINISHERS + 1);
@@ -18,13 +19,14 @@ struct Program {
 struct PersistentLaunch {
   Chunk chunk;
   const Stage* stages;
+  const SharedPrologue* prologues;
   const Program* programs;  // one a block
   const Job* jobs;
   const TakeSpan* takes;
   const char* weights;
-  int blocks, slots, prefetch_takes;
+  int blocks, prologue_count, slots, prefetch_takes;
   // Offsets into shared memory, which starts with the ring.
-  int products_at, barriers_at, stages_at, jobs_at, takes_at, shared_bytes;
+  int products_at, jobs_at, barriers_at, stages_at, prologues_at, takes_at, shared_bytes;
 };
 
 #ifdef HAS_COPY_ENGINE
@@ -52,8 +54,12 @@ DEVICE void work(const PersistentLaunch& launch, int jobs) {
   float* products = shared_at<float>(launch.products_at);
   uint32_t phase = 1;
   for (int step = 0; step < chunk.sampler.step_count; step++)
-    for (int index = 0; index < jobs; index++, phase ^= 1) {
+    for (int index = 0; index < jobs; index++) {
       const Job job = shared_at<Job>(launch.jobs_at)[index];
+      if (job.prologue >= 0) {
+        activate_slice(chunk, shared_at<SharedPrologue>(launch.prologues_at)[job.prologue], job.tile, job.window, step);
+        continue;
+      }
       const Stage& stage = shared_at<Stage>(launch.stages_at)[job.stage];
       const Timeline timeline = {chunk, job.stage, step};
       // The last job's products must be read before they are overwritten. This job's input cannot be much earlier
@@ -71,18 +77,29 @@ DEVICE void work(const PersistentLaunch& launch, int jobs) {
       }
       hand_over(THREADS + 32 * FINISHERS);
       timeline.mark(MULTIPLIED);
+      phase ^= 1;
     }
+}
+
+template <bool IS_LAST>
+DEVICE void finish_job(const PersistentLaunch& launch, const Stage& stage, Job job, int step, int finisher) {
+  Epilogue<FINISHERS, IS_LAST> epilogue(launch.chunk.sampler, stage, shared_at<float>(launch.products_at), job, step,
+                                        finisher);
+  epilogue.aim();
+  await_hand_over(THREADS + 32 * FINISHERS);
+  epilogue.run();
 }
 
 DEVICE void finish(const PersistentLaunch& launch, int jobs, int finisher) {
   for (int step = 0; step < launch.chunk.sampler.step_count; step++)
     for (int index = 0; index < jobs; index++) {
       const Job job = shared_at<Job>(launch.jobs_at)[index];
-      Epilogue<FINISHERS> epilogue(launch.chunk.sampler, shared_at<Stage>(launch.stages_at)[job.stage], job, step,
-                                   finisher);
-      epilogue.aim();
-      await_hand_over(THREADS + 32 * FINISHERS);
-      epilogue.run(shared_at<float>(launch.products_at));
+      if (job.prologue >= 0) continue;
+      const Stage& stage = shared_at<Stage>(launch.stages_at)[job.stage];
+      if (stage.is_last)
+        finish_job<true>(launch, stage, job, step, finisher);
+      else
+        finish_job<false>(launch, stage, job, step, finisher);
       arrive(&shared_at<Barriers>(launch.barriers_at)->products_read);
       Timeline{launch.chunk, job.stage, step}.mark(PUBLISHED);
     }
@@ -93,8 +110,10 @@ __global__ void __launch_bounds__(BLOCK_THREADS, 1) persistent_kernel(const __gr
   if (!program.jobs) return;
   // The tables are read at every job, and a trip to L2 for each would cost as much as the job.
   copy_to_shared(launch.stages_at, launch.stages, launch.chunk.stage_count);
+  copy_to_shared(launch.prologues_at, launch.prologues, launch.prologue_count);
   copy_to_shared(launch.jobs_at, launch.jobs + program.first_job, program.jobs);
   copy_to_shared(launch.takes_at, launch.takes + program.first_take, program.takes);
+  clear_zero_row(shared_at<float>(launch.products_at));
   Barriers& barriers = *shared_at<Barriers>(launch.barriers_at);
   if (threadIdx.x == 0) barriers.ring.init(), init_barrier(&barriers.products_read, 32 * FINISHERS);
   __syncthreads();

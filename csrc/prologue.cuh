@@ -23,34 +23,38 @@ struct Segment {
 template <int LOADS>
 struct GroupMoments {
   const uint2* from;
-  int count;
-  uint2 partials[LOADS][1] = {};
+  int size, count;  // partial sums in all, and from this lane's first one on
+  uint2 partials[LOADS][1];
 
-  DEVICE GroupMoments(const Source& source, const Segment& segment, int rows)
-      : count(source.group_octets * quads(rows)) {
-    from = source.moments + segment.group * count;
+  DEVICE GroupMoments(const Source& source, const Segment& segment, int rows, uint32_t tag)
+      : size(source.group_octets * quads(rows)), count(size - lane_index()) {
+    from = source.moments + segment.group * size + lane_index();
+#pragma unroll
+    for (auto& partial : partials) partial[0] = tagged({0, 0}, tag);  // lanes past the end keep this
   }
 
   DEVICE void request() {
 #pragma unroll
-    for (int i = 0; i < LOADS; i++) load_fresh(partials[i], from + min(32 * i + lane_index(), count - 1));
+    for (int i = 0; i < LOADS; i++)
+      if (32 * i < count) load_fresh(partials[i], from + 32 * i);
   }
 
   DEVICE Standardiser total(const Chunk& chunk, float inverse_size, uint32_t tag) const {
-    float sum = 0, squares = 0;
-    auto add = [&](uint2 word, int first) {
-      if (first + lane_index() < count) sum += __uint_as_float(untagged(word).x), squares += __uint_as_float(word.y);
-    };
+    float sum = -0.f, squares = -0.f;  // adding to -0 changes nothing, so the compiler drops the first addition
+    auto add = [&](uint2 word) { sum += __uint_as_float(untagged(word).x), squares += __uint_as_float(word.y); };
 #pragma unroll
-    for (int i = 0; i < LOADS; i++) add(partials[i][0], 32 * i);
+    for (auto& partial : partials) add(partial[0]);
+    if (RARELY(size > 32 * LOADS))
 #pragma unroll 1
-    for (int first = 32 * LOADS; first < count; first += 32) {  // only very large groups get here
-      uint2 partial[1][1];
-      Patience patience;
-      do load_fresh(partial[0], from + min(first + lane_index(), count - 1));
-      while (patience.waits_for(staleness(partial, tag), chunk));
-      add(partial[0][0], first);
-    }
+      for (int first = 32 * LOADS; first < size; first += 32) {
+        uint2 partial[1][1] = {{tagged({0, 0}, tag ^ (first < count))}};
+        poll(
+            chunk, [&] { return staleness(partial, tag); },
+            [&] {
+              if (first < count) load_fresh(partial[0], from + first);
+            });
+        add(partial[0][0]);
+      }
     return standardiser(warp_sum(sum), warp_sum(squares), inverse_size);
   }
 };
@@ -94,15 +98,10 @@ struct Batch {
     const int lane = lane_index(), first_word = ROWS == 4 ? lane / 16 : 0;
     first_octet = segment.first_octet + 4 * round + lane % 4;
     first_row = window_row + lane / 4 % ROWS;
-    const float4* norms = source.norm + 4 * first_octet + first_word;
-    const float4* films = source.film + size_t(step) * source.film_stride + 4 * first_octet + first_word;
-#pragma unroll
-    for (int i = 0; i < ROUNDS; i++)
-#pragma unroll
-      for (int word = 0; word < WORDS; word++) {
-        norm[i][word] = {load_constant(norms + 16 * i + word), load_constant(norms + 16 * i + word + 2)};
-        film[i][word] = {load_constant(films + 16 * i + word), load_constant(films + 16 * i + word + 2)};
-      }
+    if (source.moments)
+      request_constants(source, step, 4 * first_octet + first_word);
+    else
+      memset(norm, 0, sizeof norm), memset(film, 0, sizeof film);
 #pragma unroll
     for (int item = 0; item < ITEMS; item++) {
       inside[item] = octet(item) < segment.end_octet && unsigned(row(item)) < unsigned(rows);
@@ -121,18 +120,35 @@ struct Batch {
     for (int item = 0; item < ITEMS; item++) load_fresh(words[item], tensor + index[item]);
   }
 
+  // Returns once all that was requested is this step's.
+  template <class Moments>
+  DEVICE void await(const Chunk& chunk, const Source& source, Moments& moments, bool needs_moments, uint32_t tag) {
+    const uint2 *residual_from = source.residual, *values_from = source.values;
+    if (residual_from) poll(chunk, [&] { return staleness(residual, tag); }, [&] { request(residual, residual_from); });
+    poll(
+        chunk, [&] { return staleness(values, tag) | staleness(moments.partials, tag); },
+        [&] {
+          request(values, values_from);
+          if (needs_moments) moments.request();
+        });
+  }
+
+  DEVICE float4 activated_word(int item, int word, Standardiser standardise) const {
+    const float4 x = widen(values[item][word]), r = widen(residual[item][word]);
+    const Affine n = norm[item / BANDS][word], f = film[item / BANDS][word];
+    return {fmaf(mish(fmaf(standardise(x.x), n.scale.x, n.shift.x)), f.scale.x, f.shift.x + r.x),
+            fmaf(mish(fmaf(standardise(x.y), n.scale.y, n.shift.y)), f.scale.y, f.shift.y + r.y),
+            fmaf(mish(fmaf(standardise(x.z), n.scale.z, n.shift.z)), f.scale.z, f.shift.z + r.z),
+            fmaf(mish(fmaf(standardise(x.w), n.scale.w, n.shift.w)), f.scale.w, f.shift.w + r.w)};
+  }
+
   DEVICE Operands activated(Standardiser standardise) const {
     Operands result;
 #pragma unroll
     for (int item = 0; item < ITEMS; item++)
 #pragma unroll
       for (int word = 0; word < WORDS; word++) {
-        float4 x = widen(values[item][word]), r = widen(residual[item][word]);
-        const Affine n = norm[item / BANDS][word], f = film[item / BANDS][word];
-        x.x = fmaf(mish(fmaf(standardise(x.x), n.scale.x, n.shift.x)), f.scale.x, f.shift.x + r.x);
-        x.y = fmaf(mish(fmaf(standardise(x.y), n.scale.y, n.shift.y)), f.scale.y, f.shift.y + r.y);
-        x.z = fmaf(mish(fmaf(standardise(x.z), n.scale.z, n.shift.z)), f.scale.z, f.shift.z + r.z);
-        x.w = fmaf(mish(fmaf(standardise(x.w), n.scale.w, n.shift.w)), f.scale.w, f.shift.w + r.w);
+        const float4 x = activated_word(item, word, standardise);
         uint2 packed = {pack_halves(x.x, x.y), pack_halves(x.z, x.w)};
         result.words[item][word] = inside[item] ? packed : uint2{0, 0};
       }
@@ -151,6 +167,17 @@ struct Batch {
   }
 
  private:
+  DEVICE void request_constants(const Source& source, int step, int first) {
+    const float4 *norms = source.norm + first, *films = source.film + size_t(step) * source.film_stride + first;
+#pragma unroll
+    for (int i = 0; i < ROUNDS; i++)
+#pragma unroll
+      for (int word = 0; word < WORDS; word++) {
+        norm[i][word] = {load_constant(norms + 16 * i + word), load_constant(norms + 16 * i + word + 2)};
+        film[i][word] = {load_constant(films + 16 * i + word), load_constant(films + 16 * i + word + 2)};
+      }
+  }
+
   static DEVICE float4 widen(uint2 word) {
     float2 low = unpack_halves(untagged(word).x), high = unpack_halves(word.y);
     return {low.x, low.y, high.x, high.y};

@@ -23,7 +23,7 @@ DEVICE uint32_t pack_halves(float low, float high) {
 
 DEVICE float2 unpack_halves(uint32_t pair) { return __half22float2(*reinterpret_cast<__half2*>(&pair)); }
 
-// One special-function instruction each; exp2f and 1 / x add range checks that Mish does not need.
+// One special-function instruction each; exp2f, 1 / x and rsqrtf add range checks that we do not need.
 DEVICE float fast_exp2(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
@@ -31,6 +31,11 @@ DEVICE float fast_exp2(float x) {
 
 DEVICE float fast_reciprocal(float x) {
   asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+DEVICE float fast_rsqrt(float x) {
+  asm("rsqrt.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
 }
 

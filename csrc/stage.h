@@ -4,6 +4,7 @@
 //   octet  8 neighbouring channels. Each GroupNorm group is padded to whole octets.
 //   row    one step of the horizon. A tensor is fp16, laid out [octet][row][8].
 //   word   4 channels of one row: 64 bits, the unit in which blocks hand each other values.
+//   quad   4 rows of one octet: 8 words.
 //   job    what one block does: one or two octets of the output (a tile), over a window of rows.
 //   slab   one tap's weights from 32 input channels to one octet: 512 bytes, 16 for each lane.
 //   take   the slabs of all taps, and the shortcut's. A warp gets its weights a take at a time.
@@ -16,6 +17,9 @@ constexpr int MAX_TAPS = 5;  // a longer kernel is done in several sweeps over t
 constexpr int MAX_SLABS = MAX_TAPS + 1;
 constexpr int SLAB_BYTES = 512;
 constexpr unsigned ALL_LANES = 0xffffffff;
+
+// Moves a branch's code out of the way: a jump costs a lone warp more than several instructions.
+#define RARELY(condition) __builtin_expect(bool(condition), 0)
 
 // The input channels are cut into segments, none across a group's edge. In each pass a warp takes one segment,
 // 32 channels a round, and a batch of rounds at a time.
@@ -33,9 +37,9 @@ struct Source {
   float inverse_group_size;
 };
 
-// One lane's part in a piece: the 4 rows by 8 channels of output that a warp finishes at a time.
+// One lane's part in a piece: the 1, 2 or 4 quads of output that a warp finishes at a time.
 struct alignas(16) Piece {
-  int16_t taps[MAX_TAPS];  // where each tap's products start, or -1
+  int16_t taps[MAX_TAPS];  // where this lane's share of each tap's products starts
   int8_t row, bias_lane;
   int word;  // counted from the job's first word of output
 };
@@ -53,7 +57,7 @@ struct Stage {
   int job_size;                    // which of FOR_EACH_JOB_SIZE
   int tile_octets, tiles, window_rows, windows;
   int window_outputs, window_step, window_origin;  // window w reads from row w * step + origin
-  int piece_count, moment_pieces;                  // the first `moment_pieces` feed a GroupNorm
+  int piece_count, word_lanes;                     // 1, 2 or 4 lanes share a word's sum
   int is_last;
 };
 
@@ -80,8 +84,9 @@ struct Chunk {
   int stage_count, spin_limit;
 };
 
-struct Job {
+struct alignas(16) Job {
   int stage, tile, window;
+  int prologue = -1;  // or the `SharedPrologue` of which this job does a slice, in place of a convolution
 };
 
 DEVICE int lane_index() { return threadIdx.x % 32; }

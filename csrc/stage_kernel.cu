@@ -25,7 +25,7 @@ struct DirectWeights {
   }
 };
 
-template <int ROWS, int ROUNDS, int OCTETS, int SLABS>
+template <int ROWS, int ROUNDS, int OCTETS, int SLABS, bool IS_LAST>
 __global__ void __launch_bounds__(THREADS, 1) stage_kernel(const __grid_constant__ StageLaunch launch) {
   const Stage& stage = launch.stage;
   Job job = {launch.stage_index, int(blockIdx.x), int(blockIdx.y)};
@@ -35,9 +35,10 @@ __global__ void __launch_bounds__(THREADS, 1) stage_kernel(const __grid_constant
   const Timeline timeline = {launch.chunk, job.stage, launch.step};
   Convolution<ROWS, ROUNDS, OCTETS, SLABS, DirectWeights> convolution = {launch.chunk, stage,   job,
                                                                          launch.step,  weights, timeline};
-  Epilogue<WARPS> epilogue(launch.chunk.sampler, stage, job, launch.step, warp_index());
-  convolution.multiply_all([] {});
   float* products = reinterpret_cast<float*>(shared_memory());
+  Epilogue<WARPS, IS_LAST> epilogue(launch.chunk.sampler, stage, products, job, launch.step, warp_index());
+  clear_zero_row(products);
+  convolution.multiply_all([] {});
   convolution.store_products(products);
   timeline.mark(MULTIPLIED);
   epilogue.aim();
@@ -49,7 +50,7 @@ __global__ void __launch_bounds__(THREADS, 1) stage_kernel(const __grid_constant
     prefetch_line(launch.upcoming + 128 * size_t(line));
 
   __syncthreads();
-  epilogue.run(products);
+  epilogue.run();
   timeline.mark(PUBLISHED);
 }
 
@@ -57,10 +58,10 @@ DPA_EXPORT int dpa_stage(const StageLaunch* arguments, void* stream) {
   const Stage& stage = arguments->stage;
   int shared_bytes = product_index(stage.tile_octets, 0, 0, stage.window_rows) * sizeof(float);
   switch (stage.job_size) {
-#define LAUNCH(SIZE, ROWS, ROUNDS, OCTETS, SLABS)                                                                     \
-  case SIZE:                                                                                                          \
-    return launch(stage_kernel<ROWS, ROUNDS, OCTETS, SLABS>, dim3(stage.tiles, stage.windows), THREADS, shared_bytes, \
-                  stream, *arguments);
+#define LAUNCH(SIZE, ...)                                                                             \
+  case SIZE:                                                                                          \
+    return launch(stage.is_last ? stage_kernel<__VA_ARGS__, true> : stage_kernel<__VA_ARGS__, false>, \
+                  dim3(stage.tiles, stage.windows), THREADS, shared_bytes, stream, *arguments);
     FOR_EACH_JOB_SIZE(LAUNCH)
   }
   return cudaErrorInvalidValue;

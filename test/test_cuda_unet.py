@@ -10,7 +10,7 @@ import torch
 from emulated import engine_on, kernels_on
 from factories import random_model, random_noise, random_observation, random_spec, small_pusht_spec, small_spec
 
-from dpa_ros.engine.cuda import tiling
+from dpa_ros.engine.cuda import stages, tiling
 from dpa_ros.engine.cuda.persistent_loop import PersistentLoop
 from dpa_ros.engine.cuda.pipeline import Pipeline
 from dpa_ros.engine.cuda.staged_loop import StagedLoop
@@ -96,6 +96,18 @@ def test_extreme_shapes_are_within_tolerance_of_float64(target, loop, name):
     action = ActionSpec((1.0,) * 16, (0.0,) * 16)  # a relative error over two values would be luck
     spec = small_spec(unet=replace(unet, time_size=8), action=action, horizon=horizon, action_steps=1, first_action=0)
     assert unet_error(kernels_on(target), loop, spec) < 2e-3
+
+
+@pytest.mark.parametrize("name", SHAPES)
+def test_shared_prologues_are_within_tolerance_of_float64(target, name, monkeypatch):
+    monkeypatch.setattr(stages, "SHARED_PROLOGUE_VALUES", 0)
+    test_extreme_shapes_are_within_tolerance_of_float64(target, PersistentLoop, name)
+
+
+@pytest.mark.parametrize(("target", "seed"), [*product(["emulator"], range(4)), *product(["gpu"], range(40))])
+def test_shared_prologues_give_eagers_actions_on_awkward_shapes(target, seed, caplog, monkeypatch):
+    monkeypatch.setattr(stages, "SHARED_PROLOGUE_VALUES", 0)
+    test_awkward_shapes_give_eagers_actions_or_a_warning(target, PersistentLoop, seed, caplog)
 
 
 @pytest.mark.parametrize("multiprocessors", [None, 16])

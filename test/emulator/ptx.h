@@ -169,20 +169,16 @@ template <class Value>
 Value __shfl_xor_sync(unsigned, Value value, int mask) {
   return emulator::shuffle(value, threadIdx.x % 32 ^ mask);
 }
-template <class Value>
-Value __shfl_down_sync(unsigned, Value value, unsigned by) {
-  return emulator::shuffle(value, min(threadIdx.x % 32 + by, 31u));
-}
 inline bool __any_sync(unsigned, bool vote) {
   const emulator::Operands* lanes = emulator::exchange({{vote}});
   return std::any_of(lanes, lanes + 32, [](const emulator::Operands& lane) { return lane.top.x; });
 }
 inline float __uint_as_float(uint32_t bits) { return __builtin_bit_cast(float, bits); }
 inline uint32_t __float_as_uint(float value) { return __builtin_bit_cast(uint32_t, value); }
-inline float rsqrtf(float x) { return 1 / sqrtf(x); }
 
 inline char* shared_memory() { return emulator::block->shared.data(); }
 inline float fast_exp2(float x) { return exp2f(x); }
+inline float fast_rsqrt(float x) { return 1 / sqrtf(x); }
 inline float fast_reciprocal(float x) { return 1 / x; }
 
 struct Halves {

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 WARPS = 8
+FINISHERS = 3
 MAX_TAPS = 5
 MAX_SLABS = MAX_TAPS + 1
 SLAB_BYTES = 512
@@ -55,8 +56,12 @@ class Stage(Struct):
         *_pointers("weights pieces biases output moments input_copy"),
         *_ints("source_count input_rows output_rows taps sweeps slabs takes job_size"),
         *_ints("tile_octets tiles window_rows windows window_outputs window_step window_origin"),
-        *_ints("piece_count moment_pieces is_last"),
+        *_ints("piece_count word_lanes is_last"),
     )
+
+
+class SharedPrologue(Struct):
+    _fields_ = (("source", Source), *_pointers("output"), *_ints("rows"))
 
 
 class Sampler(Struct):
@@ -77,8 +82,9 @@ class StageLaunch(Struct):
 class PersistentLaunch(Struct):
     _fields_ = (
         ("chunk", Chunk),
-        *_pointers("stages programs jobs takes weights"),
-        *_ints("blocks slots prefetch_takes products_at barriers_at stages_at jobs_at takes_at shared_bytes"),
+        *_pointers("stages prologues programs jobs takes weights"),
+        *_ints("blocks prologue_count slots prefetch_takes"),
+        *_ints("products_at jobs_at barriers_at stages_at prologues_at takes_at shared_bytes"),
     )
 
 

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import ctypes
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import cycle, product
 
 import torch
 
 from dpa_ros.engine.cuda import abi
 from dpa_ros.engine.cuda.library import Kernels
 from dpa_ros.engine.cuda.stages import DeviceStages
+from dpa_ros.engine.cuda.tiling import ceil_div
 from dpa_ros.errors import EngineUnavailableError
 
 SLOT_BYTES = abi.WARPS * abi.MAX_SLABS * abi.SLAB_BYTES
@@ -19,13 +22,14 @@ PREFETCH_SHARE = 0.2  # how much of L2 the prefetch beyond the rings may fill
 
 @dataclass
 class _Program:
-    jobs: list[tuple[int, int, int]] = field(default_factory=list)  # stage, tile, window
+    jobs: list[tuple[int, int, int, int]] = field(default_factory=list)  # `Job` in csrc/stage.h
     takes: list[int] = field(default_factory=list)  # `TakeSpan` in csrc/weight_ring.cuh
 
 
 class PersistentLoop:
     name = "cuda-persistent"
     oldest_architecture = 90
+    shares_prologues = True
 
     def __init__(self, stages: DeviceStages, chunk: abi.Chunk, kernels: Kernels) -> None:
         self._kernels, limits, device = kernels, kernels.limits, kernels.device
@@ -33,11 +37,13 @@ class PersistentLoop:
         prefetch_takes = int(PREFETCH_SHARE * limits.l2_bytes) // (len(programs) * SLOT_BYTES)
         if stages.weights.bytes.nbytes > 4 * limits.l2_bytes:
             prefetch_takes = 0  # such a UNet keeps DRAM busy as it is, and prefetching only evicts its constants
+        prologues = [prologue for _, prologue in stages.prologues.values()]
         tables = {
             "products_at": max(tiling.size.product_bytes for tiling in stages.tilings),
+            "jobs_at": 16 * max(len(program.jobs) for program in programs),
             "barriers_at": (2 * MAX_SLOTS + 1) * 8,
             "stages_at": len(stages.structs) * ctypes.sizeof(abi.Stage),
-            "jobs_at": 12 * max(len(program.jobs) for program in programs),
+            "prologues_at": len(prologues) * ctypes.sizeof(abi.SharedPrologue),
             "takes_at": 4 * max(len(program.takes) for program in programs),
         }
         slots = min((limits.shared_bytes - sum(tables.values())) // SLOT_BYTES, MAX_SLOTS)
@@ -56,12 +62,14 @@ class PersistentLoop:
             joined.takes += program.takes
         self.launch = abi.PersistentLaunch(
             chunk=chunk,
-            stages=torch.tensor(list(b"".join(map(bytes, stages.structs))), dtype=torch.uint8, device=device),
+            stages=_upload(stages.structs, device),
+            prologues=_upload(prologues, device),
             programs=torch.tensor(spans, dtype=torch.int32, device=device),
             jobs=torch.tensor(joined.jobs, dtype=torch.int32, device=device),
             takes=torch.tensor(joined.takes, dtype=torch.int32, device=device),
             weights=stages.weights.bytes,
             blocks=len(programs),
+            prologue_count=len(prologues),
             slots=slots,
             prefetch_takes=prefetch_takes,
             shared_bytes=size,
@@ -72,16 +80,26 @@ class PersistentLoop:
         self._kernels.launch("persistent", self.launch)
 
 
+def _upload(structs: Sequence[abi.Struct], device: torch.device) -> torch.Tensor:
+    return torch.tensor(list(b"".join(map(bytes, structs))), dtype=torch.uint8, device=device)
+
+
 def _deal_jobs(stages: DeviceStages, blocks: int) -> list[_Program]:
     """Round robin, each stage going on where the last one ended: a block that sits one out gets ready for the next."""
-    programs, dealt = [_Program() for _ in range(blocks)], 0
+    programs = [_Program() for _ in range(blocks)]
+    turns = cycle(programs)
     for index, tiling in enumerate(stages.tilings):
+        for number, (first_reader, prologue) in enumerate(stages.prologues.values()):
+            if first_reader == index:
+                slices = range(prologue.source.passes * prologue.source.rounds)
+                for part, quad in product(slices, range(ceil_div(prologue.rows, 4))):
+                    next(turns).jobs.append((index, part, quad, number))
         first_slab = stages.weights[index].storage_offset() * 2 // abi.SLAB_BYTES
         for tile in range(tiling.tiles):
             start = first_slab + tile * tiling.tile_slabs
             slabs = range(start, start + tiling.tile_slabs, abi.WARPS * tiling.slabs)
             for window in range(tiling.windows):
-                program, dealt = programs[dealt % blocks], dealt + 1
-                program.jobs.append((index, tile, window))
+                program = next(turns)
+                program.jobs.append((index, tile, window, -1))
                 program.takes += [8 * slab + tiling.slabs for slab in slabs]
     return programs

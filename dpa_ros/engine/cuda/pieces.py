@@ -13,28 +13,32 @@ from dpa_ros.engine.cuda.tiling import Tiling, ceil_div
 from dpa_ros.engine.plan import Shape, Stage
 
 
-def piece_table(stage: Stage, tiling: Tiling, output_rows: int, shortcut_words: int) -> Tensor:
-    """Bytes of [piece][lane]: the output's pieces, then those of a shortcut that lies `shortcut_words` further on."""
+def piece_table(stage: Stage, tiling: Tiling, word_lanes: int, output_rows: int, shortcut_words: int) -> Tensor:
+    """Bytes of [piece][lane]: the output's quads, then those of a shortcut that lies `shortcut_words` further on."""
     window_rows, octets = tiling.size.window_rows, tiling.size.tile_octets
     outputs = 1 + (tiling.slabs > tiling.taps)
-    of_shortcut, quad, octet, lane = np.indices((outputs, ceil_div(tiling.window_outputs, 4), octets, 32))
-    row, channel = 4 * quad + lane // 8, lane % 8
+    of_shortcut, quad, octet, word = np.indices((outputs, ceil_div(tiling.window_outputs, 4), octets, 8))
+    row, channel = 4 * quad + word // 2, 4 * (word % 2)
 
     def locate(slab: int, tap: int) -> np.ndarray:
         input_row, between_rows = np.divmod(row * stage.stride + tap - stage.padding, stage.spread)
         input_row -= tiling.window_origin
-        index = ((octet * abi.MAX_SLABS + slab) * window_rows + input_row) * abi.PRODUCT_PITCH + channel
-        return np.where((between_rows == 0) & (input_row >= 0) & (input_row < window_rows), index, -1)
+        index = ((octet * abi.MAX_SLABS + slab) * window_rows + input_row + 1) * abi.PRODUCT_PITCH
+        return channel + np.where((between_rows == 0) & (input_row >= 0) & (input_row < window_rows), index, 0)
 
-    table = np.zeros(lane.shape, abi.PIECE)
-    table["taps"] = -1
+    words = np.zeros(word.shape, abi.PIECE)
     for tap in range(tiling.taps):
-        table["taps"][0, ..., tap] = locate(tap, tap)[0]
-    table["taps"][1:, ..., 0] = locate(tiling.taps, stage.padding % tiling.taps)[1:]
-    table["row"] = row
-    table["bias_lane"] = 16 * of_shortcut + 8 * octet + channel
-    table["word"] = of_shortcut * shortcut_words + 2 * (octet * 4 * ceil_div(output_rows, 4) + row) + channel // 4
-    return torch.from_numpy(table.reshape(-1, 32).view(np.uint8))
+        words["taps"][0, ..., tap] = locate(tap, tap)[0]
+    words["taps"][1:, ..., 0] = locate(tiling.taps, stage.padding % tiling.taps)[1:]
+    words["row"] = row
+    words["bias_lane"] = 16 * of_shortcut + 8 * octet + channel
+    words["word"] = of_shortcut * shortcut_words + 2 * (octet * 4 * ceil_div(output_rows, 4) + row) + word % 2
+
+    # A last piece that is not full does some quads again, and stores the same bits.
+    piece_words = 32 // word_lanes
+    pieces = np.resize(words, (ceil_div(words.size, piece_words), 1, piece_words)).repeat(word_lanes, axis=1)
+    pieces["taps"] += np.arange(0, 8 * abi.WARPS, 8 * abi.WARPS // word_lanes, dtype=np.int16)[:, None, None]
+    return torch.from_numpy(pieces.reshape(-1, 32).view(np.uint8))
 
 
 def bias_table(stage: Stage, tiling: Tiling, shape: Shape, *, before_norm: bool) -> Tensor:

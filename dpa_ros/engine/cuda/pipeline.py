@@ -57,7 +57,8 @@ class Pipeline:
         }
 
         self._features = Features(model, {item.name: self._inputs["input", item.name] for item in spec.inputs}, kernels)
-        self.stages = stages = DeviceStages(make_plan(model, schedule.timesteps), kernels)
+        plan = make_plan(model, schedule.timesteps)
+        self.stages = stages = DeviceStages(plan, kernels, shares_prologues=loop.shares_prologues)
         self._film = abi.FilmLaunch(
             weight=stages.film_weight,
             conditioning=self._features.values,

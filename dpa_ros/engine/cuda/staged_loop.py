@@ -13,6 +13,7 @@ PREFETCH_SHARE = 0.1
 class StagedLoop:
     name = "cuda-graph"
     oldest_architecture = OLDEST_ARCHITECTURE
+    shares_prologues = False  # another launch would cost as much as it saves
 
     def __init__(self, stages: DeviceStages, chunk: abi.Chunk, kernels: Kernels) -> None:
         self._kernels, self._steps = kernels, chunk.sampler.step_count

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Hashable
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -14,20 +15,25 @@ from dpa_ros.engine.cuda.arena import Arena
 from dpa_ros.engine.cuda.library import Kernels
 from dpa_ros.engine.cuda.packing import interleave, pack_film, pack_weights, pad_channels
 from dpa_ros.engine.cuda.pieces import bias_table, piece_table
-from dpa_ros.engine.cuda.tiling import JOB_SIZES, Segments, ceil_div, choose_tiling, multiplies_shortcut, octets
+from dpa_ros.engine.cuda.tiling import JOB_SIZES, Segments, Tiling, ceil_div, choose_tiling, multiplies_shortcut, octets
 from dpa_ros.engine.plan import SAMPLE, Plan, Source
 
 logger = logging.getLogger(__name__)
 
+# From this many activations on each multiprocessor, running a prologue once pays for the extra trip through L2.
+SHARED_PROLOGUE_VALUES = 8192
+
 
 class DeviceStages:
-    def __init__(self, plan: Plan, kernels: Kernels) -> None:
+    def __init__(self, plan: Plan, kernels: Kernels, *, shares_prologues: bool) -> None:
         self._shapes, self._device = plan.shapes, kernels.device
         _warn_of_tiny_groups(plan)
         self.tilings = [choose_tiling(plan, stage, kernels.limits) for stage in plan.stages]
         halves = [tiling.tiles * tiling.tile_slabs * abi.SLAB_BYTES // 2 for tiling in self.tilings]
         self.weights = Arena({index: (torch.half, (size,)) for index, size in enumerate(halves)}, self._device)
-        self.tensors = Arena(_tensor_layout(plan), self._device)
+        shared = _shared_sources(plan, self.tilings, kernels.limits.multiprocessors) if shares_prologues else set()
+        self.tensors = Arena(_tensor_layout(plan, shared), self._device)
+        self.prologues: dict[int, tuple[int, abi.SharedPrologue]] = {}  # by tensor, with the first stage to read it
         self.film_table, self.film_weight, self._film_starts = pack_film(plan, self._device)
         # Lanes outside a tensor read constants past its end, by at most one segment.
         self._slack = 64 * max(source.rounds for tiling in self.tilings for source in tiling.segments)
@@ -44,9 +50,10 @@ class DeviceStages:
         shape, is_last = plan.shapes[stage.output], stage is plan.stages[-1]
         output, moments = self.tensors[SAMPLE if is_last else stage.output], self.tensors.get(("moments", stage.output))
         shortcut = self.tensors[stage.shortcut.output] if stage.shortcut else output
-        pieces = piece_table(stage, tiling, shape.length, (shortcut.data_ptr() - output.data_ptr()) // 8)
+        word_lanes = 4 if is_last else tiling.word_lanes  # the sampler's step takes a lane for each value
+        pieces = piece_table(stage, tiling, word_lanes, shape.length, (shortcut.data_ptr() - output.data_ptr()) // 8)
         return abi.Stage(
-            sources=tuple(map(self._source, stage.sources, tiling.segments)),
+            sources=tuple(map(partial(self._source, index), stage.sources, tiling.segments)),
             weights=self.weights[index],
             pieces=pieces.to(self._device, copy=True),
             biases=bias_table(stage, tiling, shape, before_norm=moments is not None).to(self._device),
@@ -69,15 +76,15 @@ class DeviceStages:
             window_step=tiling.window_outputs * stage.stride // stage.spread,
             window_origin=tiling.window_origin,
             piece_count=len(pieces),
-            moment_pieces=0 if moments is None else tiling.size.tile_octets * ceil_div(tiling.window_outputs, 4),
+            word_lanes=word_lanes,
             is_last=is_last,
         )
 
-    def _source(self, source: Source, segments: Segments) -> abi.Source:
-        shape, norm = self._shapes[source.tensor], self._identity
+    def _source(self, stage: int, source: Source, segments: Segments) -> abi.Source:
+        shape, norm = self._shapes[source.tensor], None
         if source.norm:
             norm = self._affine(pad_channels(source.norm.weight, shape), pad_channels(source.norm.bias, shape))
-        return abi.Source(
+        raw = abi.Source(
             values=self.tensors[source.tensor],
             moments=self.tensors.get(("moments", source.tensor)),
             residual=self.tensors.get(source.residual),
@@ -93,6 +100,12 @@ class DeviceStages:
             rounds=segments.rounds,
             inverse_group_size=shape.groups / (shape.channels * shape.length),
         )
+        activated = self.tensors.get(("activated", source.tensor))
+        if activated is None:
+            return raw
+        prologue = abi.SharedPrologue(source=raw, output=activated, rows=shape.length)
+        self.prologues.setdefault(source.tensor, (stage, prologue))
+        return abi.Source(**raw.referents | {"values": activated, "moments": None, "residual": None})
 
     def _affine(self, scales: Tensor, shifts: Tensor) -> Tensor:
         return F.pad(interleave(scales, shifts), (0, self._slack)).to(self._device)
@@ -108,7 +121,17 @@ def _warn_of_tiny_groups(plan: Plan) -> None:
         )
 
 
-def _tensor_layout(plan: Plan) -> dict[Hashable, tuple[torch.dtype, tuple[int, ...]]]:
+def _shared_sources(plan: Plan, tilings: list[Tiling], multiprocessors: int) -> set[int]:
+    """The tensors whose prologue is run once; see csrc/shared_prologue.cuh."""
+    return {
+        source.tensor
+        for stage, tiling in zip(plan.stages, tilings, strict=True)
+        for source, segments in zip(stage.sources, tiling.segments, strict=True)
+        if source.norm and tiling.activations(segments, multiprocessors) >= SHARED_PROLOGUE_VALUES
+    }
+
+
+def _tensor_layout(plan: Plan, shared: set[int]) -> dict[Hashable, tuple[torch.dtype, tuple[int, ...]]]:
     normalised = plan.normalised
     layout: dict[Hashable, tuple[torch.dtype, tuple[int, ...]]] = {}
     for tensor, shape in enumerate(plan.shapes):
@@ -117,4 +140,6 @@ def _tensor_layout(plan: Plan) -> dict[Hashable, tuple[torch.dtype, tuple[int, .
         layout[tensor] = (torch.half, (room, 4 * quads, 8))
         if tensor in normalised:
             layout["moments", tensor] = (torch.float32, (room, quads, 2))
+        if tensor in shared:
+            layout["activated", tensor] = layout[tensor]
     return layout

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from dpa_ros.engine.cuda.abi import MAX_SLABS, MAX_TAPS, PRODUCT_PITCH, WARPS, DeviceLimits
+from dpa_ros.engine.cuda.abi import FINISHERS, MAX_SLABS, MAX_TAPS, PRODUCT_PITCH, WARPS, DeviceLimits
 from dpa_ros.engine.plan import Plan, Shape, Source, Stage
 
 
@@ -18,7 +18,7 @@ class JobSize(NamedTuple):
     @property
     def product_bytes(self) -> int:
         """The shared memory in which the warps' products meet; see csrc/epilogue.cuh."""
-        return self.tile_octets * MAX_SLABS * self.window_rows * PRODUCT_PITCH * 4
+        return (1 + self.tile_octets * MAX_SLABS * self.window_rows) * PRODUCT_PITCH * 4
 
 
 # `FOR_EACH_JOB_SIZE` in csrc/convolution.cuh compiles the same sizes, in the same order.
@@ -113,6 +113,17 @@ class Tiling:
     @property
     def tile_slabs(self) -> int:
         return self.takes * WARPS * self.slabs
+
+    @property
+    def word_lanes(self) -> int:
+        """How many lanes can share each word's sum, with the finishers still doing a job in one go."""
+        quads = (1 + self.slabs - self.taps) * self.size.tile_octets * ceil_div(self.window_outputs, 4)
+        return next((lanes for lanes in (4, 2) if quads * lanes <= 4 * FINISHERS), 1)
+
+    def activations(self, segments: Segments, multiprocessors: int) -> int:
+        """How many of a source's values one multiprocessor activates, if each job runs its own prologue."""
+        rounds = self.sweeps * segments.passes * segments.rounds
+        return ceil_div(self.jobs, multiprocessors) * rounds * self.size.window_rows * 32 * WARPS
 
     def cycles(self, multiprocessors: int) -> int:
         """A rough guess at the stage's time, good enough to rank tilings."""
