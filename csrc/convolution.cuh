@@ -96,6 +96,25 @@ struct Convolution {
   }
 
   static DEVICE void multiply(float4 (&sums)[SLABS][ROW_TILES], const Operands& operands, const Takes& takes) {
+    if constexpr (ROWS == 4)
+      multiply_four_rows(sums, operands, takes);
+    else
+      multiply_bands(sums, operands, takes);
+  }
+
+  // Four rows would fill a quarter of the left matrix, so the weights go there: the first words' above the second
+  // words'. The right matrix has the rows' first words beside their second. Two quarters of the result are wanted.
+  static DEVICE void multiply_four_rows(float4 (&sums)[SLABS][1], const Operands& operands, const Takes& takes) {
+#pragma unroll
+    for (int round = 0; round < ROUNDS; round++)
+#pragma unroll
+      for (int slab = 0; slab < SLABS; slab++) {
+        const uint4 weight = takes[round][slab];
+        multiply_accumulate(sums[slab][0], {weight.x, weight.z}, {weight.y, weight.w}, operands.get(round, 0, 0));
+      }
+  }
+
+  static DEVICE void multiply_bands(float4 (&sums)[SLABS][ROW_TILES], const Operands& operands, const Takes& takes) {
 #pragma unroll
     for (int round = 0; round < ROUNDS; round++)
 #pragma unroll
@@ -125,9 +144,28 @@ struct Convolution {
   }
 
   DEVICE void store_products(float* products) const {
-    const int row = lane_index() / 4;
-    if (row >= ROWS) return;
-    float* own = products + row * PRODUCT_PITCH + 8 * warp_index() + 2 * (lane_index() % 4);
+    if constexpr (ROWS == 4)
+      store_four_rows(products + 8 * warp_index());
+    else
+      store_bands(products + 8 * warp_index());
+  }
+
+  // Lanes 4g + q and 4g + q + 2 hold the two words' parts of rows 2q and 2q + 1 of channel g. Each takes one row.
+  DEVICE void store_four_rows(float* products) const {
+    const bool second = lane_index() & 2;
+    float* own = products + (2 * (lane_index() % 2) + second) * PRODUCT_PITCH + lane_index() / 4;
+#pragma unroll
+    for (int octet = 0; octet < OCTETS; octet++)
+#pragma unroll
+      for (int slab = 0; slab < SLABS; slab++) {
+        const float4 sum = sums[octet][slab][0];
+        own[product_index(octet, slab, 0, ROWS)] =
+            (second ? sum.w : sum.x) + __shfl_xor_sync(ALL_LANES, second ? sum.z : sum.y, 2);
+      }
+  }
+
+  DEVICE void store_bands(float* products) const {
+    float* own = products + lane_index() / 4 * PRODUCT_PITCH + 2 * (lane_index() % 4);
 #pragma unroll
     for (int octet = 0; octet < OCTETS; octet++)
 #pragma unroll

@@ -62,7 +62,7 @@ struct GroupMoments {
 // One lane's share of a batch: ROUNDS times 32 channels, by ROWS rows.
 template <int ROWS, int ROUNDS>
 struct Batch {
-  // With 4 rows, half the lanes would idle. They take half of each octet instead, and hand it over when done.
+  // With 4 rows, half the lanes would idle. They take the second half of each octet instead.
   static constexpr int WORDS = ROWS == 4 ? 1 : 2;
   // A lane's rows lie 8 apart, one in each band. Item `round * BANDS + band` is one load.
   static constexpr int BANDS = ROWS == 4 ? 1 : ROWS / 8, ITEMS = ROUNDS * BANDS;
@@ -75,12 +75,9 @@ struct Batch {
   struct Operands {
     uint2 words[ITEMS][WORDS];
 
-    // The first or the second four channels of this lane's octet, as the tensor core takes them.
+    // The first or the second four channels of this lane's octet. A band past the last is zero.
     DEVICE uint2 get(int round, int band, int word) const {
-      if (band >= BANDS) return {0, 0};
-      uint2 own = words[round * BANDS + band][word % WORDS];
-      if (word < WORDS) return own;
-      return {__shfl_xor_sync(ALL_LANES, own.x, 16), __shfl_xor_sync(ALL_LANES, own.y, 16)};
+      return band < BANDS ? words[round * BANDS + band][word] : uint2{0, 0};
     }
   };
 
