@@ -17,6 +17,7 @@ DEVICE uint32_t staleness(const uint2 (&items)[ITEMS][WORDS], uint32_t tag) {
   uint32_t differences = 0;
 #pragma unroll
   for (int i = 0; i < ITEMS * WORDS; i++) differences |= items[i / WORDS][i % WORDS].x ^ tag;
+  asm("" : "+r"(differences));  // or the compiler tests each word apart, in three times the instructions
   return differences & 1;
 }
 
@@ -29,7 +30,7 @@ template <class Test, class Request>
 DEVICE void poll(const Chunk& chunk, Test is_missing, Request ask_again) {
   for (int spins = 1; __any_sync(ALL_LANES, is_missing()); spins++) {
     ask_again();
-    if (RARELY(spins % 256 == 0)) {
+    if (spins % 256 == 0) {
       if (spins >= chunk.spin_limit) store_fresh(chunk.failure, {1, 0});
       uint2 failure[1];
       load_fresh(failure, chunk.failure);

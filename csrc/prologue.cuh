@@ -23,11 +23,11 @@ struct Segment {
 template <int LOADS>
 struct GroupMoments {
   const uint2* from;
-  int size, count;  // partial sums in all, and from this lane's first one on
+  int size, left;  // partial sums in all, and from this lane's first one on
   uint2 partials[LOADS][1];
 
   DEVICE GroupMoments(const Source& source, const Segment& segment, int rows, uint32_t tag)
-      : size(source.group_octets * quads(rows)), count(size - lane_index()) {
+      : size(source.group_octets * quads(rows)), left(size - lane_index()) {
     from = source.moments + segment.group * size + lane_index();
 #pragma unroll
     for (auto& partial : partials) partial[0] = tagged({0, 0}, tag);  // lanes past the end keep this
@@ -36,7 +36,7 @@ struct GroupMoments {
   DEVICE void request() {
 #pragma unroll
     for (int i = 0; i < LOADS; i++)
-      if (32 * i < count) load_fresh(partials[i], from + 32 * i);
+      if (32 * i < left) load_fresh(partials[i], from + 32 * i);
   }
 
   DEVICE Standardiser total(const Chunk& chunk, float inverse_size, uint32_t tag) const {
@@ -44,17 +44,16 @@ struct GroupMoments {
     auto add = [&](uint2 word) { sum += __uint_as_float(untagged(word).x), squares += __uint_as_float(word.y); };
 #pragma unroll
     for (auto& partial : partials) add(partial[0]);
-    if (RARELY(size > 32 * LOADS))
 #pragma unroll 1
-      for (int first = 32 * LOADS; first < size; first += 32) {
-        uint2 partial[1][1] = {{tagged({0, 0}, tag ^ (first < count))}};
-        poll(
-            chunk, [&] { return staleness(partial, tag); },
-            [&] {
-              if (first < count) load_fresh(partial[0], from + first);
-            });
-        add(partial[0][0]);
-      }
+    for (int first = 32 * LOADS; first < size; first += 32) {  // only very large groups get here
+      uint2 partial[1][1] = {{tagged({0, 0}, tag)}};
+      auto request_partial = [&] {
+        if (first < left) load_fresh(partial[0], from + first);
+      };
+      request_partial();
+      poll(chunk, [&] { return staleness(partial, tag); }, request_partial);
+      add(partial[0][0]);
+    }
     return standardiser(warp_sum(sum), warp_sum(squares), inverse_size);
   }
 };

@@ -18,9 +18,6 @@ constexpr int MAX_SLABS = MAX_TAPS + 1;
 constexpr int SLAB_BYTES = 512;
 constexpr unsigned ALL_LANES = 0xffffffff;
 
-// Moves a branch's code out of the way: a jump costs a lone warp more than several instructions.
-#define RARELY(condition) __builtin_expect(bool(condition), 0)
-
 // The input channels are cut into segments, none across a group's edge. In each pass a warp takes one segment,
 // 32 channels a round, and a batch of rounds at a time.
 struct Source {

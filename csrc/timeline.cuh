@@ -9,7 +9,7 @@ struct Timeline {
   int stage, step;
 
   DEVICE void mark(Mark which) const {
-    if (RARELY(chunk.timeline) && threadIdx.x % THREADS == 0)
+    if (chunk.timeline && threadIdx.x % THREADS == 0)
       raise_to(chunk.timeline + (step * chunk.stage_count + stage) * MARKS + which, nanoseconds());
   }
 };

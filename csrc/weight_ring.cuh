@@ -75,21 +75,29 @@ struct RingReader {
 
   template <int COUNT, int SLABS>
   DEVICE void next(uint4 (&takes)[COUNT][SLABS], int slabs) {
-    const uint32_t opaque_zero = slots / (2 * MAX_SLOTS);  // always 0, but the compiler cannot fold it away
+    uint64_t* emptied[COUNT];
 #pragma unroll
-    for (auto& take : takes) {
+    for (int i = 0; i < COUNT; i++) {
       await_phase(barriers.filled + at.slot, at.phase);
       const uint4* from = reinterpret_cast<const uint4*>(at.memory()) + 32 * slabs * warp_index() + lane_index();
 #pragma unroll
-      for (int slab = 0; slab < SLABS; slab++) take[slab] = from[32 * slab];
-      // The copy engine is not ordered behind loads that are still queued, and would overwrite the slot under them.
-      // A fence would also wait for the input; an address that depends on the loads waits for them alone.
-      uint32_t loaded = 0;
-#pragma unroll
-      for (const uint4& slab : take) loaded |= slab.x;
-      arrive(barriers.emptied + at.slot + (loaded & opaque_zero));
+      for (int slab = 0; slab < SLABS; slab++) takes[i][slab] = from[32 * slab];
+      emptied[i] = barriers.emptied + at.slot;
       at.advance(slots);
+      if (i) release(emptied[i - 1], takes[i - 1]);  // one behind, so that its loads have had time to return
     }
+    release(emptied[COUNT - 1], takes[COUNT - 1]);
+  }
+
+  // The copy engine is not ordered behind loads that are still queued, and would overwrite the slot under them.
+  // A fence would also wait for the input; an address that depends on the loads waits for them alone.
+  template <int SLABS>
+  DEVICE void release(uint64_t* emptied, const uint4 (&take)[SLABS]) const {
+    const uint32_t opaque_zero = slots / (2 * MAX_SLOTS);  // always 0, but the compiler cannot fold it away
+    uint32_t loaded = 0;
+#pragma unroll
+    for (const uint4& slab : take) loaded |= slab.x;
+    arrive(emptied + (loaded & opaque_zero));
   }
 };
 

@@ -9,6 +9,7 @@ from factories import random_model, random_noise, random_observation, small_spec
 from dpa_ros.bench import twins
 from dpa_ros.bench.stages import phase_seconds, read_tensors, stage_errors
 from dpa_ros.cli.main import main
+from dpa_ros.engine.cuda.encoder import max_pool
 from dpa_ros.engine.cuda.features import Features
 from dpa_ros.engine.cuda.persistent_loop import PersistentLoop
 from dpa_ros.engine.cuda.staged_loop import StagedLoop
@@ -46,6 +47,17 @@ def test_preprocessing_resizes_and_crops_as_pytorch_does(kernels, seed):
 @pytest.mark.parametrize("shape", [(1, 16, 1, 1), (2, 48, 5, 7), (3, 32, 24, 24), (2, 32, 90, 70)])
 def test_group_norm_with_residual_and_relu(kernels, shape):
     assert twins.norm_twins(kernels, shape).error() < 1e-3
+
+
+@pytest.mark.parametrize("shape", [(1, 16, 1, 1), (2, 48, 7, 10), (3, 64, 12, 37)])
+def test_max_pool_is_exact(kernels, shape):
+    assert twins.pool_twins(kernels, shape).error() == 0
+
+
+def test_max_pool_passes_a_nan_on(kernels):
+    x = torch.zeros(1, 3, 3, 16, dtype=torch.half, device=kernels.device).permute(0, 3, 1, 2)
+    x[0, 5, 1, 1] = torch.nan
+    assert max_pool(x, kernels).isnan().sum((0, 2, 3)).tolist() == [4 * (channel == 5) for channel in range(16)]
 
 
 @pytest.mark.parametrize(("size", "octets", "steps"), [(32, 1, 1), (96, 33, 11)])

@@ -129,20 +129,18 @@ def test_the_bits_stay_the_same_while_another_process_keeps_the_gpu_busy():
 @pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer")
 @pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
 @pytest.mark.parametrize(
-    "chosen",
+    ("chosen", "watched"),
     [
-        "graph and (every_size or longest or more-groups or may_change)",
-        "persistent and (4x4x1x5 or 16x1x2x6 or may_change)",  # few, since a block that polls is slow to watch
-        "group_norm or resizes or scheduler",  # FiLM's kernel is part of every chunk above
+        ("graph and (every_size or longest or more-groups or may_change)", "stage begin"),
+        ("persistent and (every_size or may_change) or shared_prologues and longest", "persistent"),
+        ("group_norm or resizes or scheduler or max_pool", "moments 11norm preprocess scheduler 11pool"),
+        ("film_vectors", ""),  # all kernels: the twin's fp16 cuBLAS kernel faults if racecheck is told to leave it out
     ],
-    ids=["stage", "persistent", "small"],
+    ids=["stage", "persistent", "small", "film"],
 )
-def test_the_kernels_are_clean_under_compute_sanitizer(tool, chosen):
+def test_the_kernels_are_clean_under_compute_sanitizer(tool, chosen, watched):
     tests = [str(Path(__file__).with_name(f"test_cuda_{name}.py")) for name in ("unet", "kernels")]
-    ours = [
-        f"kns={name}_kernel" for name in ("stage", "persistent", "begin", "film", "preprocess", "moments", "scheduler")
-    ]
-    filters = [word for name in (*ours, "kns=11norm_kernel") for word in ("--kernel-name", name)]
+    filters = [word for name in watched.split() for word in ("--kernel-name", f"kns={name}_kernel")]
     command = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1", *filters, sys.executable, "-m", "pytest"]
     command += ["-q", "-k", f"gpu and ({chosen})", *tests]
     result = subprocess.run(command, capture_output=True, text=True, check=False)

@@ -100,13 +100,13 @@ def test_extreme_shapes_are_within_tolerance_of_float64(target, loop, name):
 
 @pytest.mark.parametrize("name", SHAPES)
 def test_shared_prologues_are_within_tolerance_of_float64(target, name, monkeypatch):
-    monkeypatch.setattr(stages, "SHARED_PROLOGUE_VALUES", 0)
+    monkeypatch.setattr(stages, "SHARED_PROLOGUE_COST", 0)
     test_extreme_shapes_are_within_tolerance_of_float64(target, PersistentLoop, name)
 
 
 @pytest.mark.parametrize(("target", "seed"), [*product(["emulator"], range(4)), *product(["gpu"], range(40))])
 def test_shared_prologues_give_eagers_actions_on_awkward_shapes(target, seed, caplog, monkeypatch):
-    monkeypatch.setattr(stages, "SHARED_PROLOGUE_VALUES", 0)
+    monkeypatch.setattr(stages, "SHARED_PROLOGUE_COST", 0)
     test_awkward_shapes_give_eagers_actions_or_a_warning(target, PersistentLoop, seed, caplog)
 
 

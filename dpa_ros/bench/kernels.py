@@ -72,6 +72,7 @@ def kernel_report(kernels: Kernels) -> Report:
         [twins.preprocess_twins(kernels, ImageInput("small", (96, 96), crop=(84, 84)))],
         [twins.preprocess_twins(kernels, ImageInput("large", (480, 640), resize=(240, 320), antialias=True))],
         *([twins.norm_twins(kernels, shape)] for shape in ((2, 64, 48, 48), (2, 512, 3, 3), (2, 64, 120, 160))),
+        [twins.pool_twins(kernels, (2, 64, 48, 48))],
     ]
     warm_up(cases[0][0].kernel)
     for case in cases:

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from dpa_ros.engine.cuda import abi
-from dpa_ros.engine.cuda.encoder import FusedConvNorm, Preprocessor
+from dpa_ros.engine.cuda.encoder import FusedConvNorm, Preprocessor, max_pool
 from dpa_ros.engine.cuda.library import Kernels
 from dpa_ros.model.encoder import ConvNorm, preprocess
 from dpa_ros.model.schedule import Step
@@ -80,6 +80,11 @@ def norm_twins(kernels: Kernels, shape: tuple[int, int, int, int]) -> Twins:
         lambda: fused.finish(x, residual),
         lambda: F.relu(F.group_norm(x, channels // 16, weight, bias) + residual),
     )
+
+
+def pool_twins(kernels: Kernels, shape: tuple[int, int, int, int]) -> Twins:
+    x = _random(kernels.device, shape)[0].half().contiguous(memory_format=torch.channels_last)
+    return Twins(f"max pool, {_sides(shape)}", lambda: max_pool(x, kernels), lambda: F.max_pool2d(x, 3, 2, 1))
 
 
 def film_twins(kernels: Kernels, size: int, conditioning_octets: int, steps: int) -> Twins:

@@ -124,5 +124,9 @@ class NormLaunch(Struct):
     )
 
 
+class PoolLaunch(Struct):
+    _fields_ = (*_pointers("values pooled"), *_ints("images rows columns octets"))
+
+
 class DeviceLimits(Struct):
     _fields_ = tuple(_ints("multiprocessors shared_bytes l2_bytes"))

@@ -101,6 +101,15 @@ class FusedConvNorm:
         return x
 
 
+def max_pool(x: Tensor, kernels: Kernels) -> Tensor:
+    """3x3 with stride 2, of a channels-last tensor."""
+    images, channels, rows, columns = x.shape
+    pooled = x.new_empty((images, (rows + 1) // 2, (columns + 1) // 2, channels))
+    launch = abi.PoolLaunch(values=x, pooled=pooled, images=images, rows=rows, columns=columns, octets=channels // 8)
+    kernels.launch("pool", launch)
+    return pooled.permute(0, 3, 1, 2)
+
+
 class FusedBlock:
     def __init__(self, block: ResNetBlock, kernels: Kernels) -> None:
         *self._inner, self._last = (FusedConvNorm(cast(ConvNorm, conv), kernels) for conv in block.convs)
@@ -117,12 +126,12 @@ class FusedEncoder:
     """Preprocessed images to fp32 features. The head is small and its softmax is sharp, so it stays in fp32."""
 
     def __init__(self, encoder: Encoder, kernels: Kernels) -> None:
-        self._stem = FusedConvNorm(encoder.stem, kernels)
+        self._kernels, self._stem = kernels, FusedConvNorm(encoder.stem, kernels)
         self._blocks = [FusedBlock(block, kernels) for block in encoder.modules() if isinstance(block, ResNetBlock)]
         self._head = encoder.head and copy.deepcopy(encoder.head).to(kernels.device)
 
     def __call__(self, images: Tensor) -> Tensor:
-        x = F.max_pool2d(self._stem(images), 3, stride=2, padding=1)
+        x = max_pool(self._stem(images), self._kernels)
         for block in self._blocks:
             x = block(x)
         return self._head(x.float()) if self._head else x.mean((2, 3), dtype=torch.float32)

@@ -20,8 +20,7 @@ from dpa_ros.engine.plan import SAMPLE, Plan, Source
 
 logger = logging.getLogger(__name__)
 
-# From this many activations on each multiprocessor, running a prologue once pays for the extra trip through L2.
-SHARED_PROLOGUE_VALUES = 8192
+SHARED_PROLOGUE_COST = 32  # from this `prologue_cost` on, running it once pays for the extra trip through L2
 
 
 class DeviceStages:
@@ -127,7 +126,7 @@ def _shared_sources(plan: Plan, tilings: list[Tiling], multiprocessors: int) -> 
         source.tensor
         for stage, tiling in zip(plan.stages, tilings, strict=True)
         for source, segments in zip(stage.sources, tiling.segments, strict=True)
-        if source.norm and tiling.activations(segments, multiprocessors) >= SHARED_PROLOGUE_VALUES
+        if source.norm and tiling.prologue_cost(segments, multiprocessors) >= SHARED_PROLOGUE_COST
     }
 
 

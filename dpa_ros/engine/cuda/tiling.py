@@ -120,10 +120,10 @@ class Tiling:
         quads = (1 + self.slabs - self.taps) * self.size.tile_octets * ceil_div(self.window_outputs, 4)
         return next((lanes for lanes in (4, 2) if quads * lanes <= 4 * FINISHERS), 1)
 
-    def activations(self, segments: Segments, multiprocessors: int) -> int:
-        """How many of a source's values one multiprocessor activates, if each job runs its own prologue."""
+    def prologue_cost(self, segments: Segments, multiprocessors: int) -> int:
+        """The rows that a warp activates if each job runs its own prologue. A round's constants count as 4 more."""
         rounds = self.sweeps * segments.passes * segments.rounds
-        return ceil_div(self.jobs, multiprocessors) * rounds * self.size.window_rows * 32 * WARPS
+        return ceil_div(self.jobs, multiprocessors) * rounds * (self.size.window_rows + 4)
 
     def cycles(self, multiprocessors: int) -> int:
         """A rough guess at the stage's time, good enough to rank tilings."""

@@ -1,0 +1,40 @@
+// ResNet's 3x3 max pool with stride 2, on channels-last fp16. A thread makes 8 channels of one pixel.
+// PyTorch's own also finds where each maximum was, which only training needs.
+#include "dpa.h"
+#include "ptx.cuh"
+
+struct PoolLaunch {
+  const uint4* values;  // [image][row][column][octet]
+  uint4* pooled;
+  int images, rows, columns, octets;
+};
+
+constexpr int POOL_THREADS = 128;
+
+DPA_INLINE int halved(int size) { return (size + 1) / 2; }
+
+__global__ void pool_kernel(const __grid_constant__ PoolLaunch launch) {
+  const int at = blockIdx.x * POOL_THREADS + threadIdx.x, row_size = halved(launch.columns) * launch.octets;
+  if (at >= row_size) return;
+  const int row = blockIdx.y, column = at / launch.octets, octet = at % launch.octets;
+  // A neighbour outside the image becomes the nearest one inside, which changes no maximum.
+  auto neighbour = [&](int index) {
+    const int y = max(min(2 * row + index / 3 - 1, launch.rows - 1), 0);
+    const int x = max(min(2 * column + index % 3 - 1, launch.columns - 1), 0);
+    return launch.values[((size_t(blockIdx.z) * launch.rows + y) * launch.columns + x) * launch.octets + octet];
+  };
+  uint4 best = neighbour(0);
+#pragma unroll
+  for (int index = 1; index < 9; index++) {
+    const uint4 other = neighbour(index);
+    best = {max_halves(best.x, other.x), max_halves(best.y, other.y), max_halves(best.z, other.z),
+            max_halves(best.w, other.w)};
+  }
+  launch.pooled[(size_t(blockIdx.z) * halved(launch.rows) + row) * row_size + at] = best;
+}
+
+DPA_EXPORT int dpa_pool(const PoolLaunch* arguments, void* stream) {
+  const int row_size = halved(arguments->columns) * arguments->octets;
+  dim3 blocks((row_size + POOL_THREADS - 1) / POOL_THREADS, halved(arguments->rows), arguments->images);
+  return launch(pool_kernel, blocks, POOL_THREADS, 0, stream, *arguments);
+}
