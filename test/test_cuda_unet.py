@@ -1,6 +1,7 @@
 """Both CUDA engines against the PyTorch model."""
 
 import copy
+import os
 from dataclasses import replace
 from itertools import product
 
@@ -28,6 +29,13 @@ def target(request):
 @pytest.fixture(params=[StagedLoop, PersistentLoop], ids=["graph", "persistent"])
 def loop(request):
     return request.param
+
+
+@pytest.fixture(autouse=True)
+def patience(monkeypatch):
+    """racecheck slows a block that works far more than one that polls, which would give up on it."""
+    if os.environ.get("DPA_TEST_SANITIZER"):
+        monkeypatch.setattr("dpa_ros.engine.cuda.pipeline.SPIN_LIMIT", 1 << 27)
 
 
 def no_actions(spec):
