@@ -102,8 +102,11 @@ struct Convolution {
       multiply_bands(sums, operands, takes);
   }
 
-  // Four rows would fill a quarter of the left matrix, so the weights go there: the first words' above the second
-  // words'. The right matrix has the rows' first words beside their second. Two quarters of the result are wanted.
+  // Four rows would fill a quarter of the left matrix, so the weights go there instead. With X0 and X1 for the
+  // octets' first and second words, and W0 and W1 for their weights, the convolution is the sum of the diagonal:
+  //
+  //   | W0 |  | X0  X1 |  =  | W0 X0    ...  |
+  //   | W1 |                 |  ...    W1 X1 |
   static DEVICE void multiply_four_rows(float4 (&sums)[SLABS][1], const Operands& operands, const Takes& takes) {
 #pragma unroll
     for (int round = 0; round < ROUNDS; round++)

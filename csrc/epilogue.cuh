@@ -33,7 +33,7 @@ class Epilogue {
   Job job;
   int step, index, pieces, word_lanes;
   Piece piece;
-  float biases;  // the lanes hold the tile's four octets of them
+  float biases;  // lanes 0 to 15 hold the tile's, and the others its shortcut's
 
   // Of the piece at hand.
   const float4* taps[MAX_TAPS];
@@ -84,6 +84,7 @@ class Epilogue {
  private:
   DEVICE void load_piece() { piece = stage.pieces[32 * min(index, pieces - 1) + lane_index()]; }
 
+  // A lane adds up 8 / word_lanes warps, and the table has pointed it at the first. A warp has two float4s.
   // The order is fixed, so the bits never change.
   DEVICE float4 sum_products() const {
     auto two_warps = [&](int first) {

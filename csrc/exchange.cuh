@@ -3,7 +3,8 @@
 // The lowest bit of every word is a tag that flips each denoising step. A tensor is written once a step, so a
 // reader that sees this step's tag has this step's value: the data is its own flag, and costs one trip to L2
 // where a flag and then the data cost two. A writer cannot lap a reader, because GroupNorm makes the next step
-// depend on every block's output of this one. All tags are cleared before a chunk starts.
+// depend on all output of this one, and no warp reads unless it adds to some output. All tags are cleared before a
+// chunk starts.
 #pragma once
 #include "stage.h"
 

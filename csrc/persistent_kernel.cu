@@ -4,7 +4,7 @@
 // exchange.cuh. A job is too short to hide its own latencies, so a block's warps specialise and overlap:
 //
 //   1 loader     keeps the ring of weights full, across the stages' boundaries
-//   8 workers    move a job's weights to registers, wait for its input, and multiply
+//   8 workers    move a job's weights to registers, wait for its input, and multiply; they also run shared prologues
 //   3 finishers  add up the products and publish them, while the workers get ready for the next job
 #include "convolution.cuh"
 #include "shared_prologue.cuh"

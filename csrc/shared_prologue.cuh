@@ -9,11 +9,11 @@
 struct SharedPrologue {
   Source source;
   uint2* output;
-  int rows;
+  int rows, job_rows;
 };
 
-// One round of one pass over 4 rows: a word for each lane.
-DEVICE void activate_slice(const Chunk& chunk, const SharedPrologue& prologue, int slice, int quad, int step) {
+// A slice is the channels of one round of one pass. The lanes take a word each, so the warps do 4 rows at a time.
+DEVICE void activate_slice(const Chunk& chunk, const SharedPrologue& prologue, int slice, int window, int step) {
   const Source& source = prologue.source;
   const int pass = slice / source.rounds, round = slice - pass * source.rounds;
   const Segment segment(source, pass * WARPS + uniform_warp_index());
@@ -22,12 +22,16 @@ DEVICE void activate_slice(const Chunk& chunk, const SharedPrologue& prologue, i
 
   const uint32_t tag = tag_of(step);
   const float inverse_group_size = source.inverse_group_size;
-  Batch<4, 1> input;
+  const int first_row = window * prologue.job_rows, end_row = min(first_row + prologue.job_rows, prologue.rows);
   GroupMoments<4> moments(source, segment, prologue.rows, tag);
-  input.start(source, segment, round, 4 * quad, prologue.rows, step);
   moments.request();
-  uint2* to = prologue.output + input.index[0];
-  input.await(chunk, source, moments, true, tag);
-  const float4 values = input.activated_word(0, 0, moments.total(chunk, inverse_group_size, tag));
-  if (input.inside[0]) store_fresh(to, pack_word(values, tag));
+#pragma unroll 1
+  for (int row = first_row; row < end_row; row += 4) {
+    Batch<4, 1> input;
+    input.start(source, segment, round, row, prologue.rows, step);
+    uint2* to = prologue.output + input.index[0];
+    input.await(chunk, source, moments, row == first_row, tag);
+    const float4 values = input.activated_word(0, 0, moments.total(chunk, inverse_group_size, tag));
+    if (input.inside[0]) store_fresh(to, pack_word(values, tag));
+  }
 }

@@ -6,6 +6,7 @@
 //   word   4 channels of one row: 64 bits, the unit in which blocks hand each other values.
 //   quad   4 rows of one octet: 8 words.
 //   job    what one block does: one or two octets of the output (a tile), over a window of rows.
+//   piece  the 1, 2 or 4 quads of a job's output that one warp finishes at a time.
 //   slab   one tap's weights from 32 input channels to one octet: 512 bytes, 16 for each lane.
 //   take   the slabs of all taps, and the shortcut's. A warp gets its weights a take at a time.
 #pragma once
@@ -34,7 +35,7 @@ struct Source {
   float inverse_group_size;
 };
 
-// One lane's part in a piece: the 1, 2 or 4 quads of output that a warp finishes at a time.
+// One lane's part in a piece.
 struct alignas(16) Piece {
   int16_t taps[MAX_TAPS];  // where this lane's share of each tap's products starts
   int8_t row, bias_lane;
@@ -83,7 +84,8 @@ struct Chunk {
 
 struct alignas(16) Job {
   int stage, tile, window;
-  int prologue = -1;  // or the `SharedPrologue` of which this job does a slice, in place of a convolution
+  // If not -1, the job is no convolution: it runs this `SharedPrologue`, and `tile` says on which slice of channels.
+  int prologue = -1;
 };
 
 DEVICE int lane_index() { return threadIdx.x % 32; }

@@ -61,6 +61,10 @@ def action_error(kernels, loop, spec, counts=(0,)):
     return np.abs(errors).max()
 
 
+def force_job_size(monkeypatch, size):
+    monkeypatch.setattr(tiling.Tiling, "cycles", lambda self, _: (self.size != size, self.jobs))
+
+
 # The emulator is slow, so it takes the first few.
 @pytest.mark.parametrize(("target", "seed"), [*product(["emulator"], range(8)), *product(["gpu"], range(40))])
 def test_awkward_shapes_give_eagers_actions_or_a_warning(target, loop, seed, caplog):
@@ -77,10 +81,7 @@ def test_tiny_groups_come_with_a_warning_about_fp16(target, width, horizon, warn
 
 @pytest.mark.parametrize("size", tiling.JOB_SIZES, ids=lambda size: "x".join(map(str, size)))
 def test_every_size_of_job_is_within_tolerance_of_float64(target, loop, size, monkeypatch):
-    def dislike(self, _):
-        return self.size != size, self.jobs
-
-    monkeypatch.setattr(tiling.Tiling, "cycles", dislike)
+    force_job_size(monkeypatch, size)
     spec = small_spec(
         unet=UnetSpec((24, 16), time_size=8, groups=2),
         horizon=size[0] + 4 if size[0] > 4 else 4,
@@ -118,16 +119,36 @@ def test_shared_prologues_give_eagers_actions_on_awkward_shapes(target, seed, ca
     test_awkward_shapes_give_eagers_actions_or_a_warning(target, PersistentLoop, seed, caplog)
 
 
+def test_a_shared_prologue_of_several_passes_and_rounds(target, monkeypatch):
+    monkeypatch.setattr(stages, "SHARED_PROLOGUE_COST", 0)
+    force_job_size(monkeypatch, tiling.JOB_SIZES[0])
+    spec = small_spec(unet=UnetSpec((64,), 3, groups=16, time_size=8), horizon=4, action_steps=2)
+    assert unet_error(kernels_on(target), PersistentLoop, spec) < 2e-3
+
+
+@pytest.mark.parametrize("multiprocessors", [2, 24])  # jobs of many rows, and blocks with no other job
+def test_a_shared_prologue_repeats_its_bits_over_steps_and_chunks(target, multiprocessors, monkeypatch):
+    monkeypatch.setattr(stages, "SHARED_PROLOGUE_COST", 0)
+    spec = small_spec(unet=UnetSpec((16,), groups=2, time_size=8), sampler=SamplerSpec("ddpm", 3, prediction="sample"))
+    kernels = kernels_on(target, multiprocessors=multiprocessors)
+    assert action_error(kernels, PersistentLoop, spec) < 5e-3
+    engine = engine_on(kernels, PersistentLoop, random_model(spec), make_schedule(spec.sampler))
+    arguments = random_observation(spec), random_noise(spec), no_actions(spec)
+    assert engine.pipeline.stages.prologues and np.array_equal(engine.run(*arguments), engine.run(*arguments))
+
+
+def test_a_batch_of_four_full_rounds_goes_through_a_ring_of_two_slots(target, loop, monkeypatch):
+    force_job_size(monkeypatch, tiling.JOB_SIZES[1])
+    spec = small_spec(unet=UnetSpec((520,), 1, groups=5, time_size=8), horizon=4, action_steps=2)
+    assert unet_error(kernels_on(target, shared_bytes=72 << 10), loop, spec) < 2e-3
+
+
 @pytest.mark.parametrize("multiprocessors", [None, 16])
 @pytest.mark.parametrize(("widths", "horizon"), [((256, 512, 1024), 16), ((256, 512), 64), ((64, 128), 1024)])
 def test_real_sizes_on_a_large_and_on_a_small_gpu(loop, widths, horizon, multiprocessors):
     limits = {"multiprocessors": 16, "shared_bytes": 99 << 10, "l2_bytes": 4 << 20} if multiprocessors else {}
-    try:
-        error = unet_error(kernels_on("gpu", **limits), loop, small_spec(unet=UnetSpec(widths), horizon=horizon))
-    except EngineUnavailableError as refusal:
-        assert loop is PersistentLoop and multiprocessors and "shared memory" in str(refusal)
-    else:
-        assert error < 2e-3
+    spec = small_spec(unet=UnetSpec(widths), horizon=horizon)
+    assert unet_error(kernels_on("gpu", **limits), loop, spec) < 2e-3
 
 
 def test_the_number_of_committed_actions_may_change_between_chunks(target, loop):

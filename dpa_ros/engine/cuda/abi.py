@@ -61,7 +61,7 @@ class Stage(Struct):
 
 
 class SharedPrologue(Struct):
-    _fields_ = (("source", Source), *_pointers("output"), *_ints("rows"))
+    _fields_ = (("source", Source), *_pointers("output"), *_ints("rows job_rows"))
 
 
 class Sampler(Struct):

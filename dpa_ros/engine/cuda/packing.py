@@ -47,7 +47,8 @@ def pack_weights(plan: Plan, stage: Stage, tiling: Tiling, device: torch.device)
     rows = channel_order(plan.shapes[stage.output], 8 * tiling.tiles * tiling.size.tile_octets)
     rows = rows.view(tiling.tiles, tiling.size.tile_octets, 8)
     octet_of, sweep_of, columns = _take_order(plan, stage, tiling, inputs)
-    if tiling.size.window_rows == 4:  # `multiply_four_rows` wants the two words' pairs of channels in turn
+    if tiling.size.window_rows == 4:
+        # From [octet][word][pair][channel] to [octet][pair][word][channel], for `multiply_four_rows`.
         columns = columns.unflatten(2, (4, 2, 2, 2)).transpose(3, 4).flatten(2)
     packed = weight[
         rows[:, octet_of, None, :, None].to(device),

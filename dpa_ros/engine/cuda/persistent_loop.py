@@ -16,7 +16,7 @@ from dpa_ros.engine.cuda.tiling import ceil_div
 from dpa_ros.errors import EngineUnavailableError
 
 SLOT_BYTES = abi.WARPS * abi.MAX_SLABS * abi.SLAB_BYTES
-MIN_SLOTS, MAX_SLOTS = 2, 8
+MIN_SLOTS, MAX_SLOTS = 2, 8  # a worker holds one slot while it waits for the next
 PREFETCH_SHARE = 0.2  # how much of L2 the prefetch beyond the rings may fill
 
 
@@ -38,7 +38,7 @@ class PersistentLoop:
         if stages.weights.bytes.nbytes > 4 * limits.l2_bytes:
             prefetch_takes = 0  # such a UNet keeps DRAM busy as it is, and prefetching only evicts its constants
         prologues = [prologue for _, prologue in stages.prologues.values()]
-        tables = {
+        tables = {  # in order of falling alignment
             "products_at": max(tiling.size.product_bytes for tiling in stages.tilings),
             "jobs_at": 16 * max(len(program.jobs) for program in programs),
             "barriers_at": (2 * MAX_SLOTS + 1) * 8,
@@ -92,8 +92,8 @@ def _deal_jobs(stages: DeviceStages, blocks: int) -> list[_Program]:
         for number, (first_reader, prologue) in enumerate(stages.prologues.values()):
             if first_reader == index:
                 slices = range(prologue.source.passes * prologue.source.rounds)
-                for part, quad in product(slices, range(ceil_div(prologue.rows, 4))):
-                    next(turns).jobs.append((index, part, quad, number))
+                for part, window in product(slices, range(ceil_div(prologue.rows, prologue.job_rows))):
+                    next(turns).jobs.append((index, part, window, number))
         first_slab = stages.weights[index].storage_offset() * 2 // abi.SLAB_BYTES
         for tile in range(tiling.tiles):
             start = first_slab + tile * tiling.tile_slabs

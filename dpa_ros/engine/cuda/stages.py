@@ -20,17 +20,19 @@ from dpa_ros.engine.plan import SAMPLE, Plan, Source
 
 logger = logging.getLogger(__name__)
 
-SHARED_PROLOGUE_COST = 32  # from this `prologue_cost` on, running it once pays for the extra trip through L2
+# From this many rows of `Tiling.prologue_cost` on, running it once pays for the extra trip through L2 (on an H200).
+SHARED_PROLOGUE_COST = 32
 
 
 class DeviceStages:
     def __init__(self, plan: Plan, kernels: Kernels, *, shares_prologues: bool) -> None:
         self._shapes, self._device = plan.shapes, kernels.device
+        self._multiprocessors = kernels.limits.multiprocessors
         _warn_of_tiny_groups(plan)
         self.tilings = [choose_tiling(plan, stage, kernels.limits) for stage in plan.stages]
         halves = [tiling.tiles * tiling.tile_slabs * abi.SLAB_BYTES // 2 for tiling in self.tilings]
         self.weights = Arena({index: (torch.half, (size,)) for index, size in enumerate(halves)}, self._device)
-        shared = _shared_sources(plan, self.tilings, kernels.limits.multiprocessors) if shares_prologues else set()
+        shared = _shared_sources(plan, self.tilings, self._multiprocessors) if shares_prologues else set()
         self.tensors = Arena(_tensor_layout(plan, shared), self._device)
         self.prologues: dict[int, tuple[int, abi.SharedPrologue]] = {}  # by tensor, with the first stage to read it
         self.film_table, self.film_weight, self._film_starts = pack_film(plan, self._device)
@@ -102,7 +104,9 @@ class DeviceStages:
         activated = self.tensors.get(("activated", source.tensor))
         if activated is None:
             return raw
-        prologue = abi.SharedPrologue(source=raw, output=activated, rows=shape.length)
+        # About one job a block at most, since the jobs' table takes its room from the ring of weights.
+        job_quads = ceil_div(segments.passes * segments.rounds * ceil_div(shape.length, 4), self._multiprocessors)
+        prologue = abi.SharedPrologue(source=raw, output=activated, rows=shape.length, job_rows=4 * job_quads)
         self.prologues.setdefault(source.tensor, (stage, prologue))
         return abi.Source(**raw.referents | {"values": activated, "moments": None, "residual": None})
 
@@ -126,7 +130,7 @@ def _shared_sources(plan: Plan, tilings: list[Tiling], multiprocessors: int) -> 
         source.tensor
         for stage, tiling in zip(plan.stages, tilings, strict=True)
         for source, segments in zip(stage.sources, tiling.segments, strict=True)
-        if source.norm and tiling.prologue_cost(segments, multiprocessors) >= SHARED_PROLOGUE_COST
+        if source.norm and tiling.tiles > 1 and tiling.prologue_cost(segments, multiprocessors) >= SHARED_PROLOGUE_COST
     }
 
 
