@@ -24,7 +24,7 @@ struct PersistentLaunch {
   const Job* jobs;
   const TakeSpan* takes;
   const char* weights;
-  int blocks, prologue_count, slots, prefetch_takes;
+  int blocks, prologue_count, slots;
   // Offsets into shared memory, which starts with the ring.
   int products_at, jobs_at, barriers_at, stages_at, prologues_at, takes_at, shared_bytes;
 };
@@ -129,7 +129,7 @@ __global__ void __launch_bounds__(BLOCK_THREADS, 1) persistent_kernel(const __gr
       finish(launch, program.jobs, warp - WARPS);
     else
       fill_ring(launch.chunk.sampler.step_count, barriers.ring, launch.slots, launch.weights,
-                shared_at<TakeSpan>(launch.takes_at), program.takes, launch.prefetch_takes);
+                shared_at<TakeSpan>(launch.takes_at), program.takes);
   }
 }
 

@@ -141,10 +141,6 @@ DEVICE bool has_passed(uint64_t* barrier, uint32_t phase) {
   return passed;
 }
 
-DEVICE void prefetch_bytes(const void* from, uint32_t bytes) {
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
-}
-
 // The two halves of a barrier among `threads` threads: some announce themselves and go on, the others wait.
 DEVICE void hand_over(int threads) { asm volatile("bar.arrive 1, %0;" ::"r"(threads) : "memory"); }
 DEVICE void await_hand_over(int threads) { asm volatile("bar.sync 1, %0;" ::"r"(threads) : "memory"); }

@@ -22,16 +22,17 @@ DEVICE void activate_slice(const Chunk& chunk, const SharedPrologue& prologue, i
 
   const uint32_t tag = tag_of(step);
   const float inverse_group_size = source.inverse_group_size;
-  const int first_row = window * prologue.job_rows, end_row = min(first_row + prologue.job_rows, prologue.rows);
+  int row = window * prologue.job_rows;
+  const int end_row = min(row + prologue.job_rows, prologue.rows);
   GroupMoments<4> moments(source, segment, prologue.rows, tag);
-  moments.request();
 #pragma unroll 1
-  for (int row = first_row; row < end_row; row += 4) {
+  do {
     Batch<4, 1> input;
     input.start(source, segment, round, row, prologue.rows, step);
+    moments.request();
     uint2* to = prologue.output + input.index[0];
-    input.await(chunk, source, moments, row == first_row, tag);
+    input.await(chunk, source, moments, true, tag);
     const float4 values = input.activated_word(0, 0, moments.total(chunk, inverse_group_size, tag));
     if (input.inside[0]) store_fresh(to, pack_word(values, tag));
-  }
+  } while ((row += 4) < end_row);
 }

@@ -47,20 +47,16 @@ struct RingPosition {
 
 // The loader's whole life: a block's takes, over and over, once for each denoising step.
 DEVICE void fill_ring(int steps, RingBarriers& barriers, int slots, const char* weights, const TakeSpan* spans,
-                      int takes, int prefetch_takes) {
+                      int takes) {
   RingPosition at, landing;
   for (int step = 0; step < steps; step++)
     for (int take = 0; take < takes; take++) {
-      const TakeSpan span = spans[take], later = spans[(take + prefetch_takes) % takes];
+      const TakeSpan span = spans[take];
       await_phase(barriers.emptied + at.slot, at.phase ^ 1);
       // A burst of copies would queue up in front of the activations, which every block is waiting for.
       if (step * takes + take >= COPIES_IN_FLIGHT)
         await_phase(barriers.filled + landing.slot, landing.phase), landing.advance(slots);
-      if (lane_index() == 0) {
-        start_copy(at.memory(), weights + span.offset(), span.bytes(), barriers.filled + at.slot);
-        // L2 is a second ring beyond this one, which fills while the small stages leave DRAM idle.
-        if (prefetch_takes) prefetch_bytes(weights + later.offset(), later.bytes());
-      }
+      if (lane_index() == 0) start_copy(at.memory(), weights + span.offset(), span.bytes(), barriers.filled + at.slot);
       at.advance(slots);
     }
 }

@@ -219,7 +219,6 @@ inline void store_fresh(uint2* to, uint2 word) { *to = word; }
 inline float4 load_constant(const float4* from) { return *from; }
 inline uint4 load_streaming(const uint4* from) { return *from; }
 inline void prefetch_line(const void*) {}
-inline void prefetch_bytes(const void*, uint32_t) {}
 inline void raise_to(uint64_t* value, uint64_t least) { *value = max(*value, least); }
 inline uint64_t nanoseconds() {
   static uint64_t ticks;

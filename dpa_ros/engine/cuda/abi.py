@@ -83,7 +83,7 @@ class PersistentLaunch(Struct):
     _fields_ = (
         ("chunk", Chunk),
         *_pointers("stages prologues programs jobs takes weights"),
-        *_ints("blocks prologue_count slots prefetch_takes"),
+        *_ints("blocks prologue_count slots"),
         *_ints("products_at jobs_at barriers_at stages_at prologues_at takes_at shared_bytes"),
     )
 

@@ -17,7 +17,6 @@ from dpa_ros.errors import EngineUnavailableError
 
 SLOT_BYTES = abi.WARPS * abi.MAX_SLABS * abi.SLAB_BYTES
 MIN_SLOTS, MAX_SLOTS = 2, 8  # a worker holds one slot while it waits for the next
-PREFETCH_SHARE = 0.2  # how much of L2 the prefetch beyond the rings may fill
 
 
 @dataclass
@@ -34,9 +33,6 @@ class PersistentLoop:
     def __init__(self, stages: DeviceStages, chunk: abi.Chunk, kernels: Kernels) -> None:
         self._kernels, limits, device = kernels, kernels.limits, kernels.device
         programs = _deal_jobs(stages, limits.multiprocessors)
-        prefetch_takes = int(PREFETCH_SHARE * limits.l2_bytes) // (len(programs) * SLOT_BYTES)
-        if stages.weights.bytes.nbytes > 4 * limits.l2_bytes:
-            prefetch_takes = 0  # such a UNet keeps DRAM busy as it is, and prefetching only evicts its constants
         prologues = [prologue for _, prologue in stages.prologues.values()]
         tables = {  # in order of falling alignment
             "products_at": max(tiling.size.product_bytes for tiling in stages.tilings),
@@ -71,7 +67,6 @@ class PersistentLoop:
             blocks=len(programs),
             prologue_count=len(prologues),
             slots=slots,
-            prefetch_takes=prefetch_takes,
             shared_bytes=size,
             **offsets,
         )
