@@ -131,7 +131,7 @@ def test_the_bits_stay_the_same_while_another_process_keeps_the_gpu_busy():
 @pytest.mark.parametrize(  # a number before a name is its length in the mangled name, and tells it from PyTorch's
     ("chosen", "watched"),
     [
-        ("graph and (every_size or longest or more-groups or may_change)", "stage begin"),
+        ("graph and (every_size or longest or more-groups or may_change)", "stage begin film"),
         ("persistent and (every_size or may_change) or shared_prologue_repeats", "persistent"),
         ("group_norm or resizes or scheduler or max_pool", "moments 11norm preprocess scheduler 11pool"),
         ("film_vectors", ""),  # all kernels: the twin's fp16 cuBLAS kernel faults if racecheck is told to leave it out
