@@ -23,7 +23,7 @@ from dpa_ros.model.schedule import make_schedule, unet_probe
 
 TOLERANCE = 2e-3  # of the UNet's output, relative to float64
 PEER_TOLERANCE = 2e-2  # peers keep every activation in fp16
-# A wrong sampler step is off by far more. A right one can magnify fp16's rounding to 3e-2.
+# A wrong sampler step is off by far more. A right one magnifies fp16's rounding, rarely this far.
 ACTION_TOLERANCE = 5e-2
 PROBES = 8  # inputs behind the error: one gives only 32 numbers, whose norm varies severalfold
 # A chunk's own cost should vanish among its steps; on a CPU ten do that, and a hundred take seconds.
