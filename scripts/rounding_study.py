@@ -3,7 +3,7 @@
 python scripts/rounding_study.py --chunks 200 --engines cpu cuda-graph cuda-persistent
 
 Rows after the engines' are `eager` with some values rounded as the CUDA engines round them, and need no GPU.
-They leave out the tag bit, and so slightly understate the error.
+They leave out the tag bit and some shortcuts' rounding, so the engines may well miss more often.
 """
 
 from __future__ import annotations
@@ -86,8 +86,9 @@ def main() -> None:
     def policies() -> Iterator[tuple[str, Policy]]:
         for engine in args.engines:
             yield engine, ready(model, engine=engine, device="cpu" if engine == "cpu" else "auto")
-        for name, parts in () if args.engines_only else ROUNDINGS.items():
-            yield name, ready(with_rounding(model, *parts), engine="eager")
+        if not args.engines_only:
+            for name, parts in ROUNDINGS.items():
+                yield name, ready(with_rounding(model, *parts), engine="eager")
 
     title = f"Largest error of a chunk's actions: reference policy, {args.sampler} {args.steps}, {args.chunks} chunks"
     report = Report("rounding-study", title, describe_hardware(resolve_device("auto")), COLUMNS)
