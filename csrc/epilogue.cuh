@@ -13,6 +13,7 @@
 // Products lie in shared memory as [octet][slab][row][warp][8], after a row of zeros for the taps that fall outside.
 // Eight floats of padding put neighbouring rows in different banks.
 constexpr int PRODUCT_PITCH = WARPS * 8 + 8;
+constexpr int SHORTCUT_BIAS_LANE = 16;  // the lanes before it hold the tile's biases, and the rest its shortcut's
 
 DPA_INLINE int product_index(int octet, int slab, int row, int window_rows) {
   return ((octet * MAX_SLABS + slab) * window_rows + row + 1) * PRODUCT_PITCH;
@@ -33,7 +34,7 @@ class Epilogue {
   Job job;
   int step, index, pieces, word_lanes;
   Piece piece;
-  float biases;  // lanes 0 to 15 hold the tile's, and the others its shortcut's
+  float biases;
 
   // Of the piece at hand.
   const float4* taps[MAX_TAPS];
@@ -58,7 +59,7 @@ class Epilogue {
     auto bias_of = [&](int channel) { return __shfl_sync(ALL_LANES, biases, piece.bias_lane + channel); };
     bias = {bias_of(0), bias_of(1), bias_of(2), bias_of(3)};
     exists = row < rows;
-    const bool stores = exists && lane_index() * word_lanes < 32, is_shortcut = piece.bias_lane >= 16;
+    const bool stores = exists && lane_index() * word_lanes < 32, is_shortcut = piece.bias_lane >= SHORTCUT_BIAS_LANE;
     word_to = stores ? stage.output + word : nullptr;
     moments_to = stores && word % 8 == 0 && stage.moments && !is_shortcut ? stage.moments + (word >> 3) : nullptr;
 
@@ -89,6 +90,7 @@ class Epilogue {
   DEVICE float4 sum_products() const {
     auto two_warps = [&](int first) {
       auto tap = [&](int which) { return taps[which][2 * first] + taps[which][2 * first + 2]; };
+      static_assert(MAX_TAPS == 5);
       return (tap(0) + tap(1)) + (tap(2) + tap(3)) + tap(4);
     };
     float4 sum = two_warps(0);

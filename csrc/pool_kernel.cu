@@ -1,40 +1,42 @@
-// ResNet's 3x3 max pool with stride 2, on channels-last fp16. A thread makes 8 channels of one pixel.
+// ResNet's 3x3 max pool with stride 2. A thread makes 4 channels of one pixel.
 // PyTorch's own also finds where each maximum was, which only training needs.
 #include "dpa.h"
 #include "ptx.cuh"
 
 struct PoolLaunch {
-  const uint4* values;  // [image][row][column][octet]
-  uint4* pooled;
-  int images, rows, columns, octets;
+  const float4* values;  // [plane][row][column][quartet]
+  float4* pooled;
+  int planes, rows, columns;
 };
 
-constexpr int POOL_THREADS = 128;
+constexpr int POOL_THREADS = 128, QUARTETS = 4;
 
 DPA_INLINE int halved(int size) { return (size + 1) / 2; }
 
+// fmaxf would hide a NaN.
+DEVICE float larger(float a, float b) { return a > b || a != a ? a : b; }
+
 __global__ void pool_kernel(const __grid_constant__ PoolLaunch launch) {
-  const int at = blockIdx.x * POOL_THREADS + threadIdx.x, row_size = halved(launch.columns) * launch.octets;
+  const int at = blockIdx.x * POOL_THREADS + threadIdx.x, row_size = halved(launch.columns) * QUARTETS;
   if (at >= row_size) return;
-  const int row = blockIdx.y, column = at / launch.octets, octet = at % launch.octets;
+  const int row = blockIdx.y, column = at / QUARTETS, quartet = at % QUARTETS;
   // A neighbour outside the image becomes the nearest one inside, which changes no maximum.
   auto neighbour = [&](int index) {
     const int y = max(min(2 * row + index / 3 - 1, launch.rows - 1), 0);
     const int x = max(min(2 * column + index % 3 - 1, launch.columns - 1), 0);
-    return launch.values[((size_t(blockIdx.z) * launch.rows + y) * launch.columns + x) * launch.octets + octet];
+    return launch.values[((size_t(blockIdx.z) * launch.rows + y) * launch.columns + x) * QUARTETS + quartet];
   };
-  uint4 best = neighbour(0);
+  float4 best = neighbour(0);
 #pragma unroll
   for (int index = 1; index < 9; index++) {
-    const uint4 other = neighbour(index);
-    best = {max_halves(best.x, other.x), max_halves(best.y, other.y), max_halves(best.z, other.z),
-            max_halves(best.w, other.w)};
+    const float4 other = neighbour(index);
+    best = {larger(best.x, other.x), larger(best.y, other.y), larger(best.z, other.z), larger(best.w, other.w)};
   }
   launch.pooled[(size_t(blockIdx.z) * halved(launch.rows) + row) * row_size + at] = best;
 }
 
 DPA_EXPORT int dpa_pool(const PoolLaunch* arguments, void* stream) {
-  const int row_size = halved(arguments->columns) * arguments->octets;
-  dim3 blocks((row_size + POOL_THREADS - 1) / POOL_THREADS, halved(arguments->rows), arguments->images);
+  const int row_size = halved(arguments->columns) * QUARTETS;
+  dim3 blocks((row_size + POOL_THREADS - 1) / POOL_THREADS, halved(arguments->rows), arguments->planes);
   return launch(pool_kernel, blocks, POOL_THREADS, 0, stream, *arguments);
 }

@@ -1,4 +1,4 @@
-// From uint8 frames to the encoder's input in one pass: resize, crop, normalise, and store as channels-last fp16.
+// From uint8 frames to the encoder's input in one pass: resize, crop and normalise.
 #include "dpa.h"
 #include "ptx.cuh"
 
@@ -12,7 +12,7 @@ struct Filter {
 
 struct PreprocessLaunch {
   const uint8_t* frames;  // [frame][row][column][3]
-  uint2* images;          // [frame][row][column][4]: a fourth channel of zeros lets cuDNN use the tensor cores
+  float4* images;         // [frame][row][column]: a fourth channel of zeros makes each pixel one load
   Filter rows, columns;
   float scale[3], offset[3];
   int count;
@@ -36,7 +36,7 @@ __global__ void preprocess_kernel(const __grid_constant__ PreprocessLaunch launc
   }
   for (int channel = 0; channel < 3; channel++)
     rgb[channel] = rgb[channel] * launch.scale[channel] + launch.offset[channel];
-  launch.images[size_t(blockIdx.y) * pixels + pixel] = {pack_halves(rgb[0], rgb[1]), pack_halves(rgb[2], 0)};
+  launch.images[size_t(blockIdx.y) * pixels + pixel] = {rgb[0], rgb[1], rgb[2], 0};
 }
 
 DPA_EXPORT int dpa_preprocess(const PreprocessLaunch* arguments, void* stream) {

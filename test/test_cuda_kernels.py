@@ -9,6 +9,7 @@ from factories import random_model, random_noise, random_observation, small_spec
 from dpa_ros.bench import twins
 from dpa_ros.bench.stages import phase_seconds, read_tensors, stage_errors
 from dpa_ros.cli.main import main
+from dpa_ros.engine.cuda import conv2d
 from dpa_ros.engine.cuda.encoder import max_pool
 from dpa_ros.engine.cuda.features import Features
 from dpa_ros.engine.cuda.persistent_loop import PersistentLoop
@@ -41,23 +42,34 @@ def test_preprocessing_resizes_and_crops_as_pytorch_does(kernels, seed):
     resize = resize if seed % 4 else None
     crop = tuple(rng.integers(1, np.add(resize or size, 1)).tolist()) if seed % 3 else None
     camera = ImageInput("camera", size, 0, (2.0, 3.0, 4.0), (-1.0, 0.5, 0.0), resize, bool(seed % 2), crop)
-    assert twins.preprocess_twins(kernels, camera).error() < 1e-4
+    assert twins.preprocess_twins(kernels, camera).error() < 1e-5
 
 
-@pytest.mark.parametrize("shape", [(1, 16, 1, 1), (2, 48, 5, 7), (3, 32, 24, 24), (2, 32, 90, 70)])
-def test_group_norm_with_residual_and_relu(kernels, shape):
-    assert twins.norm_twins(kernels, shape).error() < 1e-3
+@pytest.mark.parametrize("octets", conv2d.BLOCK_OCTETS)
+@pytest.mark.parametrize("seed", range(6))
+def test_an_encoder_layer_is_as_exact_as_fp32_at_every_size_of_block(kernels, octets, seed, monkeypatch):
+    rng = np.random.default_rng(seed)
+    warps = [1, 3, conv2d.MOST_WARPS][seed // 2]
+    monkeypatch.setattr(conv2d, "choose_block", lambda *_: (octets, warps))
+    filter_size, inputs = [(7, 3), (3, 48), (1, 80)][seed % 3]
+    shape = (int(rng.integers(1, 4)), inputs, *rng.integers(1, 14, 2).tolist())
+    assert twins.layer_twins(kernels, shape, 64, filter_size, stride=1 + seed % 2).error() < 1e-5
 
 
-@pytest.mark.parametrize("shape", [(1, 16, 1, 1), (2, 48, 7, 10), (3, 64, 12, 37)])
+@pytest.mark.parametrize("shape", [(1, 16, 1, 1), (1, 3, 90, 70)], ids=["one-pixel", "many-slices"])
+def test_an_encoder_layer_of_extreme_size(kernels, shape):
+    assert twins.layer_twins(kernels, shape, 16, 3, 1).error() < 1e-5
+
+
+@pytest.mark.parametrize("shape", [(1, 16, 1, 1), (2, 48, 7, 10), (3, 64, 12, 97)])
 def test_max_pool_is_exact(kernels, shape):
     assert twins.pool_twins(kernels, shape).error() == 0
 
 
 def test_max_pool_passes_a_nan_on(kernels):
-    x = torch.zeros(1, 3, 3, 16, dtype=torch.half, device=kernels.device).permute(0, 3, 1, 2)
-    x[0, 5, 1, 1] = torch.nan
-    assert max_pool(x, kernels).isnan().sum((0, 2, 3)).tolist() == [4 * (channel == 5) for channel in range(16)]
+    x = torch.zeros(1, 1, 3, 3, 16, device=kernels.device)
+    x[0, 0, 1, 1, 5] = torch.nan
+    assert max_pool(x, kernels).isnan().sum((0, 1, 2, 3)).tolist() == [4 * (channel == 5) for channel in range(16)]
 
 
 @pytest.mark.parametrize(("size", "octets", "steps"), [(32, 1, 1), (96, 33, 11)])
@@ -85,7 +97,7 @@ def test_two_cameras_and_a_vector_give_the_models_features(kernels, encoders):
     features = Features(model, {name: values.to(kernels.device) for name, values in inputs.items()}, kernels)
     with full_float32():
         features.enqueue()
-    assert twins.mean_relative_error(features.values[: len(expected)].cpu(), expected) < 3e-3
+    assert twins.mean_relative_error(features.values[: len(expected)].cpu(), expected) < 3e-5
 
 
 def test_every_stage_does_what_the_interpreter_does(kernels):

@@ -133,7 +133,7 @@ def test_the_bits_stay_the_same_while_another_process_keeps_the_gpu_busy():
     [
         ("graph and (every_size or longest or more-groups or may_change)", "stage begin film"),
         ("persistent and (every_size or may_change) or shared_prologue_repeats", "persistent"),
-        ("group_norm or resizes or scheduler or max_pool", "moments 11norm preprocess scheduler 11pool"),
+        ("encoder_layer or resizes or scheduler or max_pool", "conv2d 11norm preprocess scheduler 11pool"),
         ("film_vectors", ""),  # all kernels: the twin's fp16 cuBLAS kernel faults if racecheck is told to leave it out
     ],
     ids=["stage", "persistent", "small", "film"],

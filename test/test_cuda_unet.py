@@ -11,6 +11,7 @@ import torch
 from emulated import engine_on, kernels_on
 from factories import random_model, random_noise, random_observation, random_spec, small_pusht_spec, small_spec
 
+from dpa_ros.bench.models import seeded_observation, standard_model
 from dpa_ros.engine.cuda import stages, tiling
 from dpa_ros.engine.cuda.persistent_loop import PersistentLoop
 from dpa_ros.engine.cuda.pipeline import Pipeline
@@ -158,6 +159,17 @@ def test_the_number_of_committed_actions_may_change_between_chunks(target, loop)
 
 def test_frames_go_all_the_way_to_actions(target, loop):
     assert action_error(kernels_on(target), loop, small_pusht_spec(unet=UnetSpec((16,), time_size=8))) < 5e-3
+
+
+@pytest.mark.parametrize(("kind", "steps"), [("ddim", 10), ("ddpm", 100)])
+def test_the_reference_policy_with_its_encoder_gives_eagers_actions(loop, kind, steps):
+    kernels, model = kernels_on("gpu"), standard_model("reference")
+    spec = replace(model.spec, sampler=SamplerSpec(kind, steps))
+    schedule = make_schedule(spec.sampler)
+    engine, eager = engine_on(kernels, loop, model, schedule), EagerEngine(model, schedule, kernels.device)
+    for seed in range(4):
+        arguments = seeded_observation(spec, seed), random_noise(spec, seed), no_actions(spec)
+        assert np.abs(engine.run(*arguments) - eager.run(*arguments)).max() < 5e-3
 
 
 def test_repeats_give_the_same_bits(target, loop):

@@ -4,14 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from dpa_ros.engine.cuda import abi
+from dpa_ros.engine.cuda.conv2d import from_planes, to_planes
 from dpa_ros.engine.cuda.encoder import FusedConvNorm, Preprocessor, max_pool
 from dpa_ros.engine.cuda.library import Kernels
+from dpa_ros.engine.cuda.tiling import ceil_div
+from dpa_ros.engine.eager import full_float32
 from dpa_ros.model.encoder import ConvNorm, preprocess
 from dpa_ros.model.schedule import Step
 from dpa_ros.spec import ImageInput
@@ -22,10 +26,10 @@ class Twins:
     name: str
     kernel: Callable[[], Tensor]
     pytorch: Callable[[], Tensor]
+    to_pytorch: Callable[[Tensor], Tensor] = Tensor.detach  # from the kernel's layout; not timed
 
     def error(self) -> float:
-        expected = self.pytorch().clone()  # first, since a kernel may work in place
-        return mean_relative_error(self.kernel(), expected)
+        return mean_relative_error(self.to_pytorch(self.kernel()), self.pytorch())
 
 
 def mean_relative_error(values: Tensor, expected: Tensor) -> float:
@@ -65,26 +69,33 @@ def preprocess_twins(kernels: Kernels, camera: ImageInput) -> Twins:
     scale, offset = torch.tensor([camera.scale, camera.offset], device=kernels.device)
     fused = Preprocessor(camera, kernels)
     name = f"preprocessing, {_sides(camera.size)} to {_sides(camera.cropped_size)}"
-    return Twins(name, lambda: fused(frames)[:, :3], lambda: preprocess(frames, camera, scale, offset).half())
+    return Twins(name, lambda: fused(frames)[..., :3], lambda: preprocess(frames, camera, scale, offset), from_planes)
 
 
-def norm_twins(kernels: Kernels, shape: tuple[int, int, int, int]) -> Twins:
-    channels = shape[1]
-    x, residual, weight, bias = _random(kernels.device, shape, shape, (channels,), (channels,))
-    x, residual = (values.add(0.5).half().contiguous(memory_format=torch.channels_last) for values in (x, residual))
-    layer = ConvNorm(4, channels, 1, 1, "group")
-    layer.norm.load_state_dict({"weight": weight, "bias": bias})
-    fused, weight, bias = FusedConvNorm(layer, kernels), weight.half(), bias.half()
-    return Twins(
-        f"GroupNorm, residual, ReLU, {_sides(shape)}",
-        lambda: fused.finish(x, residual),
-        lambda: F.relu(F.group_norm(x, channels // 16, weight, bias) + residual),
-    )
+def layer_twins(
+    kernels: Kernels, shape: tuple[int, int, int, int], outputs: int, filter_size: int, stride: int
+) -> Twins:
+    """A convolution, GroupNorm, the residual and ReLU, on an input of (N, C, H, W)."""
+    images, inputs, rows, columns = shape
+    layer = ConvNorm(inputs, outputs, filter_size, stride, "group").to(kernels.device).requires_grad_(False)
+    output_shape = (images, outputs, ceil_div(rows, stride), ceil_div(columns, stride))
+    x, residual, *weights = _random(kernels.device, shape, output_shape, *(p.shape for p in layer.parameters()))
+    layer.load_state_dict(dict(zip(layer.state_dict(), weights, strict=True)))
+    x += 0.5  # so that the groups have a mean to remove
+    fused = FusedConvNorm(layer, kernels)
+
+    def pytorch() -> Tensor:
+        with full_float32():
+            return F.relu(layer(x) + residual)
+
+    name = f"encoder layer, {filter_size}x{filter_size}, {_sides(shape)} to {_sides(output_shape)}"
+    return Twins(name, partial(fused, to_planes(x), to_planes(residual)), pytorch, from_planes)
 
 
 def pool_twins(kernels: Kernels, shape: tuple[int, int, int, int]) -> Twins:
-    x = _random(kernels.device, shape)[0].half().contiguous(memory_format=torch.channels_last)
-    return Twins(f"max pool, {_sides(shape)}", lambda: max_pool(x, kernels), lambda: F.max_pool2d(x, 3, 2, 1))
+    (x,) = _random(kernels.device, shape)
+    kernel = partial(max_pool, to_planes(x), kernels)
+    return Twins(f"max pool, {_sides(shape)}", kernel, lambda: F.max_pool2d(x, 3, 2, 1), from_planes)
 
 
 def film_twins(kernels: Kernels, size: int, conditioning_octets: int, steps: int) -> Twins:

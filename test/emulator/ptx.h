@@ -191,11 +191,6 @@ inline float2 unpack_halves(uint32_t pair) {
   Halves halves = __builtin_bit_cast(Halves, pair);
   return {float(halves.low), float(halves.high)};
 }
-inline uint32_t max_halves(uint32_t a, uint32_t b) {
-  auto larger = [](float x, float y) { return x > y || std::isnan(x) ? x : y; };
-  float2 left = unpack_halves(a), right = unpack_halves(b);
-  return pack_halves(larger(left.x, right.x), larger(left.y, right.y));
-}
 
 inline void multiply_accumulate(float4& sums, uint2 top, uint2 bottom, uint2 b) {
   const emulator::Operands* lanes = emulator::exchange({top, bottom, b});

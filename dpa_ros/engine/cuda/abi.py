@@ -14,6 +14,7 @@ MAX_TAPS = 5
 MAX_SLABS = MAX_TAPS + 1
 SLAB_BYTES = 512
 PRODUCT_PITCH = 8 * WARPS + 8
+SHORTCUT_BIAS_LANE = 16
 PIECE = np.dtype([("taps", np.int16, MAX_TAPS), ("row", np.int8), ("bias_lane", np.int8), ("word", np.int32)])
 MARKS = ("input ready", "multiplied", "published")
 
@@ -117,15 +118,23 @@ class PreprocessLaunch(Struct):
     )
 
 
+class Conv2dLaunch(Struct):
+    _fields_ = (
+        *_pointers("input weights output moments"),
+        *_ints("images planes rows columns quartets pixels output_columns octets"),
+        *_ints("filter_size stride row_rounds block_octets warps"),
+    )
+
+
 class NormLaunch(Struct):
     _fields_ = (
         *_pointers("values residual weight bias moments"),
-        *_ints("images pixels groups slices standardise relu"),
+        *_ints("images planes pixels partials relu"),
     )
 
 
 class PoolLaunch(Struct):
-    _fields_ = (*_pointers("values pooled"), *_ints("images rows columns octets"))
+    _fields_ = (*_pointers("values pooled"), *_ints("planes rows columns"))
 
 
 class DeviceLimits(Struct):

@@ -1,4 +1,4 @@
-"""The image encoder in channels-last fp16: cuDNN's convolutions, and our kernels for all between them."""
+"""The image encoder on our kernels. Its tensors are fp32, laid out (N, planes, H, W, 16)."""
 
 from __future__ import annotations
 
@@ -10,24 +10,21 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from dpa_ros.engine.cuda import abi
+from dpa_ros.engine.cuda.conv2d import Conv2d, from_planes
 from dpa_ros.engine.cuda.library import Kernels
-from dpa_ros.engine.cuda.packing import to_half
-from dpa_ros.model.encoder import CHANNELS_PER_GROUP, ConvNorm, Encoder, ResNetBlock
+from dpa_ros.model.encoder import ConvNorm, Encoder, ResNetBlock
 from dpa_ros.spec import ImageInput
-
-PIXELS_PER_SLICE = 2048  # up to twice this, a second launch costs more than it saves
-MAX_SLICES = 64
 
 
 class Preprocessor:
-    """uint8 (N, H, W, 3) to fp16 (N, 4, h, w), of which the last channel is zero."""
+    """uint8 (N, H, W, 3) to (N, 1, h, w, 4), of which the last channel is zero."""
 
     def __init__(self, camera: ImageInput, kernels: Kernels) -> None:
         self._camera, self._kernels = camera, kernels
         self._rows, self._columns = (_filter(camera, axis, kernels.device) for axis in (0, 1))
 
     def __call__(self, frames: Tensor) -> Tensor:
-        images = frames.new_empty((len(frames), *self._camera.cropped_size, 4), dtype=torch.half)
+        images = frames.new_empty((len(frames), 1, *self._camera.cropped_size, 4), dtype=torch.float32)
         launch = abi.PreprocessLaunch(
             frames=frames,
             images=images,
@@ -38,7 +35,7 @@ class Preprocessor:
             count=len(frames),
         )
         self._kernels.launch("preprocess", launch)
-        return images.permute(0, 3, 1, 2)
+        return images
 
 
 def _filter(camera: ImageInput, axis: int, device: torch.device) -> abi.Filter:
@@ -64,7 +61,6 @@ def _filter(camera: ImageInput, axis: int, device: torch.device) -> abi.Filter:
 class FusedConvNorm:
     def __init__(self, layer: ConvNorm, kernels: Kernels) -> None:
         self._kernels, conv, norm = kernels, layer.conv, layer.norm
-        self._stride, self._padding = conv.stride, conv.padding
         self._standardise = isinstance(norm, nn.GroupNorm)
         weight, scale, shift = conv.weight.detach(), norm.weight.detach(), norm.bias.detach()
         if isinstance(norm, nn.BatchNorm2d):
@@ -72,29 +68,22 @@ class FusedConvNorm:
             folded = scale * torch.rsqrt(norm.running_var + norm.eps)
             weight, shift = weight * folded[:, None, None, None], shift - norm.running_mean * folded
             scale = torch.ones_like(scale)
-        weight = F.pad(to_half(weight, kernels.device), (0, 0, 0, 0, 0, -weight.shape[1] % 4))
-        self._weight = weight.contiguous(memory_format=torch.channels_last)
+        self._convolve = Conv2d(weight, conv.stride[0], kernels)
         self._scale, self._shift = scale.to(kernels.device, copy=True), shift.to(kernels.device, copy=True)
 
     def __call__(self, x: Tensor, residual: Tensor | None = None, *, relu: bool = True) -> Tensor:
-        return self.finish(F.conv2d(x, self._weight, None, self._stride, self._padding), residual, relu=relu)
-
-    def finish(self, x: Tensor, residual: Tensor | None = None, *, relu: bool = True) -> Tensor:
-        """The norm, the residual and ReLU, in place."""
-        x = x.contiguous(memory_format=torch.channels_last)
-        images, channels, height, width = x.shape
-        groups, slices = channels // CHANNELS_PER_GROUP, min(max(height * width // PIXELS_PER_SLICE, 1), MAX_SLICES)
+        x, moments = self._convolve(x)
+        images, planes, rows, columns, _ = x.shape
         launch = abi.NormLaunch(
             values=x,
-            residual=None if residual is None else residual.contiguous(memory_format=torch.channels_last),
+            residual=residual,
             weight=self._scale,
             bias=self._shift,
-            moments=x.new_empty((images, groups, slices, 2), dtype=torch.float32),
+            moments=moments if self._standardise else None,
             images=images,
-            pixels=height * width,
-            groups=groups,
-            slices=slices,
-            standardise=self._standardise,
+            planes=planes,
+            pixels=rows * columns,
+            partials=moments.view(images, planes, -1, 2).shape[2],
             relu=relu,
         )
         self._kernels.launch("norm", launch)
@@ -102,12 +91,12 @@ class FusedConvNorm:
 
 
 def max_pool(x: Tensor, kernels: Kernels) -> Tensor:
-    """3x3 with stride 2, of a channels-last tensor."""
-    images, channels, rows, columns = x.shape
-    pooled = x.new_empty((images, (rows + 1) // 2, (columns + 1) // 2, channels))
-    launch = abi.PoolLaunch(values=x, pooled=pooled, images=images, rows=rows, columns=columns, octets=channels // 8)
+    """3x3 with stride 2."""
+    images, planes, rows, columns, channels = x.shape
+    pooled = x.new_empty((images, planes, (rows + 1) // 2, (columns + 1) // 2, channels))
+    launch = abi.PoolLaunch(values=x, pooled=pooled, planes=images * planes, rows=rows, columns=columns)
     kernels.launch("pool", launch)
-    return pooled.permute(0, 3, 1, 2)
+    return pooled
 
 
 class FusedBlock:
@@ -123,7 +112,7 @@ class FusedBlock:
 
 
 class FusedEncoder:
-    """Preprocessed images to fp32 features. The head is small and its softmax is sharp, so it stays in fp32."""
+    """Preprocessed images to features. The head is small, and stays in PyTorch."""
 
     def __init__(self, encoder: Encoder, kernels: Kernels) -> None:
         self._kernels, self._stem = kernels, FusedConvNorm(encoder.stem, kernels)
@@ -134,4 +123,4 @@ class FusedEncoder:
         x = max_pool(self._stem(images), self._kernels)
         for block in self._blocks:
             x = block(x)
-        return self._head(x.float()) if self._head else x.mean((2, 3), dtype=torch.float32)
+        return self._head(from_planes(x)) if self._head else x.mean((2, 3)).flatten(1)

@@ -15,9 +15,8 @@ from dpa_ros.engine.plan import Shape, Stage
 
 def piece_table(stage: Stage, tiling: Tiling, word_lanes: int, output_rows: int, shortcut_words: int) -> Tensor:
     """Bytes of [piece][lane]: the output's quads, then those of a shortcut that lies `shortcut_words` further on."""
-    window_rows, octets = tiling.size.window_rows, tiling.size.tile_octets
-    outputs = 1 + (tiling.slabs > tiling.taps)
-    of_shortcut, quad, octet, word = np.indices((outputs, ceil_div(tiling.window_outputs, 4), octets, 8))
+    window_rows = tiling.size.window_rows
+    of_shortcut, quad, octet, word = np.indices((*tiling.job_quads, 8))
     row, channel = 4 * quad + word // 2, 4 * (word % 2)
 
     def locate(slab: int, tap: int) -> np.ndarray:
@@ -31,7 +30,7 @@ def piece_table(stage: Stage, tiling: Tiling, word_lanes: int, output_rows: int,
         words["taps"][0, ..., tap] = locate(tap, tap)[0]
     words["taps"][1:, ..., 0] = locate(tiling.taps, stage.padding % tiling.taps)[1:]
     words["row"] = row
-    words["bias_lane"] = 16 * of_shortcut + 8 * octet + channel
+    words["bias_lane"] = abi.SHORTCUT_BIAS_LANE * of_shortcut + 8 * octet + channel
     words["word"] = of_shortcut * shortcut_words + 2 * (octet * 4 * ceil_div(output_rows, 4) + row) + word % 2
 
     # A last piece that is not full does some quads again, and stores the same bits.
@@ -51,4 +50,4 @@ def bias_table(stage: Stage, tiling: Tiling, shape: Shape, *, before_norm: bool)
     both = torch.stack([bias, torch.zeros_like(bias) if shortcut is None else shortcut])
     width = 8 * tiling.size.tile_octets
     tiles = pad_channels(both, shape, tiling.tiles * width).view(2, tiling.tiles, width)
-    return F.pad(tiles, (0, 16 - width)).transpose(0, 1).contiguous()
+    return F.pad(tiles, (0, abi.SHORTCUT_BIAS_LANE - width)).transpose(0, 1).contiguous()

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Hashable
-from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -34,13 +33,17 @@ class DeviceStages:
         self.weights = Arena({index: (torch.half, (size,)) for index, size in enumerate(halves)}, self._device)
         shared = _shared_sources(plan, self.tilings, self._multiprocessors) if shares_prologues else set()
         self.tensors = Arena(_tensor_layout(plan, shared), self._device)
-        self.prologues: dict[int, tuple[int, abi.SharedPrologue]] = {}  # by tensor, with the first stage to read it
         self.film_table, self.film_weight, self._film_starts = pack_film(plan, self._device)
         # Lanes outside a tensor read constants past its end, by at most one segment.
         self._slack = 64 * max(source.rounds for tiling in self.tilings for source in tiling.segments)
         self.film = self.film_table.new_zeros(self.film_table.numel() + self._slack)
         channels = 8 * max(map(octets, plan.shapes))
         self._identity = self._affine(torch.ones(channels).float(), torch.zeros(channels).float())
+        self.prologues: dict[int, tuple[int, abi.SharedPrologue]] = {}  # by tensor, with the first stage to read it
+        for index, (stage, tiling) in enumerate(zip(plan.stages, self.tilings, strict=True)):
+            for source, segments in zip(stage.sources, tiling.segments, strict=True):
+                if source.tensor in shared and source.tensor not in self.prologues:
+                    self.prologues[source.tensor] = index, self._prologue(source, segments)
         self.structs = [self._stage(plan, index) for index in range(len(plan.stages))]
 
     def _stage(self, plan: Plan, index: int) -> abi.Stage:
@@ -54,7 +57,7 @@ class DeviceStages:
         word_lanes = 4 if is_last else tiling.word_lanes  # the sampler's step takes a lane for each value
         pieces = piece_table(stage, tiling, word_lanes, shape.length, (shortcut.data_ptr() - output.data_ptr()) // 8)
         return abi.Stage(
-            sources=tuple(map(partial(self._source, index), stage.sources, tiling.segments)),
+            sources=tuple(map(self._source, stage.sources, tiling.segments)),
             weights=self.weights[index],
             pieces=pieces.to(self._device, copy=True),
             biases=bias_table(stage, tiling, shape, before_norm=moments is not None).to(self._device),
@@ -81,13 +84,30 @@ class DeviceStages:
             is_last=is_last,
         )
 
-    def _source(self, stage: int, source: Source, segments: Segments) -> abi.Source:
-        shape, norm = self._shapes[source.tensor], None
+    def _source(self, source: Source, segments: Segments) -> abi.Source:
+        if source.tensor in self.prologues:
+            return self._describe(Source(source.tensor), segments, self.tensors["activated", source.tensor])
+        return self._describe(source, segments, self.tensors[source.tensor])
+
+    def _prologue(self, source: Source, segments: Segments) -> abi.SharedPrologue:
+        rows = self._shapes[source.tensor].length
+        # About one job a block at most, since the jobs' table takes its room from the ring of weights.
+        job_quads = ceil_div(segments.passes * segments.rounds * ceil_div(rows, 4), self._multiprocessors)
+        return abi.SharedPrologue(
+            source=self._describe(source, segments, self.tensors[source.tensor]),
+            output=self.tensors["activated", source.tensor],
+            rows=rows,
+            job_rows=4 * job_quads,
+        )
+
+    def _describe(self, source: Source, segments: Segments, values: Tensor) -> abi.Source:
+        shape, norm, moments = self._shapes[source.tensor], None, None
         if source.norm:
             norm = self._affine(pad_channels(source.norm.weight, shape), pad_channels(source.norm.bias, shape))
-        raw = abi.Source(
-            values=self.tensors[source.tensor],
-            moments=self.tensors.get(("moments", source.tensor)),
+            moments = self.tensors["moments", source.tensor]
+        return abi.Source(
+            values=values,
+            moments=moments,
             residual=self.tensors.get(source.residual),
             norm=norm,
             film=self.film[self._film_starts[source.film] :] if source.film else self._identity,
@@ -101,14 +121,6 @@ class DeviceStages:
             rounds=segments.rounds,
             inverse_group_size=shape.groups / (shape.channels * shape.length),
         )
-        activated = self.tensors.get(("activated", source.tensor))
-        if activated is None:
-            return raw
-        # About one job a block at most, since the jobs' table takes its room from the ring of weights.
-        job_quads = ceil_div(segments.passes * segments.rounds * ceil_div(shape.length, 4), self._multiprocessors)
-        prologue = abi.SharedPrologue(source=raw, output=activated, rows=shape.length, job_rows=4 * job_quads)
-        self.prologues.setdefault(source.tensor, (stage, prologue))
-        return abi.Source(**raw.referents | {"values": activated, "moments": None, "residual": None})
 
     def _affine(self, scales: Tensor, shifts: Tensor) -> Tensor:
         return F.pad(interleave(scales, shifts), (0, self._slack)).to(self._device)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -115,10 +116,14 @@ class Tiling:
         return self.takes * WARPS * self.slabs
 
     @property
+    def job_quads(self) -> tuple[int, int, int]:
+        """A job's quads, as [the output's, a multiplied shortcut's][4 rows][octet]."""
+        return 1 + self.slabs - self.taps, ceil_div(self.window_outputs, 4), self.size.tile_octets
+
+    @property
     def word_lanes(self) -> int:
         """How many lanes can share each word's sum, with the finishers still doing a job in one go."""
-        quads = (1 + self.slabs - self.taps) * self.size.tile_octets * ceil_div(self.window_outputs, 4)
-        return next((lanes for lanes in (4, 2) if quads * lanes <= 4 * FINISHERS), 1)
+        return next((lanes for lanes in (4, 2) if math.prod(self.job_quads) * lanes <= 4 * FINISHERS), 1)
 
     def prologue_cost(self, segments: Segments, multiprocessors: int) -> int:
         """The rows that a warp activates if each job runs its own prologue. A round's constants count as 4 more."""
