@@ -142,7 +142,8 @@ struct Convolution {
       if (input.inside[item] && in_window && unsigned(input.octet(item)) / OCTETS == job.tile)
 #pragma unroll
         for (int word = 0; word < Input::WORDS; word++)
-          store_fresh(stage.input_copy + input.index[item] + word, tagged(operands.words[item][word], tag_of(step)));
+          store_fresh(stage.input_copy + input.index[item] + word,
+                      tag_halves(operands.words[item][word], tag_of(step)));
     }
   }
 

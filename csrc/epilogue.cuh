@@ -108,7 +108,7 @@ class Epilogue {
     if (word_to) store_fresh(word_to, pack_word(v, tag));
     const float sum = warp_sum<8>(exists ? (v.x + v.y) + (v.z + v.w) : 0);
     const float squares = warp_sum<8>(exists ? (v.x * v.x + v.y * v.y) + (v.z * v.z + v.w * v.w) : 0);
-    if (moments_to) store_fresh(moments_to, tagged({__float_as_uint(sum), __float_as_uint(squares)}, tag));
+    if (moments_to) store_fresh(moments_to, tag_floats({sum, squares}, tag));
   }
 
   DEVICE void publish_sample(float4 v) const {

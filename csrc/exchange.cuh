@@ -1,23 +1,47 @@
 // How blocks hand each other values with no barrier between them.
 //
-// The lowest bit of every word is a tag that flips each denoising step. A tensor is written once a step, so a
-// reader that sees this step's tag has this step's value: the data is its own flag, and costs one trip to L2
-// where a flag and then the data cost two. A writer cannot lap a reader, because GroupNorm makes the next step
-// depend on all output of this one, and no warp reads unless it adds to some output. All tags are cleared before a
-// chunk starts.
+// Every word carries a tag that flips each denoising step. A tensor is written once a step, so a reader that sees this
+// step's tag has this step's value: the data is its own flag, and costs one trip to L2 where a flag and then the data
+// cost two. A writer cannot lap a reader, because GroupNorm makes the next step depend on all output of this one, and
+// no warp reads unless it adds to some output. All tags are cleared before a chunk starts.
+//
+// No bit is set aside for the tag. It is the parity of two values' last bits, so a writer changes at most one of them,
+// picks the one that loses less, and a reader uses the word as it is.
 #pragma once
 #include "stage.h"
 
 DEVICE uint32_t tag_of(int step) { return ~step & 1; }
-DEVICE uint2 tagged(uint2 word, uint32_t tag) { return {(word.x & ~1u) | tag, word.y}; }
-DEVICE uint2 untagged(uint2 word) { return tagged(word, 0); }
+
+// Only the result's lowest bit counts.
+DEVICE uint32_t tag_in(uint2 word) { return word.x ^ word.y; }
+DEVICE uint32_t mismatch(uint2 word, uint32_t tag) { return (tag_in(word) ^ tag) & 1; }
+
+DEVICE uint2 tag_floats(float2 pair, uint32_t tag) {
+  const uint2 word = {__float_as_uint(pair.x), __float_as_uint(pair.y)};
+  return {word.x ^ mismatch(word, tag), word.y};
+}
+
+// The smaller of the first and third values gives way. Shifting by 17 leaves their magnitudes, which order as integers.
+DEVICE uint2 tag_halves(uint2 word, uint32_t tag) {
+  const uint32_t flip = mismatch(word, tag);
+  return (word.x << 17) < (word.y << 17) ? uint2{word.x ^ flip, word.y} : uint2{word.x, word.y ^ flip};
+}
+
+// Rounds to fp16 and tags. The exact value is at hand, so the one that gives way is just rounded the other way.
+DEVICE uint2 pack_word(float4 v, uint32_t tag) {
+  const uint2 word = {pack_halves(v.x, v.y), pack_halves(v.z, v.w)};
+  const bool first = fabsf(v.x) < fabsf(v.z);
+  const bool grows = fabsf(first ? v.x : v.z) >= fabsf(unpack_halves(first ? word.x : word.y).x);
+  const uint32_t step = grows ? mismatch(word, tag) : -mismatch(word, tag);
+  return first ? uint2{word.x + step, word.y} : uint2{word.x, word.y + step};
+}
 
 // 1 if any of the words is still the last step's.
 template <int ITEMS, int WORDS>
 DEVICE uint32_t staleness(const uint2 (&items)[ITEMS][WORDS], uint32_t tag) {
   uint32_t differences = 0;
 #pragma unroll
-  for (int i = 0; i < ITEMS * WORDS; i++) differences |= items[i / WORDS][i % WORDS].x ^ tag;
+  for (int i = 0; i < ITEMS * WORDS; i++) differences |= tag_in(items[i / WORDS][i % WORDS]) ^ tag;
   asm("" : "+r"(differences));  // or the compiler tests each word apart, in three times the instructions
   return differences & 1;
 }
@@ -38,12 +62,6 @@ DEVICE void poll(const Chunk& chunk, Test is_missing, Request ask_again) {
       if (__any_sync(ALL_LANES, failure[0].x)) return;
     }
   }
-}
-
-DEVICE uint2 pack_word(float4 values, uint32_t tag) {
-  // The tag takes the first value's last bit. Rounding that bit off here halves the error of just dropping it.
-  float first = fmaf(-16384, values.x, fmaf(16384, values.x, values.x));
-  return tagged({pack_halves(first, values.y), pack_halves(values.z, values.w)}, tag);
 }
 
 // Gives lane i, of the first 8, the word whose channels lie in lanes i, i + 8, i + 16 and i + 24.

@@ -30,7 +30,7 @@ struct GroupMoments {
       : size(source.group_octets * quads(rows)), left(size - lane_index()) {
     from = source.moments + segment.group * size + lane_index();
 #pragma unroll
-    for (auto& partial : partials) partial[0] = tagged({0, 0}, tag);  // lanes past the end keep this
+    for (auto& partial : partials) partial[0] = {tag, 0};  // lanes past the end keep this
   }
 
   DEVICE void request() {
@@ -41,12 +41,12 @@ struct GroupMoments {
 
   DEVICE Standardiser total(const Chunk& chunk, float inverse_size, uint32_t tag) const {
     float sum = -0.f, squares = -0.f;  // adding to -0 changes nothing, so the compiler drops the first addition
-    auto add = [&](uint2 word) { sum += __uint_as_float(untagged(word).x), squares += __uint_as_float(word.y); };
+    auto add = [&](uint2 word) { sum += __uint_as_float(word.x), squares += __uint_as_float(word.y); };
 #pragma unroll
     for (auto& partial : partials) add(partial[0]);
 #pragma unroll 1
     for (int first = 32 * LOADS; first < size; first += 32) {  // only very large groups get here
-      uint2 partial[1][1] = {{tagged({0, 0}, tag)}};
+      uint2 partial[1][1] = {{{tag, 0}}};
       auto request_partial = [&] {
         if (first < left) load_fresh(partial[0], from + first);
       };
@@ -158,7 +158,7 @@ struct Batch {
     for (int item = 0; item < ITEMS; item++)
 #pragma unroll
       for (int word = 0; word < WORDS; word++)
-        result.words[item][word] = inside[item] ? untagged(values[item][word]) : uint2{0, 0};
+        result.words[item][word] = inside[item] ? values[item][word] : uint2{0, 0};
     return result;
   }
 
@@ -175,7 +175,7 @@ struct Batch {
   }
 
   static DEVICE float4 widen(uint2 word) {
-    float2 low = unpack_halves(untagged(word).x), high = unpack_halves(word.y);
+    float2 low = unpack_halves(word.x), high = unpack_halves(word.y);
     return {low.x, low.y, high.x, high.y};
   }
 };

@@ -9,7 +9,7 @@ from factories import random_model, random_noise, random_observation, small_spec
 from dpa_ros.bench import twins
 from dpa_ros.bench.stages import phase_seconds, read_tensors, stage_errors
 from dpa_ros.cli.main import main
-from dpa_ros.engine.cuda import conv2d
+from dpa_ros.engine.cuda import abi, conv2d
 from dpa_ros.engine.cuda.encoder import max_pool
 from dpa_ros.engine.cuda.features import Features
 from dpa_ros.engine.cuda.persistent_loop import PersistentLoop
@@ -98,6 +98,21 @@ def test_two_cameras_and_a_vector_give_the_models_features(kernels, encoders):
     with full_float32():
         features.enqueue()
     assert twins.mean_relative_error(features.values[: len(expected)].cpu(), expected) < 3e-5
+
+
+def test_the_tag_only_rounds_the_smaller_of_two_values_the_other_way(kernels):
+    rng = np.random.default_rng(0)
+    exact = (rng.standard_normal((256, 8)) * 10.0 ** rng.integers(-9, 4, (256, 8))).astype(np.float32)
+    noise = torch.tensor(exact, device=kernels.device)
+    stored = torch.zeros_like(noise, dtype=torch.half)
+    sampler = abi.Sampler(noise=noise, sample=noise.clone(), clean=noise.clone(), horizon=256, channels=8)
+    kernels.launch("begin", abi.BeginLaunch(sampler=sampler, input=stored))
+    exact, words = exact.reshape(-1, 4), stored.cpu().numpy().reshape(-1, 4)
+    bits, changed = words.view(np.uint16), words != exact.astype(np.float16)
+    assert ((bits[:, 0] ^ bits[:, 2]) & 1).all()
+    assert changed.any() and not changed[:, 1::2].any()
+    assert not (changed[:, ::2] & (abs(exact[:, ::2]) > abs(exact[:, 2::-2]))).any()
+    assert (abs(words - exact) <= np.spacing(abs(words))).all()
 
 
 def test_every_stage_does_what_the_interpreter_does(kernels):
