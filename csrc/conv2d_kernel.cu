@@ -1,10 +1,10 @@
 // The encoder's convolutions.
 //
 // An error in the features pushes every denoising step the same way, so fp16 is too coarse here. Each operand is split
-// into two fp16 values, coarse + fine, and three products on the tensor cores come close to one in fp32.
+// into two fp16 values, coarse + fine, and three products on the tensor cores are off by about a millionth.
 //
 //   plane    16 channels of an image, fp32 [row][column][16]: a GroupNorm group. The stem's input is one plane of 4.
-//   quartet  4 channels of one pixel: one load.
+//   quartet  4 channels of one pixel: one load. A pair is 2 channels, and an octet 8.
 //   strip    16 pixels of the output, in reading order. A block makes a strip of 1, 2 or 4 octets of channels.
 //   round    16 neighbouring values under one row of the filter. The deep layers have few pixels and many rounds, so
 //            a block's warps share the rounds out.
@@ -21,7 +21,7 @@ struct Conv2dLaunch {
   int block_octets, warps;
 };
 
-constexpr int MOST_WARPS = 16;
+constexpr int MAX_CONV2D_WARPS = 16;
 
 struct Split {
   uint2 coarse, fine;
@@ -116,7 +116,7 @@ DEVICE void store_octet(const Conv2dLaunch& launch, int octet, float4 sum) {
 }
 
 template <int OCTETS>
-__global__ void __launch_bounds__(32 * MOST_WARPS) conv2d_kernel(const __grid_constant__ Conv2dLaunch launch) {
+__global__ void __launch_bounds__(32 * MAX_CONV2D_WARPS) conv2d_kernel(const __grid_constant__ Conv2dLaunch launch) {
   // While one round is multiplied, the next are on their way. More would take registers from other blocks.
   constexpr int IN_FLIGHT = OCTETS == 4 ? 2 : 3;
   RoundReader<OCTETS> reader(launch);

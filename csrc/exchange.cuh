@@ -5,8 +5,8 @@
 // cost two. A writer cannot lap a reader, because GroupNorm makes the next step depend on all output of this one, and
 // no warp reads unless it adds to some output. All tags are cleared before a chunk starts.
 //
-// No bit is set aside for the tag. It is the parity of two values' last bits, so a writer changes at most one of them,
-// picks the one that loses less, and a reader uses the word as it is.
+// No bit is set aside for the tag. It is the parity of two values' last bits: a writer changes at most one of them,
+// and a reader uses the word as it is.
 #pragma once
 #include "stage.h"
 
@@ -21,13 +21,15 @@ DEVICE uint2 tag_floats(float2 pair, uint32_t tag) {
   return {word.x ^ mismatch(word, tag), word.y};
 }
 
-// The smaller of the first and third values gives way. Shifting by 17 leaves their magnitudes, which order as integers.
+// Of the first and third values, the smaller loses less by the change. Shifting by 17 leaves their magnitudes, which
+// order as integers do.
 DEVICE uint2 tag_halves(uint2 word, uint32_t tag) {
   const uint32_t flip = mismatch(word, tag);
   return (word.x << 17) < (word.y << 17) ? uint2{word.x ^ flip, word.y} : uint2{word.x, word.y ^ flip};
 }
 
-// Rounds to fp16 and tags. The exact value is at hand, so the one that gives way is just rounded the other way.
+// Rounds to fp16 and tags. The exact values are at hand, so the change is only to round the smaller the other way:
+// adding 1 to an fp16's bits gives its neighbour away from zero.
 DEVICE uint2 pack_word(float4 v, uint32_t tag) {
   const uint2 word = {pack_halves(v.x, v.y), pack_halves(v.z, v.w)};
   const bool first = fabsf(v.x) < fabsf(v.z);

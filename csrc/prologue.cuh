@@ -30,7 +30,7 @@ struct GroupMoments {
       : size(source.group_octets * quads(rows)), left(size - lane_index()) {
     from = source.moments + segment.group * size + lane_index();
 #pragma unroll
-    for (auto& partial : partials) partial[0] = {tag, 0};  // lanes past the end keep this
+    for (auto& partial : partials) partial[0] = {tag, 0};  // lanes past the end keep this: a tagged zero, or 1e-45
   }
 
   DEVICE void request() {

@@ -1,5 +1,7 @@
 """The small kernels and the encoder against their PyTorch twins, and each stage against the interpreter."""
 
+from itertools import product
+
 import numpy as np
 import pytest
 import torch
@@ -15,10 +17,10 @@ from dpa_ros.engine.cuda.features import Features
 from dpa_ros.engine.cuda.persistent_loop import PersistentLoop
 from dpa_ros.engine.cuda.staged_loop import StagedLoop
 from dpa_ros.engine.eager import full_float32
-from dpa_ros.engine.interpreter import film_vectors
+from dpa_ros.engine.interpreter import film_vectors, run_stage
 from dpa_ros.engine.plan import make_plan
 from dpa_ros.model.schedule import make_schedule, unet_probe
-from dpa_ros.spec import SAMPLERS, EncoderSpec, ImageInput, SamplerSpec
+from dpa_ros.spec import SAMPLERS, EncoderSpec, ImageInput, SamplerSpec, UnetSpec
 
 NO_ACTIONS = np.empty((0, 2), np.float32)
 
@@ -47,18 +49,22 @@ def test_preprocessing_resizes_and_crops_as_pytorch_does(kernels, seed):
 
 @pytest.mark.parametrize("octets", conv2d.BLOCK_OCTETS)
 @pytest.mark.parametrize("seed", range(6))
-def test_an_encoder_layer_is_as_exact_as_fp32_at_every_size_of_block(kernels, octets, seed, monkeypatch):
+def test_an_encoder_layer_is_far_more_exact_than_fp16_at_every_size_of_block(kernels, octets, seed, monkeypatch):
     rng = np.random.default_rng(seed)
-    warps = [1, 3, conv2d.MOST_WARPS][seed // 2]
+    warps = [1, 3, abi.MAX_CONV2D_WARPS][seed // 2]
     monkeypatch.setattr(conv2d, "choose_block", lambda *_: (octets, warps))
     filter_size, inputs = [(7, 3), (3, 48), (1, 80)][seed % 3]
     shape = (int(rng.integers(1, 4)), inputs, *rng.integers(1, 14, 2).tolist())
     assert twins.layer_twins(kernels, shape, 64, filter_size, stride=1 + seed % 2).error() < 1e-5
 
 
-@pytest.mark.parametrize("shape", [(1, 16, 1, 1), (1, 3, 90, 70)], ids=["one-pixel", "many-slices"])
-def test_an_encoder_layer_of_extreme_size(kernels, shape):
-    assert twins.layer_twins(kernels, shape, 16, 3, 1).error() < 1e-5
+@pytest.mark.parametrize(
+    ("shape", "outputs"),
+    [((1, 16, 1, 1), 16), ((1, 3, 90, 70), 16), ((2, 48, 9, 9), 48)],
+    ids=["one-pixel", "many-slices", "six-octets"],
+)
+def test_an_encoder_layer_of_awkward_size(kernels, shape, outputs):
+    assert twins.layer_twins(kernels, shape, outputs, 3, 1).error() < 1e-5
 
 
 @pytest.mark.parametrize("shape", [(1, 16, 1, 1), (2, 48, 7, 10), (3, 64, 12, 97)])
@@ -103,16 +109,35 @@ def test_two_cameras_and_a_vector_give_the_models_features(kernels, encoders):
 def test_the_tag_only_rounds_the_smaller_of_two_values_the_other_way(kernels):
     rng = np.random.default_rng(0)
     exact = (rng.standard_normal((256, 8)) * 10.0 ** rng.integers(-9, 4, (256, 8))).astype(np.float32)
+    specials = (0.0, -0.0, 1.0, np.inf, -np.inf, np.nan)
+    exact[:36, 0], exact[:36, 2] = np.transpose(list(product(specials, repeat=2)))
     noise = torch.tensor(exact, device=kernels.device)
     stored = torch.zeros_like(noise, dtype=torch.half)
     sampler = abi.Sampler(noise=noise, sample=noise.clone(), clean=noise.clone(), horizon=256, channels=8)
     kernels.launch("begin", abi.BeginLaunch(sampler=sampler, input=stored))
     exact, words = exact.reshape(-1, 4), stored.cpu().numpy().reshape(-1, 4)
-    bits, changed = words.view(np.uint16), words != exact.astype(np.float16)
-    assert ((bits[:, 0] ^ bits[:, 2]) & 1).all()
+    bits, finite = words.view(np.uint16), np.isfinite(exact)
+    changed = (words != exact.astype(np.float16)) & finite
+    assert ((bits[:, 0] ^ bits[:, 2]) & 1).all() and np.array_equal(np.isfinite(words), finite)
     assert changed.any() and not changed[:, 1::2].any()
     assert not (changed[:, ::2] & (abs(exact[:, ::2]) > abs(exact[:, 2::-2]))).any()
-    assert (abs(words - exact) <= np.spacing(abs(words))).all()
+    assert (abs(words[finite] - exact[finite]) <= np.spacing(abs(words[finite]))).all()
+
+
+def test_a_copied_shortcut_changes_only_the_last_bit_of_the_smaller_of_two_values(kernels):
+    spec = small_spec(unet=UnetSpec((32, 32), time_size=8, groups=2))
+    model = random_model(spec)
+    engine, plan = engine_on(kernels, StagedLoop, model, unet_probe(9)), make_plan(model, [9])
+    engine.run(random_observation(spec), random_noise(spec), NO_ACTIONS)
+    stage = next(stage for stage in plan.stages if stage.name == "down0.block1.first")
+    tensors = read_tensors(plan, engine.pipeline, torch.zeros(spec.horizon, spec.channels))
+    film = torch.empty(0)  # a block's first convolution reads none
+    exact, copied = run_stage(plan, stage, tensors, film)[stage.shortcut.output], tensors[stage.shortcut.output]
+    first, third = exact[0::4].abs(), exact[2::4].abs()
+    changed = copied != exact.half()
+    # Mish is approximate, so a few values round the other way by themselves.
+    assert torch.where(first < third, changed[0::4], changed[2::4]).float().mean() > 0.3
+    assert torch.where(first < third, changed[2::4], changed[0::4]).float().mean() < 0.05
 
 
 def test_every_stage_does_what_the_interpreter_does(kernels):

@@ -81,6 +81,7 @@ def layer_twins(
     output_shape = (images, outputs, ceil_div(rows, stride), ceil_div(columns, stride))
     x, residual, *weights = _random(kernels.device, shape, output_shape, *(p.shape for p in layer.parameters()))
     layer.load_state_dict(dict(zip(layer.state_dict(), weights, strict=True)))
+    layer.conv.weight.mul_((inputs * filter_size**2) ** -0.5)
     x += 0.5  # so that the groups have a mean to remove
     fused = FusedConvNorm(layer, kernels)
 

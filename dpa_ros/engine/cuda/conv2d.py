@@ -10,11 +10,11 @@ from dpa_ros.engine.cuda import abi
 from dpa_ros.engine.cuda.library import Kernels
 from dpa_ros.engine.cuda.packing import to_half
 from dpa_ros.engine.cuda.tiling import ceil_div
+from dpa_ros.model.encoder import CHANNELS_PER_GROUP
 
-PLANE_CHANNELS = 16
+PLANE_CHANNELS = CHANNELS_PER_GROUP
 BLOCK_OCTETS = (4, 2, 1)
-MOST_WARPS = 16
-RESIDENT_WARPS = 20  # as many as a multiprocessor's registers hold
+RESIDENT_WARPS = 20  # a multiprocessor's 65,536 registers, at the kernel's 96 a thread or fewer
 
 
 def to_planes(x: Tensor) -> Tensor:
@@ -74,7 +74,7 @@ def choose_block(strips: int, octets: int, rounds: int, multiprocessors: int) ->
     busy = (size for size in BLOCK_OCTETS if octets % size == 0 and 2 * strips * octets >= size * multiprocessors)
     block_octets = next(busy, 1)
     warps = RESIDENT_WARPS // ceil_div(strips * octets // block_octets, multiprocessors)
-    share = max(ceil_div(rounds, min(max(warps, 1), MOST_WARPS)), 2)
+    share = max(ceil_div(rounds, min(max(warps, 1), abi.MAX_CONV2D_WARPS)), 2)  # a warp loads 2 rounds at once anyway
     return block_octets, ceil_div(rounds, share)
 
 

@@ -83,7 +83,7 @@ class FusedConvNorm:
             images=images,
             planes=planes,
             pixels=rows * columns,
-            partials=moments.view(images, planes, -1, 2).shape[2],
+            partials=2 * moments.shape[2],  # a plane is two octets
             relu=relu,
         )
         self._kernels.launch("norm", launch)
