@@ -33,7 +33,7 @@ class Conv2d:
 
     def __init__(self, weight: Tensor, stride: int, kernels: Kernels) -> None:
         self._stride, self._kernels = stride, kernels
-        self._weights = _pack(weight.to(kernels.device))
+        self._weights = _pack(weight).to(kernels.device)  # packing there would leave holes in the GPU's memory
 
     def __call__(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """Planes to planes, and their partial sums (N, octets, strips, 2)."""
