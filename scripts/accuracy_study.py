@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import argparse
 import copy
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -56,12 +57,13 @@ def main() -> None:
     args = parser.parse_args()
 
     # This policy's units are the normalised ones, and an engine returns the whole horizon.
-    model, schedule = standard_model("reference"), make_schedule(SamplerSpec(args.sampler, args.steps))
-    spec = model.spec
+    model = standard_model("reference")
+    spec = replace(model.spec, sampler=SamplerSpec(args.sampler, args.steps))
+    schedule = make_schedule(spec.sampler)
     observations = [seeded_observation(spec, seed) for seed in range(args.chunks)]
-    shape = (args.chunks, 1 + schedule.draws, spec.horizon, spec.channels)
-    noise = np.random.default_rng(0).standard_normal(shape, np.float32)
-    exact, none_committed = eager_actions(model, schedule, observations, noise), np.empty((0, spec.action_dim))
+    noise = np.random.default_rng(0).standard_normal((args.chunks, *spec.noise_shape), np.float32)
+    none_committed = np.empty((0, spec.action_dim), np.float32)
+    exact = eager_actions(model, schedule, observations, noise)
 
     title = f"Largest error of a chunk's actions: reference policy, {args.sampler} {args.steps}, {args.chunks} chunks"
     report = Report("accuracy-study", title, describe_hardware(resolve_device("auto")), COLUMNS)
