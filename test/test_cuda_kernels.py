@@ -60,7 +60,7 @@ def test_an_encoder_layer_is_far_more_exact_than_fp16_at_every_size_of_block(ker
 
 @pytest.mark.parametrize(
     ("shape", "outputs"),
-    [((1, 16, 1, 1), 16), ((1, 3, 90, 70), 16), ((2, 48, 9, 9), 48)],
+    [((1, 16, 1, 1), 16), ((2, 3, 90, 70), 32), ((2, 48, 9, 9), 48)],
     ids=["one-pixel", "many-slices", "six-octets"],
 )
 def test_an_encoder_layer_of_awkward_size(kernels, shape, outputs):
