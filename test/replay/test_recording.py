@@ -7,6 +7,7 @@ import pytest
 import torch
 import yaml
 from factories import random_model
+from machine import need_engine
 from pose_world import Reaching, hand_spec
 from recordings import RecordedBench, RecordedPoseWorld, RecordedWorld, entries_of
 from robots import ARM, START, Scripted, arm_spec
@@ -80,6 +81,15 @@ def test_any_change_shows_what_it_would_have_changed(run, saved, replay, request
     assert variant["identical_chunks"] == 0 and cause in text
     assert [joint["name"] for joint in variant["joints"]] == ARM["joints"]
     assert variant["error_share"] > 0 and (variant["error_share"] < 0.01) == ("engine" in cause)
+
+
+@pytest.mark.parametrize("engine", ["cuda-persistent", "cuda-graph", "torch-graph"])
+def test_a_gpus_engine_repeats_its_recording(tmp_path, saved, replay, engine):
+    need_engine(engine)
+    world = RecordedWorld(tmp_path / "runs", load_policy(saved / "a", engine=engine, seed=7), replan_steps=2).run(3)
+    found, _ = replay(saved / "a", world.close())
+    assert any(result.request.guide is not None for result in world.results)
+    assert found["variants"][0]["identical_chunks"] == found["chunks"] == len(world.results) > 5
 
 
 def test_the_cpu_engine_repeats_a_recording_that_starts_in_mid_episode(tmp_path, saved, replay, cpu_kernels):
