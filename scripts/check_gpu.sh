@@ -18,7 +18,7 @@ check_build() { dpa build; }
 check_tests() {
     python3 -m pytest -q -k "not sanitizer and not emulator" test/engine/{cuda,test_backends.py,test_umi_encoders.py} \
         test/test_policy.py test/checkpoint/test_{golden,mapped,still_joint}.py test/bench test/cli/test_checkpoint_commands.py \
-        test/replay/test_recording.py::test_a_gpus_engine_repeats_its_recording
+        test/pusht/test_{train,improve}.py test/replay/test_recording.py::test_a_gpus_engine_repeats_its_recording
 }
 check_sanitizer() { python3 -m pytest -q -k sanitizer test/engine/cuda; }
 check_verify() { dpa verify pusht && dpa verify pusht --precision int8 --tolerance 0.02; }

@@ -1,12 +1,15 @@
 """`dpa train --improve`: keeping the best tries, learning from them, and going on after an interruption."""
 
+import gc
 import math
 import threading
+import weakref
 
 import numpy as np
 import pytest
 import torch
 from factories import random_model, small_pusht_spec, small_spec
+from machine import need_engine
 from safetensors.torch import load_file
 
 from dpa_ros.checkpoint import load_model
@@ -92,6 +95,27 @@ def test_rounds_go_on_from_the_weights_with_the_last_two_rounds_lessons(source, 
     assert 0 < (weights(tmp_path / "out") - weights(tmp_path / "source")).abs().max() < 0.01
     assert load_model(tmp_path / "out").spec == SPEC
     assert sorted(path.name for path in tmp_path.iterdir()) == ["out", "source"]
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda:0"])
+def test_a_rounds_pictures_are_freed_before_the_next_rounds_are_drawn(source, tmp_path, easy, monkeypatch, device):
+    if device != "cpu":
+        need_engine("torch-graph")
+    made, alive, batches = [], [], loop.Batches
+
+    def watched(*arguments):
+        alive.append(sum(reference() is not None for reference in made))
+        made.append(weakref.ref(new := batches(*arguments)))
+        return new
+
+    monkeypatch.setattr(loop, "Batches", watched)
+    settings = TrainSettings(updates=15, batch_size=2)  # enough for each round to capture its graph
+    gc.disable()  # it comes by the count of objects, however many gigabytes they hold
+    try:
+        rounds.improve(source, RoundSettings(3, 2), DEMOS, tmp_path / "out", settings, torch.device(device))
+    finally:
+        gc.enable()
+    assert alive == [0, 0, 0]
 
 
 def test_interruptions_change_nothing(source, tmp_path, easy, monkeypatch):

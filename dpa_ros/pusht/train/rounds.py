@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import json
 import logging
 import threading
@@ -109,6 +110,7 @@ def improve(
             save_every=save_every,
             stop=stop,
         )
+        gc.collect()  # the learner and PyTorch's optimizer form cycles, which hold the round's gigabytes of pictures
         rounds.seconds = time.monotonic() - start
         if not result.finished:
             rounds.save(path, identity)
