@@ -2,7 +2,7 @@
 
 With a dozen tokens, each kernel takes little longer than its launch, so their number is the cost. Three things cut it.
 
-- A LayerNorm's weight and bias join the product that follows it.
+- A LayerNorm's weight and bias join the product that follows it, and its centring joins those that add to the tokens.
 - A product adds itself to the tokens in place, which leaves no room for a bias. So its input gets a constant channel:
   from one more attention head, or a few more hidden units.
 - The memory depends on the timestep but not on the sample. So before the loop, for all steps at once, its keys are
@@ -27,6 +27,7 @@ from dpa_ros.spec import NORM_EPSILON
 
 _ALIGNMENT = 8  # cuBLAS's fast kernels read rows of fp16 in 16 bytes
 _GELU_FIXED_POINT = 8.0  # in fp16, GELU leaves it as it is
+_HAS_RMS_KERNEL = torch.__version__ >= "2.9"  # which is quicker than LayerNorm's
 
 
 class FoldedTransformer:
@@ -34,7 +35,7 @@ class FoldedTransformer:
         spec, channels = network.spec, network.embed.in_features
         self._rows = slice(0 if spec.has_memory else 1, None)  # the tokens that are the sample's
         self._channels, spare = channels, -channels % _ALIGNMENT
-        self._embed = to_half(F.pad(network.embed.weight.detach(), (0, spare)), device)
+        self._embed = to_half(F.pad(_centred(network.embed.weight, 0), (0, spare)), device)
         weight, bias = _after_norm(network.norm, network.output.weight, network.output.bias)
         self._output = to_half(F.pad(weight, (0, 0, 0, spare)), device), to_half(F.pad(bias, (0, spare)), device)
         self._layers = [
@@ -46,7 +47,7 @@ class FoldedTransformer:
         starts[:, self._rows] += network.embed.bias.detach()
         if not spec.has_memory:
             starts[:, :1] += network.time_tokens(torch.tensor(timesteps))
-        self._starts = to_half(starts, device)
+        self._starts = to_half(_centred(starts, -1), device)
         self._sample = self._embed.new_zeros(len(starts[0, self._rows]), channels + spare)
 
     def begin(self, features: Tensor) -> Predictor:
@@ -117,9 +118,9 @@ class _MemoryAttention:
             outputs.append(layer.multihead_attn.out_proj)
         self._project = torch.cat(keys_and_values).to(device), torch.cat(biases).to(device)
         self._queries = torch.stack(queries).unflatten(1, (self._heads, -1)).to(device)
-        self._outputs = torch.stack([each.weight.detach().T for each in outputs]).to(device)
+        self._outputs = torch.stack([_centred(each.weight, 0).T for each in outputs]).to(device)
         # Each head's attention sums to 1, so each carries a share of the bias.
-        self._output_shares = torch.stack([each.bias.detach() / self._heads for each in outputs]).to(device)
+        self._output_shares = torch.stack([_centred(each.bias, 0) / self._heads for each in outputs]).to(device)
 
         rows, tokens = network.positions.shape[1], network.memory_positions.shape[1]
         self._spare = -tokens % (_ALIGNMENT // math.gcd(_ALIGNMENT, self._heads))  # tokens that no row sees
@@ -145,7 +146,12 @@ class _MemoryAttention:
 
 
 def _standardised(x: Tensor) -> Tensor:
-    return F.layer_norm(x, x.shape[1:], eps=NORM_EPSILON)
+    """Of tokens whose mean is 0, the two norms give the same."""
+    return (F.rms_norm if _HAS_RMS_KERNEL else F.layer_norm)(x, x.shape[1:], eps=NORM_EPSILON)
+
+
+def _centred(x: Tensor, channel_axis: int) -> Tensor:
+    return (x - x.mean(channel_axis, keepdim=True)).detach()
 
 
 def _after_norm(norm: nn.LayerNorm, weight: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
@@ -155,7 +161,7 @@ def _after_norm(norm: nn.LayerNorm, weight: Tensor, bias: Tensor) -> tuple[Tenso
 
 def _with_bias_column(linear: nn.Linear, columns: int, constant: float) -> Tensor:
     """The weight for an input with more `columns`, of which the first holds `constant`."""
-    return F.pad(torch.cat([linear.weight, linear.bias[:, None] / constant], dim=1), (0, columns - 1)).detach()
+    return F.pad(_centred(torch.cat([linear.weight, linear.bias[:, None] / constant], dim=1), 0), (0, columns - 1))
 
 
 def _packed(x: Tensor) -> Tensor:
