@@ -1,7 +1,5 @@
 """The policy that ships with the package."""
 
-from statistics import median
-
 from dpa_ros import load_policy
 from dpa_ros.checkpoint import BUNDLED
 from dpa_ros.pusht.evaluate.episodes import run_episodes
@@ -14,7 +12,7 @@ def test_it_is_small_and_samples_with_ddim_10():
     assert (spec.sampler.kind, spec.sampler.steps) == ("ddim", 10)
 
 
-def test_it_pushes_the_block_onto_the_goal():
-    # Rounding differs between machines and sends an episode astray now and then, so the median is held.
-    episodes = run_episodes(load_policy(seed=0), [2, 29, 36], max_steps=200)
-    assert median(episode.result.score for episode in episodes) > 0.85
+def test_it_finishes_what_the_demonstrations_leave_short():
+    # Rounding differs between machines and sends an episode astray now and then, so two may fail.
+    episodes = run_episodes(load_policy(seed=0), range(2, 10), max_steps=200)
+    assert sum(episode.result.success for episode in episodes) >= 6
