@@ -126,7 +126,7 @@ class Evaluation:
             return Policy(
                 self._model,
                 True,
-                str(self.device),
+                "cpu" if engine == "cpu" else str(self.device),
                 variant.sampler,
                 variant.steps,
                 0,
