@@ -1,4 +1,4 @@
-"""Score and success against the time that a chunk takes: a line for each engine and sampler, a point a step count."""
+"""Score and success against the time that a chunk takes: a line for each engine, precision and sampler."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ def save_plot(path: Path, summaries: Sequence[Summary], title: str) -> None:
 
     lines: dict[str, list[Summary]] = defaultdict(list)
     for summary in sorted(summaries, key=lambda summary: summary["sampler_steps"]):
-        lines[f"{summary['engine']}, {summary['sampler']}"].append(summary)
+        lines[f"{summary['engine']} {summary['precision']}, {summary['sampler']}"].append(summary)
     figure = Figure(figsize=(9, 3.8), layout="constrained")
     figure.suptitle(f"{title}\nlabels are step counts, and bars 95 % intervals", fontsize=10, parse_math=False)
     for axes, (key, label, unit) in zip(figure.subplots(1, len(_PANELS)), _PANELS, strict=True):
