@@ -9,6 +9,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+import torch
 from factories import random_model, small_pusht_spec, small_spec
 from PIL import Image
 
@@ -24,6 +25,7 @@ from dpa_ros.pusht.evaluate.grid import best_and_worst
 from dpa_ros.pusht.evaluate.intervals import mean_score, score_difference, success_difference, success_rate
 from dpa_ros.pusht.evaluate.journal import Journal
 from dpa_ros.pusht.evaluate.play import chunk_noise
+from dpa_ros.pusht.evaluate.plot import save_plot
 from dpa_ros.pusht.evaluate.rollout import Rollout
 from dpa_ros.pusht.evaluate.workers import Workers
 from dpa_ros.pusht.sim.score import EpisodeResult
@@ -177,6 +179,22 @@ def test_the_command_compares_variants_and_writes_every_file(command, tmp_path, 
     assert differences == pytest.approx((scores[1:] - scores[0]).mean(axis=1))
     with Image.open(tmp_path / "a.gif") as film, Image.open(tmp_path / "a.png") as plot:
         assert (film.size, film.n_frames, plot.format) == ((512, 512), 12 + 10, "PNG")
+
+
+def test_the_plot_gives_each_precision_its_own_line(tmp_path):
+    matplotlib = pytest.importorskip("matplotlib")
+    shared = {"engine": "cpu", "sampler": "ddim", "sampler_steps": 10, "chunk_seconds": 0.01}
+    shared |= {"score": mean_score([0.4, 0.6]), "success": success_rate([True, False])}
+    with matplotlib.rc_context({"svg.fonttype": "none"}):
+        save_plot(tmp_path / "a.svg", [shared | {"precision": name} for name in ("fp16", "int8")], "")
+    assert all(f">cpu {name}, ddim<" in (tmp_path / "a.svg").read_text() for name in ("fp16", "int8"))
+
+
+def test_the_cpu_engine_plays_on_a_machine_with_a_gpu(monkeypatch, cpu_kernels):
+    plan = replace(PLAN, episodes=2, engines=("cpu",), device="auto")
+    without = outcomes(replace(plan, device="cpu"))
+    monkeypatch.setattr("dpa_ros.pusht.evaluate.evaluation.resolve_device", lambda _: torch.device("cuda", 0))
+    assert outcomes(plan) == without
 
 
 @pytest.mark.parametrize(
