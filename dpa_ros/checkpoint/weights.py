@@ -14,6 +14,7 @@ from dpa_ros.spec import PolicySpec
 MAX_WEIGHTS = 2_000_000_000
 # Stored by PyTorch or by a family's base class, and of no use to inference.
 BOOKKEEPING = ("num_batches_tracked", "_dummy_variable")
+_SHOWN_NAMES = 3
 
 
 def build_model(spec: PolicySpec, tensors: Tensors, stored_name: Callable[[str], str] = str) -> DiffusionPolicy:
@@ -59,5 +60,6 @@ def _check_shapes(wanted: dict[str, tuple[int, ...]], tensors: Tensors) -> None:
         )
 
 
-def _some(names: Sequence[str], shown: int = 3) -> str:
-    return ", ".join(names[:shown]) + (f" and {len(names) - shown} more" if len(names) > shown else "")
+def _some(names: Sequence[str]) -> str:
+    more = len(names) - _SHOWN_NAMES
+    return ", ".join(names[:_SHOWN_NAMES]) + (f" and {more} more" if more > 0 else "")

@@ -47,9 +47,7 @@ def is_pusht(spec: PolicySpec) -> bool:
 
 
 def measure(quantity: Quantity, state: np.ndarray) -> np.ndarray:
-    """One quantity of a state: the 96 x 96 image as uint8 RGB, the others as flat float64."""
-    if quantity is Quantity.IMAGE:
-        return draw_image(state)
+    """Any quantity of a state but the image, as flat float64."""
     if quantity is Quantity.CORNERS:
         return to_field(BLOCK_RECTANGLES, state[2:]).ravel()
     if quantity is Quantity.KEYPOINTS:

@@ -18,11 +18,12 @@ from dpa_ros.pusht.sim.score import CONTROL_PERIOD
 
 VIDEO_SUFFIXES = (".gif", ".mp4")
 _GIF_COLOURS = 64
+_GIF_MILLISECONDS = round(1000 * CONTROL_PERIOD)
 
 
 @contextmanager
-def open_video(path: str | os.PathLike[str], fps: float = 1 / CONTROL_PERIOD) -> Iterator[Callable[[np.ndarray], None]]:
-    """Yields a function that adds a uint8 RGB picture. A path that cannot be written is refused at once.
+def open_video(path: str | os.PathLike[str]) -> Iterator[Callable[[np.ndarray], None]]:
+    """Yields a function that adds a step's uint8 RGB picture. A path that cannot be written is refused at once.
 
     The file appears when the block ends, with the pictures so far if an exception or Ctrl-C ended it.
     """
@@ -31,7 +32,7 @@ def open_video(path: str | os.PathLike[str], fps: float = 1 / CONTROL_PERIOD) ->
     try:
         with written_aside(path) as aside:
             aside.touch()
-            encoder = _Gif(aside, fps) if path.suffix.lower() == ".gif" else _Mp4(aside, fps)
+            encoder = _Gif(aside) if path.suffix.lower() == ".gif" else _Mp4(aside)
             try:
                 yield encoder.add
             except BaseException as error:
@@ -50,9 +51,8 @@ class _NoPicturesError(Exception):
 
 
 class _Gif:
-    def __init__(self, path: Path, fps: float) -> None:
+    def __init__(self, path: Path) -> None:
         self._file: BinaryIO = path.open("wb")
-        self._milliseconds = round(1000 / fps)
         self._last: np.ndarray | None = None
 
     @property
@@ -69,7 +69,7 @@ class _Gif:
         patch = patch.quantize(_GIF_COLOURS)
         if self._last is None:
             self._file.writelines(GifImagePlugin.getheader(patch.copy(), info={"loop": 0})[0])
-        data = GifImagePlugin.getdata(patch, (left, top), duration=self._milliseconds, include_color_table=True)
+        data = GifImagePlugin.getdata(patch, (left, top), duration=_GIF_MILLISECONDS, include_color_table=True)
         self._file.writelines(data)
         self._last = picture.copy()
 
@@ -79,8 +79,8 @@ class _Gif:
 
 
 class _Mp4:
-    def __init__(self, path: Path, fps: float) -> None:
-        self._path, self._fps = path, fps
+    def __init__(self, path: Path) -> None:
+        self._path = path
         self._writer: cv2.VideoWriter | None = None
 
     @property
@@ -90,7 +90,7 @@ class _Mp4:
     def add(self, picture: np.ndarray) -> None:
         if self._writer is None:
             size = picture.shape[1], picture.shape[0]
-            writer = cv2.VideoWriter(str(self._path), cv2.VideoWriter.fourcc(*"mp4v"), self._fps, size)
+            writer = cv2.VideoWriter(str(self._path), cv2.VideoWriter.fourcc(*"mp4v"), 1 / CONTROL_PERIOD, size)
             if not writer.isOpened():
                 raise InputError("this build of OpenCV cannot write MP4; name a .gif file instead")
             self._writer = writer
