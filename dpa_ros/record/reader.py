@@ -85,7 +85,7 @@ Recorded = RecordedChunk | RecordedState | Measured | DueRow | Gap
 
 
 def recording_files(path: Path) -> list[Path]:
-    """In order, and with any that metadata.yaml does not list yet. None if `path` is no recording."""
+    """In order, and with any that metadata.yaml does not list yet. Empty if `path` is no recording."""
     # macOS leaves a hidden "._name" beside each file that it copies.
     files = [file for file in path.glob("*.mcap") if file.name[0] != "."] if path.is_dir() else [path]
     files.sort(key=lambda file: [int(number) for number in re.findall(r"[0-9]+", file.stem)])
