@@ -31,7 +31,8 @@ def load_variants(
         return _load(model, args, args.engines, args.device)
     sampling = made if made.fingerprint == fingerprint else maker
     args = copy.copy(args)
-    args.precision, args.threads = args.precision or [made.precision], args.threads or made.threads
+    precision = made.precision if set(args.engines or ()) <= {"auto", *INT8_ENGINES} else "fp16"
+    args.precision, args.threads = args.precision or [precision], args.threads or made.threads
     args.samplers, args.steps = args.samplers or [sampling.sampler or None], args.steps or [sampling.steps or None]
     if made.engine == "eager":  # whose order of summing goes by its threads
         torch.set_num_threads(made.threads)

@@ -97,6 +97,7 @@ def test_the_cpu_engine_repeats_a_recording_that_starts_in_mid_episode(tmp_path,
     world = RecordedWorld(tmp_path / "runs", policy, megabytes=0.4, replan_steps=2).run(6)
     found, text = replay(saved / "a", world.close())
     assert 5 < found["variants"][0]["identical_chunks"] == found["chunks"] < len(world.results) - 5
+    assert "(changed: engine, precision)" in replay(saved / "a", world.bag, "--engines", "eager")[1]
     first, second, third, *_ = recording_files(world.bag)
     assert f"missing before {first.name}; record_max_size" in text
     alone, text = replay(saved / "a", second)
