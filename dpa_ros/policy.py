@@ -13,6 +13,7 @@ import torch
 
 from dpa_ros.checkpoint import load_checkpoint
 from dpa_ros.checkpoint.fingerprint import fingerprint
+from dpa_ros.checkpoint.pitfalls import warn_of_sampler
 from dpa_ros.engine.select import INT8_ENGINES, fastest_engine, make_engine, resolve_device
 from dpa_ros.errors import InputError
 from dpa_ros.model.diffusion_policy import DiffusionPolicy
@@ -64,6 +65,7 @@ def load_policy(
         threads=threads,
         precision=precision,
     )
+    warn_of_sampler(policy.spec.sampler)
     policy._provenance = replace(policy._provenance, weights=str(weights_path.resolve()))
     # Every other engine has copied all that it needs. This one goes on reading the model, and a mapped file may change.
     if is_on_cpu and policy.engine_name == "eager" and weights_path.suffix == ".safetensors":

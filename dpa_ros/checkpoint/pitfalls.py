@@ -12,7 +12,7 @@ from torch import nn
 from dpa_ros.checkpoint.keypoints import RESNET_STRIDE
 from dpa_ros.model.diffusion_policy import DiffusionPolicy
 from dpa_ros.model.schedule import make_schedule
-from dpa_ros.spec import EncoderSpec, ImageInput, PolicySpec
+from dpa_ros.spec import EncoderSpec, ImageInput, PolicySpec, SamplerSpec
 from dpa_ros.text import printable
 
 logger = logging.getLogger(__name__)
@@ -26,9 +26,15 @@ LARGEST_FIRST_SIGNAL = 0.5  # its amplitude; the cosine schedule has 0.15 at the
 
 
 def find_pitfalls(model: DiffusionPolicy) -> list[str]:
+    """Those of the training. The sampler can be chosen afterwards, so it is judged apart."""
     spec = model.spec
     found = [text for camera in spec.cameras for text in _of_camera(model, camera)]
-    return [printable(text) for text in (*found, *_of_vectors(spec), *_of_actions(spec), *_of_sampler(spec))]
+    return [printable(text) for text in (*found, *_of_vectors(spec), *_of_actions(spec))]
+
+
+def warn_of_sampler(sampler: SamplerSpec) -> None:
+    for pitfall in find_sampler_pitfalls(sampler):
+        logger.warning("%s", pitfall)
 
 
 def warn_of_standardised_actions(spec: PolicySpec) -> None:
@@ -117,8 +123,8 @@ def _of_actions(spec: PolicySpec) -> Iterator[str]:
         )
 
 
-def _of_sampler(spec: PolicySpec) -> Iterator[str]:
-    schedule, sampler = make_schedule(spec.sampler), spec.sampler
+def find_sampler_pitfalls(sampler: SamplerSpec) -> Iterator[str]:
+    schedule = make_schedule(sampler)
     if (signal := schedule.steps[0].known_signal) > LARGEST_FIRST_SIGNAL:
         yield (
             f"Sampling starts from pure noise at timestep {schedule.timesteps[0]} of {sampler.train_steps}, where "

@@ -29,12 +29,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from dpa_ros.checkpoint import load_checkpoint
-    from dpa_ros.checkpoint.pitfalls import find_pitfalls
+    from dpa_ros.checkpoint.pitfalls import find_pitfalls, find_sampler_pitfalls
     from dpa_ros.replay.lerobot.training import find_demonstrations
 
     model, family, path = checkpoint = load_checkpoint(args.checkpoint, warn_of_pitfalls=False)
     shown = find_demonstrations(checkpoint, args.dataset, with_motion=False)
     total, denoiser = (sum(weight.numel() for weight in part.parameters()) for part in (model, model.denoiser))
+    pitfalls = [*find_pitfalls(model), *find_sampler_pitfalls(model.spec.sampler)]
     lines = [
         f"{family} checkpoint: {path}",
         *([f"Data set: {shown.place}, at {shown.rate:g} Hz"] if shown else []),
@@ -42,7 +43,7 @@ def run(args: argparse.Namespace) -> int:
         "",
         f"Size: {total / 1e6:.3g} M parameters, {denoiser / 1e6:.3g} M of them in the {_denoiser_name(model.spec)}; "
         f"{4 * total / 1e6:,.1f} MB in float32, {path.stat().st_size / 1e6:,.1f} MB on disk.",
-        *(line for pitfall in find_pitfalls(model) for line in ("", f"Warning: {pitfall}.")),
+        *(line for pitfall in pitfalls for line in ("", f"Warning: {pitfall}.")),
     ]
     for line in lines:
         print(printable(line))

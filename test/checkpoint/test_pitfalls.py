@@ -2,6 +2,7 @@ import pytest
 from checkpoint_writers import lerobot_config, lerobot_statistics, lerobot_weights, network, write_lerobot
 from factories import random_model, small_pusht_spec
 
+from dpa_ros import load_policy
 from dpa_ros.checkpoint import load_model
 from dpa_ros.checkpoint.native import save_native
 from dpa_ros.checkpoint.pitfalls import find_pitfalls
@@ -45,9 +46,17 @@ def test_a_rotation_that_is_left_as_it_is_may_hardly_move():
 )
 def test_each_is_told_on_loading_and_by_inspect(changes, message, tmp_path, caplog, capsys):
     save_native(model_with(**changes), tmp_path)
-    load_model(tmp_path)
+    caplog.set_level("WARNING")
+    load_policy(tmp_path, accelerated=False)
     assert len(caplog.records) == 1 and message in caplog.text
     assert main(["inspect", str(tmp_path)]) == 0 and message in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(("stored", "chosen"), [(2, 10), (10, 1)])
+def test_it_is_the_sampler_that_runs_that_is_judged(stored, chosen, tmp_path, caplog):
+    save_native(model_with(sampler=SamplerSpec("ddim", stored)), tmp_path)
+    load_policy(tmp_path, accelerated=False, steps=chosen)
+    assert ("from pure noise" in caplog.text) == (chosen == 1)
 
 
 def test_batch_norm_that_never_saw_a_picture():
