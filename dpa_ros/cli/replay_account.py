@@ -29,6 +29,8 @@ def describe(account: Account, comparison: Comparison) -> str:
         rows = [asdict(moved) | {"share": moved.changed / moved.rows} for moved in account.motion]
         parts += ["The policy's targets against what was sent, in the robot's units", format_table(_MOTION, rows)]
         parts.append(_blame(account.motion))
+    if shadowed := sum(maker.shadow_chunks for maker in account.makers):
+        parts.append(f"{shadowed} chunks were made in shadow mode. They were not sent, and count as if they had been.")
     parts.append("\n".join(_stops(account)))
     return "\n\n".join(parts)
 

@@ -16,6 +16,7 @@ class Maker:
     sampler: str  # as the config gave these two: empty and 0 keep the checkpoint's
     steps: int
     chunks: int = 0
+    shadow_chunks: int = 0  # of those, the ones that commanded nothing
     is_replayed: bool = False
     longest_predict: float = 0.0  # in seconds
     longest_latency: float = 0.0  # from stamp to command

@@ -79,6 +79,7 @@ class _Survey:
         new = Maker(setup.checkpoint, setup.provenance, setup.config["sampler"], setup.config["steps"])
         maker = self.makers.setdefault(key, new)
         maker.chunks += 1
+        maker.shadow_chunks += bool(setup.config["shadow"])
         maker.longest_predict = max(maker.longest_predict, chunk.predict_seconds)
         maker.longest_latency = max(maker.longest_latency, chunk.latency)
         if ACTIONS in chunk.messages:

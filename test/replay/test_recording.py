@@ -125,7 +125,8 @@ def test_every_kind_of_run_gives_the_same_bits(tmp_path, replay, kind, spacing, 
         changes = changes | {"poses.hand.max_first_move": 9, "poses.hand.max_first_turn": 9, "max_first_move": 9}
     policy = load_policy(tmp_path / "policy", accelerated=False, device="cpu", seed=7)
     world = kind(tmp_path / "runs", policy, replan_steps=2, **changes).run(1.5)
-    found, _ = replay(tmp_path / "policy", world.close())
+    found, text = replay(tmp_path / "policy", world.close())
+    assert (f"{len(world.results)} chunks were made in shadow mode" in text) == ("shadow" in changes)
     assert found["variants"][0]["identical_chunks"] == found["chunks"] == len(world.results) > 5
 
 
