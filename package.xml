@@ -1,7 +1,7 @@
 <?xml version="1.0"?>
 <package format="3">
   <name>dpa_ros</name>
-  <version>0.1.0</version>
+  <version>0.2.0</version>
   <description>Diffusion Policy for ROS 2, on its own CUDA and CPU kernels.</description>
   <maintainer email="maintainers@dpa-ros.example">dpa_ros maintainers</maintainer>
   <license>MIT</license>

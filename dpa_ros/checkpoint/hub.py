@@ -28,7 +28,7 @@ def is_hub_id(source: str) -> bool:
 
 def from_hub(hub_id: str) -> Path:
     """The cached folder, downloaded first if need be."""
-    # Where a failed download tells the user to put the files. The first release kept its own there.
+    # Where a failed download tells the user to put the files. Version 0.1.0 kept its own there.
     plain_folder = download_folder() / quote(hub_id.replace("/", "--", 1), safe="@")
     if plain_folder.exists():
         return plain_folder

@@ -15,7 +15,6 @@ import torch
 from tqdm import tqdm
 from tqdm.contrib.logging import logging_redirect_tqdm
 
-from dpa_ros import __version__
 from dpa_ros.engine.select import require_precision, resolve_device
 from dpa_ros.errors import DpaError, EngineBrokenError, EngineUnavailableError
 from dpa_ros.model.diffusion_policy import DiffusionPolicy
@@ -32,6 +31,8 @@ from dpa_ros.pusht.sim.inputs import match_inputs
 
 logger = logging.getLogger(__name__)
 
+# Part of a journal's name. Raise it only when a seed plays out differently, since older journals are then not found.
+_EPISODES_VERSION = "0.1.0"
 _SLOTS = {"cpu": 16, "cuda": 512}  # larger batches gain nothing on a CPU
 _LATENCY_CALLS, _LATENCY_SECONDS = 3, 0.3  # at least, both
 
@@ -141,7 +142,7 @@ class Evaluation:
     def _key(self, variants: list[Variant]) -> str:
         experiment = self.experiment
         facts = (
-            __version__,
+            _EPISODES_VERSION,
             self._model.spec,
             variants,
             experiment.seeds,
