@@ -24,8 +24,8 @@ def find_weights(path: Path) -> Path:
     if path.is_dir():
         return _in_folder(path)
     if not path.exists():
-        fault = "is a link to something that" if path.is_symlink() else "is no file or folder: it"
-        raise InputError(f"the path {fault} does not exist; check it, or use a name such as pusht, or a hub id")
+        fault = "is a link to something that does not" if path.is_symlink() else "does not"
+        raise InputError(f"the path {fault} exist; check it, or use a name such as pusht, or a hub id")
     if path.suffix in SETTINGS_SUFFIXES:
         named = [file for file in _archives(path.parent) if path.stem in (file.stem, file.name)]
         if named:

@@ -74,8 +74,9 @@ class _Tags(HTMLParser):
 class _Urdf:
     def __init__(self, path: str | Path) -> None:
         self._path, tags = user_path(path), _Tags()
+        text = read_text(self._path, "URDF", MAX_URDF_BYTES)
         try:
-            tags.feed(read_text(self._path, "URDF", MAX_URDF_BYTES))
+            tags.feed(text)
         except (AssertionError, ValueError) as error:  # the parser's ways to refuse
             raise InputError(f"cannot read the URDF {self._path}: {error!r:.200}") from None
         robot = tags.open[0].find(".//robot")

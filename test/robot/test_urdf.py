@@ -125,6 +125,12 @@ def test_mistakes_are_named(read, body, tail, reason):
         read(body, tail=tail)
 
 
+def test_a_missing_file_is_named_once(tmp_path):
+    with pytest.raises(InputError) as refusal:
+        read_limits(tmp_path / "arm.urdf", ["elbow"])
+    assert str(refusal.value) == f"cannot read the URDF {tmp_path / 'arm.urdf'}: No such file or directory"
+
+
 def test_damage_gives_a_range_or_one_line(read):
     noise, outcomes = random.Random(0), set()
     for _ in range(400):
