@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import math
 from collections.abc import Mapping
 
@@ -14,6 +15,8 @@ from dpa_ros.robot.fields import parse
 from dpa_ros.robot.robot import Robot
 from dpa_ros.robot.settings import JOINT_POSITION, NodeSettings
 from dpa_ros.spec import PolicySpec
+
+logger = logging.getLogger(__name__)
 
 PUSHER_JOINTS = ("pusher_x", "pusher_y")
 # The block is reported as joints too, since a JointState has the stamp that a Float64MultiArray lacks.
@@ -41,9 +44,16 @@ def block_positions(state: np.ndarray) -> list[float]:
 
 def make_robot(values: Mapping[str, object], spec: PolicySpec) -> Robot:
     """From flat parameters. PushT's defaults lie under them if the shapes are PushT's and no other robot is named."""
-    if is_pusht(spec) and not _names_another_robot(parse(NodeSettings, values)):
-        values = {**pusht_wiring(spec), **_NO_LIMITS, **values}
-    return Robot(parse(NodeSettings, values), spec)
+    if not is_pusht(spec) or _names_another_robot(parse(NodeSettings, values)):
+        return Robot(parse(NodeSettings, values), spec)
+    robot = Robot(parse(NodeSettings, {**pusht_wiring(spec), **_NO_LIMITS, **values}), spec)
+    topics = sorted({controller.topic for controller in robot.controllers} - {_PUSHER_TOPIC})
+    if topics and robot.limits and np.isinf(robot.limits.speed).any():
+        logger.warning(
+            "The joints are PushT's, so commands on %s have no speed limit; for a real robot, name its own joints",
+            ", ".join(topics),
+        )
+    return robot
 
 
 def _names_another_robot(settings: NodeSettings) -> bool:
