@@ -47,7 +47,7 @@ class CpuEngine:
         precision: str = "fp16",
     ) -> None:
         if device.type != "cpu":
-            raise EngineUnavailableError(f"the device is {device}; set it to 'cpu' to use the cpu kernels")
+            raise EngineUnavailableError(f"the device is {device}; pass device='cpu' to use the cpu kernels")
         require_denoiser_kernels(model)
         spec, library = model.spec, load_cpu_library()
         pool = Pool(library, threads or torch.get_num_threads())
