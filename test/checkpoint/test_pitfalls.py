@@ -5,7 +5,7 @@ from factories import random_model, small_pusht_spec
 from dpa_ros import load_policy
 from dpa_ros.checkpoint import load_model
 from dpa_ros.checkpoint.native import save_native
-from dpa_ros.checkpoint.pitfalls import find_pitfalls
+from dpa_ros.checkpoint.pitfalls import find_pitfalls, find_sampler_pitfalls
 from dpa_ros.cli.main import main
 from dpa_ros.model.diffusion_policy import DiffusionPolicy
 from dpa_ros.spec import ActionSpec, EncoderSpec, ImageInput, SamplerSpec, VectorInput
@@ -21,6 +21,8 @@ def test_sound_policies_have_none():
         find_pitfalls(model_with(action=ActionSpec((1.0,), (0.0,), (-3.0,), (3.0,)), sampler=SamplerSpec(clip=None)))
         == []
     )
+    for sampler in (load_model("pusht").spec.sampler, SamplerSpec(), SamplerSpec(clip=None)):
+        assert not list(find_sampler_pitfalls(sampler))
 
 
 def test_a_rotation_that_is_left_as_it_is_may_hardly_move():
