@@ -19,10 +19,11 @@ import torch
 from tqdm import tqdm
 
 from dpa_ros import Policy, load_policy
-from dpa_ros.bench.report import Column, Report
+from dpa_ros.bench.report import Report
 from dpa_ros.bench.timing import describe_hardware
+from dpa_ros.config.settings import SEAMS
 from dpa_ros.pusht.evaluate.delay_study import DelayedEpisode, play_delayed
-from dpa_ros.robot.settings import SEAMS
+from dpa_ros.util.table import Column
 
 LABELS = {
     "guide": "hold, and guide the rest",

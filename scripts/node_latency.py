@@ -25,15 +25,15 @@ import torch
 import yaml
 from diagnostic_msgs.msg import DiagnosticArray
 
-from dpa_ros.bench.report import Column, format_megabytes, format_seconds, format_table
 from dpa_ros.bench.timing import describe_hardware
 from dpa_ros.checkpoint.native import save_native
+from dpa_ros.config.robot import Robot
 from dpa_ros.model.diffusion_policy import DiffusionPolicy
 from dpa_ros.pusht.robot import make_robot
-from dpa_ros.robot.robot import Robot
+from dpa_ros.ros.mock.node import StandInNode
 from dpa_ros.ros.process import Spinner, ros_session
-from dpa_ros.ros.tools.stand_in_node import StandInNode
 from dpa_ros.spec import ActionSpec, EncoderSpec, ImageInput, PolicySpec, SamplerSpec, UnetSpec, VectorInput
+from dpa_ros.util.table import Column, format_megabytes, format_seconds, format_table
 
 PROFILE = Path(__file__).resolve().parents[1] / "config" / "fastdds.xml"
 JOINT_LEAD = 20_000_000  # nanoseconds

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from dpa_ros.clock import SECOND
 from dpa_ros.control.stops import Cause
+from dpa_ros.util.clock import SECOND
 
 
 def switch(world, name, on):

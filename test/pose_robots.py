@@ -4,9 +4,9 @@ import numpy as np
 from robots import arm_spec
 from scipy.spatial.transform import Rotation
 
-from dpa_ros.robot.fields import parse
-from dpa_ros.robot.robot import Robot
-from dpa_ros.robot.settings import NodeSettings
+from dpa_ros.config.fields import parse
+from dpa_ros.config.robot import Robot
+from dpa_ros.config.settings import NodeSettings
 from dpa_ros.spec import ActionSpec, VectorInput
 
 PARTS = ["hand.position", "hand.rotation_6d", "finger"]

@@ -6,13 +6,13 @@ import numpy as np
 from robots import START, Bench, Scripted, arm_spec
 from world import TICK, Wire
 
-from dpa_ros.check.peaks import PosePeaks
-from dpa_ros.check.stand_in import CYCLE, Arm
-from dpa_ros.check.stand_in_hand import CartesianController, GripperController, Hand
-from dpa_ros.clock import MILLISECOND, SECOND
+from dpa_ros.config import rotations
 from dpa_ros.control.port import Answer, Peer
-from dpa_ros.robot import rotations
+from dpa_ros.mock.arm import CYCLE, Arm
+from dpa_ros.mock.hand import CartesianController, GripperController, Hand
+from dpa_ros.mock.peaks import PosePeaks
 from dpa_ros.spec import ActionSpec, ImageInput, VectorInput
+from dpa_ros.util.clock import MILLISECOND, SECOND
 
 HOME = (0.4, 0.0, 0.3, 1.0, 0.0, 0.0, 0.0)  # pointing down, where w changes its sign
 OPEN = 0.08

@@ -5,15 +5,15 @@ from pathlib import Path
 
 import numpy as np
 
-from dpa_ros.clock import MILLISECOND, SECOND
+from dpa_ros.config.changes import check_change
+from dpa_ros.config.fields import parse
+from dpa_ros.config.robot import Robot
+from dpa_ros.config.settings import NodeSettings
 from dpa_ros.control.loop import ControlLoop
 from dpa_ros.control.port import Peer
 from dpa_ros.observe.images import RawFrame
-from dpa_ros.robot.changes import check_change
-from dpa_ros.robot.fields import parse
-from dpa_ros.robot.robot import Robot
-from dpa_ros.robot.settings import NodeSettings
 from dpa_ros.spec import ActionSpec, EncoderSpec, ImageInput, PolicySpec, SamplerSpec, UnetSpec, VectorInput
+from dpa_ros.util.clock import MILLISECOND, SECOND
 
 ROOT = Path(__file__).parents[1]
 EXAMPLE = ROOT / "config" / "example_arm.yaml"

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from dpa_ros.errors import InputError
-from dpa_ros.files import cache_folder, writable_file, written_aside
+from dpa_ros.util.files import cache_folder, writable_file, written_aside
 
 
 def test_a_writable_file_may_be_in_a_new_folder_which_is_not_made_yet(tmp_path, monkeypatch):

@@ -13,11 +13,11 @@ import dpa_ros
 PACKAGE = Path(dpa_ros.__file__).parent
 ROWS = [
     {"errors"},
-    {"clock", "files", "progress", "signals", "text"},
-    {"spec", "provenance"},
-    {"robot", "model"},
-    {"observe"},
-    {"control"},
+    {"util"},
+    {"spec"},
+    {"config", "model"},
+    {"observe", "init"},
+    {"control", "mock"},
     {"check"},
     {"checkpoint"},
     {"engine"},
@@ -67,9 +67,9 @@ def test_modules_import_only_from_rows_above():
     assert wrong == []
 
 
-def test_the_stand_in_shares_no_code_with_what_it_checks():
-    used = {name for file in ("stand_in.py", "splines.py") for name in imports(PACKAGE / "check" / file)}
-    assert {name.rpartition(".")[0] for name in used if "dpa_ros" in name} == {"dpa_ros.clock", "dpa_ros.check.splines"}
+def test_the_mock_robot_shares_no_code_with_what_it_checks():
+    used = [name for path in (PACKAGE / "mock").glob("*.py") for name in imports(path)]
+    assert [name for name in used if name.startswith(("dpa_ros.control", "dpa_ros.observe"))] == []
 
 
 def test_only_ros_imports_ros():
@@ -88,13 +88,13 @@ def test_one_file_touches_rclpys_private_parts():
 
 
 def test_the_light_parts_need_no_torch():
-    light = {"errors", "clock", "files", "text", "spec", "robot", "observe", "control", "check"}
+    light = {"errors", "util", "spec", "config", "observe", "control", "init", "check", "mock"}
     assert not importers_of(lambda name: name == "torch") & light
     assert not [name for path in (PACKAGE / "pusht/sim").glob("*.py") for name in imports(path) if "torch" in name]
 
 
 def test_the_production_node_needs_no_tool():
-    tools = ("dpa_ros.pusht.evaluate", "dpa_ros.pusht.train", "dpa_ros.bench", "dpa_ros.ros.tools")
+    tools = ("dpa_ros.pusht.evaluate", "dpa_ros.pusht.train", "dpa_ros.bench", "dpa_ros.ros.tools", "dpa_ros.ros.mock")
     used = [name for path in (PACKAGE / "ros/policy").glob("*.py") for name in imports(path)]
     assert [name for name in used if name.startswith(tools)] == []
 

@@ -10,7 +10,7 @@ from checkpoint_writers import SMALL_UNET, network, resnet_weights, stanford_sta
 from torch import nn
 
 from dpa_ros.cli.main import main
-from dpa_ros.robot.config_file import read_config
+from dpa_ros.config.config_file import read_config
 from dpa_ros.spec import EncoderSpec
 
 CLIP, PLAIN, RESNET = "vit_small_patch16_clip_224.openai", "vit_tiny_patch8_224", "resnet18.a1_in1k"

@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 from robots import JOINTS, START, Bench, Scripted
 
-from dpa_ros.check.stand_in import CYCLE, Arm, ForwardController, Message, Rules, TrajectoryController
-from dpa_ros.clock import MILLISECOND, SECOND
 from dpa_ros.control.port import Joining, Overheard, Peer, Report
+from dpa_ros.mock.arm import CYCLE, Arm, ForwardController, Message, Rules, TrajectoryController
+from dpa_ros.util.clock import MILLISECOND, SECOND
 
 TICK = 10 * MILLISECOND
 

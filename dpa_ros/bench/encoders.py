@@ -12,7 +12,7 @@ import torch
 
 from dpa_ros.bench.models import seeded_observation
 from dpa_ros.bench.peers import in_onnx_runtime, peer_failures_reported
-from dpa_ros.bench.report import Column, Report, format_seconds
+from dpa_ros.bench.report import Report
 from dpa_ros.bench.timing import describe_hardware, relative_error
 from dpa_ros.engine.backends import has_kernels
 from dpa_ros.engine.cpu.encoder import CameraEncoder
@@ -20,7 +20,8 @@ from dpa_ros.engine.cpu.library import Pool, load_cpu_library
 from dpa_ros.errors import EngineUnavailableError, InputError
 from dpa_ros.model.diffusion_policy import DiffusionPolicy
 from dpa_ros.model.encoder import Encoder, preprocess
-from dpa_ros.progress import progress_bar
+from dpa_ros.util.progress import progress_bar
+from dpa_ros.util.table import Column, format_seconds
 
 OURS, PEER = "cpu", "onnxruntime"
 TOLERANCE = 3e-3

@@ -7,16 +7,17 @@ from functools import partial
 
 import numpy as np
 
-from dpa_ros.bench.lineup import Entrant, Lineup, add_speed_ups
 from dpa_ros.bench.models import seeded_observation
-from dpa_ros.bench.report import Column, Report, Row, format_seconds, format_yes_no
+from dpa_ros.bench.report import Report
+from dpa_ros.bench.suite import Entrant, Lineup, add_speed_ups
 from dpa_ros.bench.timing import Timing, describe_hardware
 from dpa_ros.model.diffusion_policy import DiffusionPolicy
 from dpa_ros.policy import Policy
-from dpa_ros.progress import progress_bar
 from dpa_ros.pusht.evaluate.episodes import TimedEpisode, run_episodes
 from dpa_ros.pusht.sim.inputs import match_inputs
 from dpa_ros.pusht.sim.score import summary_line
+from dpa_ros.util.progress import progress_bar
+from dpa_ros.util.table import Column, Row, format_seconds, format_yes_no
 
 COLUMNS = (
     Column("seed", "seed"),

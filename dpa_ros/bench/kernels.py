@@ -10,9 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dpa_ros.bench import twins
+from dpa_ros.bench import references
 from dpa_ros.bench.models import seeded_observation, unet_alone
-from dpa_ros.bench.report import Column, Report, format_megabytes, format_seconds
+from dpa_ros.bench.report import Report
 from dpa_ros.bench.stages import phase_seconds, read_tensors, stage_errors
 from dpa_ros.bench.timing import describe_hardware, time_calls, warm_up
 from dpa_ros.engine.cuda.engine import CudaEngine
@@ -27,6 +27,7 @@ from dpa_ros.errors import EngineBrokenError, EngineUnavailableError
 from dpa_ros.model.diffusion_policy import DiffusionPolicy
 from dpa_ros.model.schedule import Schedule, make_schedule, unet_probe
 from dpa_ros.spec import ImageInput, SamplerSpec
+from dpa_ros.util.table import Column, format_megabytes, format_seconds
 
 TOLERANCE = 2e-3
 LARGE_TENSOR = (3, 1024, 1024)
@@ -75,16 +76,16 @@ def kernel_report(kernels: Kernels) -> Report:
     # Going round several times more memory than L2 holds keeps the cache cold.
     copies = 2 + kernels.limits.l2_bytes // tensor_bytes
     cases = [
-        [twins.scheduler_twins(kernels, LARGE_TENSOR, step) for _ in range(copies)],
-        [twins.film_twins(kernels, 14336, 129, 10)],
-        [twins.preprocess_twins(kernels, ImageInput("small", (96, 96), crop=(84, 84)))],
-        [twins.preprocess_twins(kernels, ImageInput("large", (480, 640), resize=(240, 320), antialias=True))],
+        [references.scheduler_twins(kernels, LARGE_TENSOR, step) for _ in range(copies)],
+        [references.film_twins(kernels, 14336, 129, 10)],
+        [references.preprocess_twins(kernels, ImageInput("small", (96, 96), crop=(84, 84)))],
+        [references.preprocess_twins(kernels, ImageInput("large", (480, 640), resize=(240, 320), antialias=True))],
         *(
-            [twins.layer_twins(kernels, shape, shape[1], 3, 1, norm, in_half=True)]
+            [references.layer_twins(kernels, shape, shape[1], 3, 1, norm, in_half=True)]
             for shape, norm in ENCODER_TENSORS.items()
         ),
-        [twins.pool_twins(kernels, (2, 64, 48, 48))],
-        [twins.keypoint_twins(kernels, (2, 512, 15, 20), 32)],
+        [references.pool_twins(kernels, (2, 64, 48, 48))],
+        [references.keypoint_twins(kernels, (2, 512, 15, 20), 32)],
     ]
     warm_up(cases[0][0].kernel)
     for case in cases:

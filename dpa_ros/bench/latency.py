@@ -11,15 +11,16 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from dpa_ros.bench.lineup import Entrant, Lineup, add_speed_ups
 from dpa_ros.bench.models import seeded_observation
 from dpa_ros.bench.peers import PeerPolicy
-from dpa_ros.bench.report import Column, Report, Row, format_megabytes, format_seconds, format_yes_no, row_name
+from dpa_ros.bench.report import Report, row_name
 from dpa_ros.bench.settings import COMPILED_PEERS
+from dpa_ros.bench.suite import Entrant, Lineup, add_speed_ups
 from dpa_ros.bench.timing import describe_hardware, time_calls, warm_up
 from dpa_ros.model.diffusion_policy import DiffusionPolicy
 from dpa_ros.policy import Policy
 from dpa_ros.spec import SamplerSpec
+from dpa_ros.util.table import Column, Row, format_megabytes, format_seconds, format_yes_no
 
 STANDARD_SAMPLERS = (("ddim", 10), ("ddpm", 100))
 COLUMNS = (

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from dpa_ros.bench.latency import bench_latency
-from dpa_ros.bench.lineup import Lineup
 from dpa_ros.bench.report import Report
 from dpa_ros.bench.settings import BenchSettings
 from dpa_ros.bench.steps import bench_steps
+from dpa_ros.bench.suite import Lineup
 
 
 def run_benchmark(settings: BenchSettings) -> Report:

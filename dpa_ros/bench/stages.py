@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 from torch import Tensor
 
-from dpa_ros.bench.twins import mean_relative_error
+from dpa_ros.bench.references import mean_relative_error
 from dpa_ros.engine.cuda.pipeline import Pipeline
 from dpa_ros.engine.cuda.unet.packing import PADDING, channel_order
 from dpa_ros.engine.interpreter import run_stage

@@ -9,11 +9,11 @@ from functools import partial
 import numpy as np
 import torch
 
-from dpa_ros.bench.lineup import Entrant, Lineup, add_speed_ups, is_baseline
 from dpa_ros.bench.models import seeded_observation, unet_alone
 from dpa_ros.bench.peers import prepare_peer
-from dpa_ros.bench.report import Column, Report, Row, format_megabytes, format_seconds, row_name
+from dpa_ros.bench.report import Report, row_name
 from dpa_ros.bench.settings import COMPILED_PEERS, PEER_NAMES
+from dpa_ros.bench.suite import Entrant, Lineup, add_speed_ups, is_baseline
 from dpa_ros.bench.timing import describe_hardware, memory_bandwidth, relative_error, time_calls, warm_up
 from dpa_ros.engine.base import Engine
 from dpa_ros.engine.quantise import Convolution, dequantised, int8_layers
@@ -21,6 +21,7 @@ from dpa_ros.engine.select import make_engine
 from dpa_ros.model.diffusion_policy import DiffusionPolicy
 from dpa_ros.model.schedule import make_schedule, unet_probe
 from dpa_ros.model.unet import Unet
+from dpa_ros.util.table import Column, Row, format_megabytes, format_seconds
 
 TOLERANCE = 2e-3  # of the UNet's output, relative to float64
 PEER_TOLERANCE = 2e-2  # peers keep every activation in fp16

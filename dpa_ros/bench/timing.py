@@ -14,7 +14,7 @@ from typing import TypeVar
 import numpy as np
 import torch
 
-from dpa_ros.progress import progress_bar
+from dpa_ros.util.progress import progress_bar
 
 Result = TypeVar("Result")
 

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from enum import Enum, auto
 
 from dpa_ros.check.findings import FAIL, OK, WARN, Finding
+from dpa_ros.config.fields import suggestion
 from dpa_ros.control.port import STANDSTILL, Joining
-from dpa_ros.robot.fields import suggestion
 
 BASE_PARAMETER = "robot_base_link"  # of FZI's controllers, which drop a pose in any other frame
 

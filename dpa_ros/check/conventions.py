@@ -7,12 +7,12 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from dpa_ros.check.findings import FAIL, OK, WARN, Finding, outside_range
+from dpa_ros.config.actions import reference_of
+from dpa_ros.config.parts import Kind, value_names
+from dpa_ros.config.robot import Robot
+from dpa_ros.config.settings import ABSOLUTE
 from dpa_ros.control.action_space import ActionSpace, Origin
-from dpa_ros.observe.history import History
-from dpa_ros.robot.actions import reference_of
-from dpa_ros.robot.parts import Kind, value_names
-from dpa_ros.robot.robot import Robot
-from dpa_ros.robot.settings import ABSOLUTE
+from dpa_ros.observe.buffer import History
 
 _FURTHEST_TOOL = 10.0  # metres from its base
 _NOTABLE_FLAW = 0.15  # a trained policy's rotations are within a few hundredths

@@ -7,15 +7,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from dpa_ros.clock import SECOND
-from dpa_ros.observe.history import History
+from dpa_ros.config.actions import scale_of
+from dpa_ros.config.fields import suggestion
+from dpa_ros.config.parts import Kind, value_names
+from dpa_ros.config.pose_limits import apart
+from dpa_ros.config.robot import Robot
+from dpa_ros.config.settings import ControllerSettings
+from dpa_ros.observe.buffer import History
 from dpa_ros.observe.series import Series
-from dpa_ros.robot.actions import scale_of
-from dpa_ros.robot.fields import suggestion
-from dpa_ros.robot.parts import Kind, value_names
-from dpa_ros.robot.pose_limits import apart
-from dpa_ros.robot.robot import Robot
-from dpa_ros.robot.settings import ControllerSettings
+from dpa_ros.util.clock import SECOND
 
 OK, WARN, FAIL = "ok", "warn", "FAIL"
 _RANGE_MARGIN = 0.1  # of the training range's width

@@ -15,7 +15,7 @@ import yaml
 from dpa_ros.checkpoint.tensors import check_file
 from dpa_ros.errors import InputError
 from dpa_ros.spec import MAX_VECTOR_SIZE
-from dpa_ros.text import one_line
+from dpa_ros.util.text import one_line
 
 MAX_JSON_BYTES = 16 * 2**20
 MAX_YAML_BYTES = 2**20  # PyYAML takes seconds for each

@@ -7,8 +7,8 @@ import zipfile
 from pathlib import Path
 
 from dpa_ros.errors import InputError
-from dpa_ros.files import cache_folder
-from dpa_ros.text import one_line
+from dpa_ros.util.files import cache_folder
+from dpa_ros.util.text import one_line
 
 logger = logging.getLogger(__name__)
 

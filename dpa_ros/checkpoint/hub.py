@@ -9,13 +9,14 @@ from functools import partial
 from pathlib import Path
 from urllib.parse import quote
 
-from dpa_ros.checkpoint import lerobot, native
+from dpa_ros.checkpoint import native
 from dpa_ros.checkpoint.config import Config
 from dpa_ros.checkpoint.download import download_folder
-from dpa_ros.checkpoint.lerobot_statistics import state_file
-from dpa_ros.checkpoint.lerobot_steps import POSTPROCESSOR_NAME, PREPROCESSOR_NAME
+from dpa_ros.checkpoint.importers import lerobot
+from dpa_ros.checkpoint.importers.lerobot_statistics import state_file
+from dpa_ros.checkpoint.importers.lerobot_steps import POSTPROCESSOR_NAME, PREPROCESSOR_NAME
 from dpa_ros.errors import InputError
-from dpa_ros.text import one_line
+from dpa_ros.util.text import one_line
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*(@\w[\w./-]*)?", re.ASCII)
 _FILE_SUFFIXES = (".ckpt", ".pt", ".pth", ".safetensors", ".json", ".yaml", ".yml")

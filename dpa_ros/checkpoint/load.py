@@ -12,16 +12,16 @@ from dpa_ros.checkpoint.archive import open_archive, plain_config, state_dict
 from dpa_ros.checkpoint.config import Config
 from dpa_ros.checkpoint.download import DRIVE_FILES, from_drive
 from dpa_ros.checkpoint.hub import from_hub, is_hub_id
-from dpa_ros.checkpoint.lerobot import load_lerobot
+from dpa_ros.checkpoint.importers.lerobot import load_lerobot
+from dpa_ros.checkpoint.importers.notebook import load_notebook
+from dpa_ros.checkpoint.importers.robomimic import load_robomimic
+from dpa_ros.checkpoint.importers.stanford import load_stanford
+from dpa_ros.checkpoint.importers.umi import is_umi, load_umi
 from dpa_ros.checkpoint.locate import find_settings, find_weights
-from dpa_ros.checkpoint.notebook import load_notebook
 from dpa_ros.checkpoint.pitfalls import find_pitfalls
-from dpa_ros.checkpoint.robomimic import load_robomimic
-from dpa_ros.checkpoint.stanford import load_stanford
-from dpa_ros.checkpoint.umi import is_umi, load_umi
 from dpa_ros.errors import InputError
 from dpa_ros.model.diffusion_policy import DiffusionPolicy
-from dpa_ros.text import printable
+from dpa_ros.util.text import printable
 
 logger = logging.getLogger(__name__)
 

@@ -7,8 +7,9 @@ import os
 import re
 from pathlib import Path
 
-from dpa_ros.checkpoint import lerobot, native
+from dpa_ros.checkpoint import native
 from dpa_ros.checkpoint.config import MAX_YAML_BYTES
+from dpa_ros.checkpoint.importers import lerobot
 from dpa_ros.errors import InputError
 
 logger = logging.getLogger(__name__)

@@ -20,7 +20,6 @@ from dpa_ros.checkpoint.config import Config
 from dpa_ros.checkpoint.tensors import open_safetensors
 from dpa_ros.checkpoint.weights import all_finite, build_model
 from dpa_ros.errors import InputError
-from dpa_ros.files import writable_file
 from dpa_ros.model.diffusion_policy import DiffusionPolicy
 from dpa_ros.spec import (
     ActionSpec,
@@ -34,6 +33,7 @@ from dpa_ros.spec import (
     VitSpec,
     stated_fields,
 )
+from dpa_ros.util.files import writable_file
 
 FORMAT_NAME = "dpa_ros"
 FORMAT_VERSION = 2  # which adds the spec's optional fields, and more kinds of parts

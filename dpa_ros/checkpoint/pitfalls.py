@@ -9,11 +9,11 @@ from collections.abc import Iterator
 import numpy as np
 from torch import nn
 
-from dpa_ros.checkpoint.keypoints import RESNET_STRIDE
+from dpa_ros.checkpoint.importers.keypoints import RESNET_STRIDE
 from dpa_ros.model.diffusion_policy import DiffusionPolicy
 from dpa_ros.model.schedule import make_schedule
 from dpa_ros.spec import EncoderSpec, ImageInput, PolicySpec, SamplerSpec
-from dpa_ros.text import printable
+from dpa_ros.util.text import printable
 
 logger = logging.getLogger(__name__)
 

@@ -28,9 +28,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from dpa_ros.check.findings import FAIL, WARN
-    from dpa_ros.robot.config_file import read_config
-    from dpa_ros.robot.fields import parse
-    from dpa_ros.robot.settings import NodeSettings
+    from dpa_ros.config.config_file import read_config
+    from dpa_ros.config.fields import parse
+    from dpa_ros.config.settings import NodeSettings
 
     if not 0.1 <= args.seconds <= 600:
         raise InputError(f"--seconds must be from 0.1 to 600, not {args.seconds:g}")

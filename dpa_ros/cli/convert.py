@@ -10,7 +10,7 @@ import argparse
 from pathlib import Path
 
 from dpa_ros.cli import arguments
-from dpa_ros.files import user_path
+from dpa_ros.util.files import user_path
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -17,8 +17,8 @@ from collections.abc import Mapping
 from dpa_ros.cli import arguments
 from dpa_ros.cli.nodes import require_ros
 from dpa_ros.errors import DpaError
-from dpa_ros.signals import ending_as_ctrl_c
 from dpa_ros.spec import PRECISIONS, SAMPLERS
+from dpa_ros.util.signals import ending_as_ctrl_c
 
 _GRACE_SECONDS = 10
 

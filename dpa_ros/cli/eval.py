@@ -13,7 +13,7 @@ from dpa_ros.cli import arguments
 from dpa_ros.cli.outputs import PLOT_SUFFIXES, output_files
 from dpa_ros.errors import InputError
 from dpa_ros.pusht.evaluate.experiment import Experiment
-from dpa_ros.signals import ending_as_ctrl_c
+from dpa_ros.util.signals import ending_as_ctrl_c
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -7,7 +7,7 @@ import argparse
 from dpa_ros.cli import arguments
 from dpa_ros.cli.hints import check_line
 from dpa_ros.errors import InputError
-from dpa_ros.files import user_path, writable_file, written_aside
+from dpa_ros.util.files import user_path, writable_file, written_aside
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -23,10 +23,10 @@ def run(args: argparse.Namespace) -> int:
     if output and output.exists() and not args.overwrite:
         raise InputError(f"{output} is already there; name another file, or pass --overwrite")
     from dpa_ros.checkpoint import load_checkpoint
+    from dpa_ros.init.template import config_template
     from dpa_ros.pusht.robot import moves_in_pixels, pusht_wiring
     from dpa_ros.pusht.sim.inputs import is_pusht
     from dpa_ros.replay.lerobot.training import find_demonstrations
-    from dpa_ros.robot.template import config_template
 
     checkpoint = load_checkpoint(args.checkpoint)
     spec, shown = checkpoint.model.spec, find_demonstrations(checkpoint, args.dataset, with_motion=True)

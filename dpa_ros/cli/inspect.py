@@ -16,7 +16,7 @@ from dpa_ros.spec import (
     VectorInput,
     VitSpec,
 )
-from dpa_ros.text import printable
+from dpa_ros.util.text import printable
 
 _SAMPLERS = {"ddpm": "DDPM", "ddim": "DDIM", "dpm++": "DPM-Solver++(2M)"}
 _PREDICTIONS = {"epsilon": "the noise", "sample": "the clean actions", "v_prediction": "the velocity"}

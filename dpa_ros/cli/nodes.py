@@ -13,7 +13,7 @@ from typing import Any
 from dpa_ros.cli.arguments import Paragraphs
 from dpa_ros.cli.main import run_command
 from dpa_ros.errors import DpaError
-from dpa_ros.signals import ENDING_SIGNALS
+from dpa_ros.util.signals import ENDING_SIGNALS
 
 
 def require_ros() -> None:

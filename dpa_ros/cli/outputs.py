@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from dpa_ros.errors import InputError
-from dpa_ros.files import writable_file
+from dpa_ros.util.files import writable_file
 
 PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 

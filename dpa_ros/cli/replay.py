@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING
 from dpa_ros.cli import arguments
 from dpa_ros.cli.outputs import PLOT_SUFFIXES, output_files
 from dpa_ros.errors import InputError
-from dpa_ros.signals import ending_as_ctrl_c
+from dpa_ros.util.signals import ending_as_ctrl_c
 
 if TYPE_CHECKING:
     from dpa_ros.replay.source import Episode, Source

@@ -7,16 +7,16 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
 
-from dpa_ros.bench.report import Column, format_seconds, format_table
 from dpa_ros.bench.timing import describe_hardware
-from dpa_ros.cli.replay_account import describe
+from dpa_ros.cli.replay_summary import describe
 from dpa_ros.engine.select import resolve_device
 from dpa_ros.errors import InputError
 from dpa_ros.replay.compare import Comparison
 from dpa_ros.replay.plot import save_plot
 from dpa_ros.replay.results import Results, results, save_json
 from dpa_ros.replay.source import Episode
-from dpa_ros.text import printable
+from dpa_ros.util.table import Column, format_seconds, format_table
+from dpa_ros.util.text import printable
 
 _WORST_EPISODES = 3
 

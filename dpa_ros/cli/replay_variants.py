@@ -14,8 +14,8 @@ from dpa_ros.engine.select import INT8_ENGINES
 from dpa_ros.errors import EngineUnavailableError, InputError
 from dpa_ros.model.diffusion_policy import DiffusionPolicy
 from dpa_ros.policy import Policy
-from dpa_ros.replay.account import Account
 from dpa_ros.replay.compare import Variant
+from dpa_ros.replay.summary import Account
 
 logger = logging.getLogger(__name__)
 

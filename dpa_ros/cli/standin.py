@@ -51,14 +51,14 @@ def run(args: argparse.Namespace) -> int:
     if not (0 <= args.scaling <= 1 and 0 <= args.loss <= 1 and args.inactive >= 0):
         raise InputError("--scaling and --loss must be from 0 to 1, and --inactive 0 or more")
     require_ros()
-    from dpa_ros.check.stand_in import Rules
     from dpa_ros.checkpoint import load_model
+    from dpa_ros.config.config_file import read_config
+    from dpa_ros.config.fields import parse
+    from dpa_ros.config.settings import NodeSettings
+    from dpa_ros.mock.arm import Rules
     from dpa_ros.pusht.robot import make_robot
-    from dpa_ros.robot.config_file import read_config
-    from dpa_ros.robot.fields import parse
-    from dpa_ros.robot.settings import NodeSettings
-    from dpa_ros.ros.tools import stand_in_node
-    from dpa_ros.ros.tools.stand_in_controller import Behaviour
+    from dpa_ros.ros.mock import node as mock_node
+    from dpa_ros.ros.mock.controller import Behaviour
 
     values = read_config(args.config)
     robot = make_robot(values, load_model(args.checkpoint or parse(NodeSettings, values).checkpoint).spec)
@@ -72,8 +72,8 @@ def run(args: argparse.Namespace) -> int:
         loss=args.loss,
         gripper=args.gripper,
     )
-    return stand_in_node.run(
-        lambda: stand_in_node.StandInNode(
+    return mock_node.run(
+        lambda: mock_node.StandInNode(
             robot, lag=args.lag, camera_size=(height, width), behaviour=behaviour, cameras_apart=True, **rates
         )
     )

@@ -18,8 +18,8 @@ from functools import partial
 from pathlib import Path
 
 from dpa_ros.errors import DpaError, InputError
-from dpa_ros.files import user_path
-from dpa_ros.signals import handling
+from dpa_ros.util.files import user_path
+from dpa_ros.util.signals import handling
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

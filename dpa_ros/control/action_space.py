@@ -6,12 +6,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dpa_ros.robot import rotations
-from dpa_ros.robot.actions import reference_of, scale_of
-from dpa_ros.robot.frames import after_step, step_between
-from dpa_ros.robot.parts import write_pose_part
-from dpa_ros.robot.robot import Robot
-from dpa_ros.robot.settings import ABSOLUTE
+from dpa_ros.config import rotations
+from dpa_ros.config.actions import reference_of, scale_of
+from dpa_ros.config.frames import after_step, step_between
+from dpa_ros.config.parts import write_pose_part
+from dpa_ros.config.robot import Robot
+from dpa_ros.config.settings import ABSOLUTE
 
 _FROM_PREVIOUS = ("delta", "delta_tool")
 _CHAINED = (*_FROM_PREVIOUS, "delta_observed")

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 
-from dpa_ros.clock import MILLISECOND, SECOND
 from dpa_ros.control.curve import Curve
 from dpa_ros.control.port import FULL_SPEED, STANDSTILL
 from dpa_ros.control.readings import Readings
 from dpa_ros.control.reports import Reports, Sent
 from dpa_ros.control.stops import Cause, Stop
 from dpa_ros.control.witness import Verdict, Witness
+from dpa_ros.util.clock import MILLISECOND, SECOND
 
 _CANDIDATES = 6
 _JUDGING_PERIOD = 15 * MILLISECOND  # at every watch, since the next lead-in rests on it

@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from dpa_ros.clock import SECOND, nanoseconds
+from dpa_ros.config.robot import Robot
 from dpa_ros.control.clamps import Clamps
 from dpa_ros.control.inference import ChunkRequest, ChunkResult
 from dpa_ros.control.lateness import Lateness
@@ -16,9 +16,9 @@ from dpa_ros.control.planner import Planner
 from dpa_ros.control.stops import Cause, FatalStop, Stop
 from dpa_ros.control.targets import Targets
 from dpa_ros.errors import DeviceError
-from dpa_ros.observe.history import History
+from dpa_ros.observe.buffer import History
 from dpa_ros.observe.snapshot import DamagedFrameError
-from dpa_ros.robot.robot import Robot
+from dpa_ros.util.clock import SECOND, nanoseconds
 
 _TIMED_CHUNKS = 200
 

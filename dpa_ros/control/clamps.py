@@ -6,9 +6,9 @@ from collections import deque
 
 import numpy as np
 
-from dpa_ros.robot.pose_limits import apart
-from dpa_ros.robot.robot import Robot
-from dpa_ros.robot.rotations import length
+from dpa_ros.config.pose_limits import apart
+from dpa_ros.config.robot import Robot
+from dpa_ros.config.rotations import length
 
 CHANGED = 1 / 5  # of a noticeable distance, from which an action counts as changed by the limits
 _RECENT_CHUNKS = 8

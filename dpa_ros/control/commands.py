@@ -9,10 +9,10 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from dpa_ros.clock import MILLISECOND
 from dpa_ros.control.curve import Curve
 from dpa_ros.control.gate import SHORTEST_SEGMENT
 from dpa_ros.control.port import Command
+from dpa_ros.util.clock import MILLISECOND
 
 _SHORTEST_MESSAGE = 100 * MILLISECOND  # so that it is not wholly past when it arrives
 

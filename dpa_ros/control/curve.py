@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dpa_ros.clock import SECOND
+from dpa_ros.util.clock import SECOND
 
 # Row n is what the nth power of the time within a segment takes from the segment's four control points.
 _BASIS = np.array([[1, 4, 1, 0], [-3, 0, 3, 0], [3, -6, 3, 0], [-1, 3, -3, 1]]) / 6

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from enum import Enum
 
-from dpa_ros.clock import SECOND
 from dpa_ros.control.stops import Cause
+from dpa_ros.util.clock import SECOND
 
 
 class Ending(Enum):

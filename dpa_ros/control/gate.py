@@ -10,11 +10,11 @@ from functools import reduce
 import numpy as np
 from numpy.polynomial import Polynomial
 
-from dpa_ros.clock import MILLISECOND, SECOND
+from dpa_ros.config.limits import Limits
 from dpa_ros.control.curve import Motion
 from dpa_ros.control.port import Command, Port
 from dpa_ros.control.stops import Cause, Stop
-from dpa_ros.robot.limits import Limits
+from dpa_ros.util.clock import MILLISECOND, SECOND
 
 SHORTEST_SEGMENT = 10 * MILLISECOND
 _ROUNDING = 1.001

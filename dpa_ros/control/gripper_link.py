@@ -8,15 +8,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dpa_ros.clock import MILLISECOND
+from dpa_ros.config.robot import Robot
+from dpa_ros.config.settings import ControllerSettings
 from dpa_ros.control.gate import Gate
 from dpa_ros.control.link import Link
 from dpa_ros.control.port import Answer, Port
 from dpa_ros.control.readings import Reading
 from dpa_ros.control.stops import Cause, Stop
 from dpa_ros.control.targets import Targets
-from dpa_ros.robot.robot import Robot
-from dpa_ros.robot.settings import ControllerSettings
+from dpa_ros.util.clock import MILLISECOND
 
 _GOAL_PERIOD = 100 * MILLISECOND  # each goal preempts the last, and some grippers halt for that
 _REAL_CHANGE = 0.02  # of the stroke; a policy's noise is less

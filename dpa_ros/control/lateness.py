@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from dpa_ros.clock import SECOND
+from dpa_ros.config.robot import Robot
 from dpa_ros.control.inference import ChunkRequest
 from dpa_ros.control.planner import Planner
 from dpa_ros.control.stops import Cause, Stop
-from dpa_ros.observe.history import History
-from dpa_ros.robot.robot import Robot
+from dpa_ros.observe.buffer import History
+from dpa_ros.util.clock import SECOND
 
 
 class Lateness:

@@ -10,10 +10,10 @@ import math
 
 import numpy as np
 
-from dpa_ros.clock import MILLISECOND, SECOND, nanoseconds
+from dpa_ros.config.limits import Limits
 from dpa_ros.control.curve import Curve
 from dpa_ros.control.targets import Targets
-from dpa_ros.robot.limits import Limits
+from dpa_ros.util.clock import MILLISECOND, SECOND, nanoseconds
 
 # The rest is left to the controller, whose own spline joins a message that has no lead-in.
 _ACCELERATION_SHARE = 0.8

@@ -6,7 +6,8 @@ from abc import ABC, abstractmethod
 
 import numpy as np
 
-from dpa_ros.clock import SECOND, nanoseconds
+from dpa_ros.config.robot import Robot
+from dpa_ros.config.settings import ControllerSettings
 from dpa_ros.control.gate import Gate
 from dpa_ros.control.limiter import Limiter
 from dpa_ros.control.port import Port
@@ -14,8 +15,7 @@ from dpa_ros.control.pose_limiter import PoseLimiter
 from dpa_ros.control.readings import Reading, Readings
 from dpa_ros.control.stops import Cause, Stop
 from dpa_ros.control.targets import Targets
-from dpa_ros.robot.robot import Robot
-from dpa_ros.robot.settings import ControllerSettings
+from dpa_ros.util.clock import SECOND, nanoseconds
 
 _REMEMBERED_TIME = 2 * SECOND
 _SLIP = 0.2  # of the way from a gripper's reading to its command

@@ -7,6 +7,10 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from dpa_ros.config.limits import Limits
+from dpa_ros.config.pose_limits import PoseLimits
+from dpa_ros.config.robot import Robot
+from dpa_ros.config.settings import ControllerSettings
 from dpa_ros.control.gripper_link import GripperLink
 from dpa_ros.control.link import Link
 from dpa_ros.control.port import Port
@@ -18,12 +22,8 @@ from dpa_ros.control.stops import Cause, Stop
 from dpa_ros.control.stream_link import StreamLink
 from dpa_ros.control.targets import Targets
 from dpa_ros.control.trajectory_link import TrajectoryLink
-from dpa_ros.observe.history import History
+from dpa_ros.observe.buffer import History
 from dpa_ros.observe.pose_series import PoseSeries
-from dpa_ros.robot.limits import Limits
-from dpa_ros.robot.pose_limits import PoseLimits
-from dpa_ros.robot.robot import Robot
-from dpa_ros.robot.settings import ControllerSettings
 
 logger = logging.getLogger(__name__)
 

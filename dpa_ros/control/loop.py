@@ -10,7 +10,8 @@ from contextlib import contextmanager
 from enum import Enum
 from typing import NamedTuple
 
-from dpa_ros.clock import MILLISECOND, SECOND, nanoseconds
+from dpa_ros.config.changes import needs_rest
+from dpa_ros.config.robot import Robot
 from dpa_ros.control.chunks import Chunks
 from dpa_ros.control.episode import Ending, Episode
 from dpa_ros.control.inference import ChunkRequest, ChunkResult
@@ -20,9 +21,8 @@ from dpa_ros.control.port import Port
 from dpa_ros.control.robot_clock import RobotClock
 from dpa_ros.control.start_move import StartMove
 from dpa_ros.control.stops import Cause, FatalStop, Stop
-from dpa_ros.observe.history import History
-from dpa_ros.robot.changes import needs_rest
-from dpa_ros.robot.robot import Robot
+from dpa_ros.observe.buffer import History
+from dpa_ros.util.clock import MILLISECOND, SECOND, nanoseconds
 
 _JUST_HEARD = 5 * MILLISECOND
 _SETTLING_TIME = 150 * MILLISECOND  # for old links' last messages to leave, and for new ones to see if the arm rests

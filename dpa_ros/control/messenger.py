@@ -8,14 +8,14 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from dpa_ros.clock import MILLISECOND, nanoseconds
+from dpa_ros.config.robot import Robot
 from dpa_ros.control import commands
 from dpa_ros.control.curve import Curve, Motion
 from dpa_ros.control.gate import Gate
 from dpa_ros.control.port import Command, Joining
 from dpa_ros.control.stops import Stop
 from dpa_ros.control.targets import Targets
-from dpa_ros.robot.robot import Robot
+from dpa_ros.util.clock import MILLISECOND, nanoseconds
 
 FIRST_TAKEOVER = 120 * MILLISECOND  # of a start from the reading, which the command may be a little away from
 _OWN_SPLINE_TIME = 100 * MILLISECOND  # long enough to absorb a small error in where the controller is, or when

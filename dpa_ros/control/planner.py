@@ -9,11 +9,11 @@ from collections.abc import Callable
 
 import numpy as np
 
-from dpa_ros.clock import MILLISECOND, nanoseconds
+from dpa_ros.config.robot import Robot
+from dpa_ros.config.settings import ABSOLUTE, NodeSettings
 from dpa_ros.control.action_space import ActionSpace, Origin
 from dpa_ros.control.targets import Targets
-from dpa_ros.robot.robot import Robot
-from dpa_ros.robot.settings import ABSOLUTE, NodeSettings
+from dpa_ros.util.clock import MILLISECOND, nanoseconds
 
 logger = logging.getLogger(__name__)
 

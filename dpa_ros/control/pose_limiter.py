@@ -13,9 +13,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from dpa_ros.config.pose_columns import POSITION, ROTATION
 from dpa_ros.control.curve import Curve
 from dpa_ros.control.limiter import Limiter, longest_step, reach
-from dpa_ros.robot.pose_columns import POSITION, ROTATION
 
 Vector = Sequence[float]
 

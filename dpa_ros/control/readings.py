@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dpa_ros.clock import MILLISECOND, SECOND
-from dpa_ros.robot.limits import Limits
+from dpa_ros.config.limits import Limits
+from dpa_ros.util.clock import MILLISECOND, SECOND
 
 WINDOW = SECOND
 _STILL_TIME = 120 * MILLISECOND

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from dpa_ros.clock import MILLISECOND, SECOND
+from dpa_ros.config.limits import Limits
 from dpa_ros.control.curve import Curve
 from dpa_ros.control.port import Report
-from dpa_ros.robot.limits import Limits
+from dpa_ros.util.clock import MILLISECOND, SECOND
 
 _USUAL_AGE = 50 * MILLISECOND
 _CLOCK_NOISE = 20 * MILLISECOND  # between a controller's stamps and the periods that it adds up

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from dpa_ros.clock import MILLISECOND
-from dpa_ros.observe.history import History
+from dpa_ros.observe.buffer import History
+from dpa_ros.util.clock import MILLISECOND
 
 _SLOWEST_TICK = 250 * MILLISECOND
 _SMALLEST_JUMP = 20 * MILLISECOND

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import numpy as np
 
-from dpa_ros.clock import MILLISECOND
+from dpa_ros.config.robot import Robot
 from dpa_ros.control.gate import Gate
 from dpa_ros.control.link import Link
 from dpa_ros.control.port import Command, Port
 from dpa_ros.control.targets import Targets
-from dpa_ros.robot.robot import Robot
+from dpa_ros.util.clock import MILLISECOND
 
 _STOP_TIME = 200 * MILLISECOND  # so that the point is not past when it arrives
 _STOP_COPIES = 2

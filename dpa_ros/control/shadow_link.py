@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import numpy as np
 
+from dpa_ros.config.pose_columns import PoseColumns
+from dpa_ros.config.robot import Robot
 from dpa_ros.control.curve import Curve
 from dpa_ros.control.link import Link
 from dpa_ros.control.pose_limiter import PoseLimiter
 from dpa_ros.control.targets import Targets
-from dpa_ros.robot.pose_columns import PoseColumns
-from dpa_ros.robot.robot import Robot
 
 
 class ShadowLink(Link):

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from dpa_ros.clock import MILLISECOND, SECOND
 from dpa_ros.control.link import Link
 from dpa_ros.control.port import Overheard, Port
+from dpa_ros.util.clock import MILLISECOND, SECOND
 
 _QUIET_TIME = 500 * MILLISECOND  # after which the other node is taken to have finished
 _LONGEST_COMMAND = 60 * SECOND

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import numpy as np
 
-from dpa_ros.clock import MILLISECOND, SECOND, nanoseconds
+from dpa_ros.config import rotations
+from dpa_ros.config.robot import Robot
 from dpa_ros.control.action_space import ActionSpace
 from dpa_ros.control.links import Links
 from dpa_ros.control.stops import Cause, Stop
 from dpa_ros.control.targets import Targets
-from dpa_ros.robot import rotations
-from dpa_ros.robot.robot import Robot
+from dpa_ros.util.clock import MILLISECOND, SECOND, nanoseconds
 
 _SPEED_SHARE = 0.5
 _ROW_TIMES = 100 * MILLISECOND * np.arange(16)

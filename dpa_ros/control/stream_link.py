@@ -7,7 +7,8 @@ from collections import deque
 
 import numpy as np
 
-from dpa_ros.clock import MILLISECOND, nanoseconds
+from dpa_ros.config.robot import Robot
+from dpa_ros.config.settings import ControllerSettings
 from dpa_ros.control.curve import Curve
 from dpa_ros.control.gate import SHORTEST_SEGMENT
 from dpa_ros.control.link import LimitedLink
@@ -16,8 +17,7 @@ from dpa_ros.control.readings import Reading
 from dpa_ros.control.stops import Cause, Stop
 from dpa_ros.control.targets import Targets
 from dpa_ros.control.witness import Verdict, Witness
-from dpa_ros.robot.robot import Robot
-from dpa_ros.robot.settings import ControllerSettings
+from dpa_ros.util.clock import MILLISECOND, nanoseconds
 
 logger = logging.getLogger(__name__)
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from dpa_ros.clock import SECOND
+from dpa_ros.util.clock import SECOND
 
 
 @dataclass(frozen=True, eq=False)

@@ -12,7 +12,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from dpa_ros.clock import MILLISECOND, nanoseconds
+from dpa_ros.config.robot import Robot
+from dpa_ros.config.settings import ControllerSettings
 from dpa_ros.control.belief import Belief, MeasuredBelief, ReportedBelief
 from dpa_ros.control.curve import Curve
 from dpa_ros.control.link import LimitedLink
@@ -23,8 +24,7 @@ from dpa_ros.control.reports import Reports, Sent
 from dpa_ros.control.stops import Cause, Stop
 from dpa_ros.control.targets import Targets
 from dpa_ros.control.witness import Verdict, Witness
-from dpa_ros.robot.robot import Robot
-from dpa_ros.robot.settings import ControllerSettings
+from dpa_ros.util.clock import MILLISECOND, nanoseconds
 
 _COPIES_AT_ONCE = 3
 _LATER_CHUNK_COPIES, _LATER_COPIES = 1, 3  # the latter of a motion's first message, and of a brake

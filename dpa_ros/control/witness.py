@@ -12,11 +12,11 @@ from enum import Enum, auto
 
 import numpy as np
 
-from dpa_ros.clock import MILLISECOND, SECOND
+from dpa_ros.config.limits import Limits
 from dpa_ros.control.curve import Curve
 from dpa_ros.control.readings import WINDOW, Readings
 from dpa_ros.control.stops import Cause, Stop
-from dpa_ros.robot.limits import Limits
+from dpa_ros.util.clock import MILLISECOND, SECOND
 
 _JUDGING_PERIOD = 40 * MILLISECOND
 _SLOWEST_RESPONSE = 400 * MILLISECOND  # of an arm that sets out from rest

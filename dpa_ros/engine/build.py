@@ -16,7 +16,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from dpa_ros.errors import EngineBrokenError, EngineUnavailableError
-from dpa_ros.files import cache_folder
+from dpa_ros.util.files import cache_folder
 
 CSRC = Path(__file__).resolve().parents[1] / "csrc"
 _INCLUDE = re.compile(rb'^\s*#\s*include\s*"([^"]+)"', re.MULTILINE)

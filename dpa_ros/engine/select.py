@@ -17,7 +17,7 @@ from dpa_ros.engine.eager import EagerEngine
 from dpa_ros.errors import EngineBrokenError, EngineUnavailableError, InputError
 from dpa_ros.model.diffusion_policy import DiffusionPolicy
 from dpa_ros.model.schedule import Schedule
-from dpa_ros.text import one_line
+from dpa_ros.util.text import one_line
 
 logger = logging.getLogger(__name__)
 

@@ -9,9 +9,9 @@ from __future__ import annotations
 
 import math
 
-from dpa_ros.clock import MILLISECOND, SECOND
+from dpa_ros.config.robot import Robot
 from dpa_ros.observe.wraps import short_way
-from dpa_ros.robot.robot import Robot
+from dpa_ros.util.clock import MILLISECOND, SECOND
 
 _LATEST_RELAY = 250 * MILLISECOND
 _MEMORY = 1500 * MILLISECOND  # outlasts the gaps of a source at 1 Hz

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from dpa_ros.clock import SECOND
-from dpa_ros.observe.history import History
+from dpa_ros.config.robot import Robot
+from dpa_ros.observe.buffer import History
 from dpa_ros.observe.images import CompressedFrame, Frame, RawFrame
-from dpa_ros.robot.robot import Robot
+from dpa_ros.util.clock import SECOND
 
 IMAGE = "sensor_msgs/msg/Image"
 COMPRESSED_IMAGE = "sensor_msgs/msg/CompressedImage"

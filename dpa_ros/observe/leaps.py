@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import math
 
-from dpa_ros.clock import MILLISECOND, SECOND
+from dpa_ros.config.limits import Limits
 from dpa_ros.observe.series import StampRules
-from dpa_ros.robot.limits import Limits
+from dpa_ros.util.clock import MILLISECOND, SECOND
 
 DISTRUST = SECOND  # outlasts the gaps between a second publisher's messages
 _DOUBT = 200 * MILLISECOND  # for later readings to bear one out

@@ -5,11 +5,11 @@ from __future__ import annotations
 import cv2
 import numpy as np
 
+from dpa_ros.config.settings import InputSettings
 from dpa_ros.errors import InputError
-from dpa_ros.files import user_path
 from dpa_ros.observe.images import MalformedError, checked_size, fit, stated_size
-from dpa_ros.robot.settings import InputSettings
 from dpa_ros.spec import ImageInput
+from dpa_ros.util.files import user_path
 
 MAX_MASK_BYTES = 32 * 2**20
 

@@ -6,12 +6,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from dpa_ros.clock import MILLISECOND, SECOND, nanoseconds
+from dpa_ros.config import rotations
+from dpa_ros.config.pose_limits import PoseLimits, apart
+from dpa_ros.config.settings import PoseSettings
 from dpa_ros.observe.leaps import DISTRUST, STAMP_JITTER
 from dpa_ros.observe.series import Series, StampRules
-from dpa_ros.robot import rotations
-from dpa_ros.robot.pose_limits import PoseLimits, apart
-from dpa_ros.robot.settings import PoseSettings
+from dpa_ros.util.clock import MILLISECOND, SECOND, nanoseconds
 
 _UNIT_SLACK = 0.02  # a quaternion typed with two decimals is within it
 

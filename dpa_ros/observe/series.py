@@ -6,8 +6,8 @@ from bisect import bisect_left, bisect_right
 from dataclasses import dataclass
 from typing import Any
 
-from dpa_ros.clock import SECOND
 from dpa_ros.observe.wraps import may_wrap
+from dpa_ros.util.clock import SECOND
 
 # A simulator's `/clock` can arrive well after the messages that it stamps.
 _SIMULATED_LEAD = 60 * SECOND

@@ -9,14 +9,14 @@ from typing import Any
 
 import numpy as np
 
+from dpa_ros.config.parts import Part
+from dpa_ros.config.robot import Robot
 from dpa_ros.observe.images import Frame, MalformedError, fit
 from dpa_ros.observe.masks import paint, read_mask
 from dpa_ros.observe.series import Series
 from dpa_ros.observe.sources import Sources
 from dpa_ros.observe.vectors import assemble
 from dpa_ros.observe.windows import observation_window
-from dpa_ros.robot.parts import Part
-from dpa_ros.robot.robot import Robot
 
 
 class DamagedFrameError(MalformedError):

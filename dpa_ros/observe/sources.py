@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from dpa_ros.clock import SECOND, nanoseconds
+from dpa_ros.config.parts import POSITION, Kind, Part
+from dpa_ros.config.robot import POSE_SIZE, Robot
 from dpa_ros.observe.pose_series import PoseSeries
 from dpa_ros.observe.series import Series, StampRules
-from dpa_ros.robot.parts import POSITION, Kind, Part
-from dpa_ros.robot.robot import POSE_SIZE, Robot
+from dpa_ros.util.clock import SECOND, nanoseconds
 
 
 class Sources:

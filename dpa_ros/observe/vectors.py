@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from dpa_ros.robot.frames import step_between
-from dpa_ros.robot.parts import POSITION, WRENCH_QUANTITIES, Kind, Part, write_pose_part
-from dpa_ros.robot.robot import Robot
-from dpa_ros.robot.settings import ABSOLUTE, InputSettings
+from dpa_ros.config.frames import step_between
+from dpa_ros.config.parts import POSITION, WRENCH_QUANTITIES, Kind, Part, write_pose_part
+from dpa_ros.config.robot import Robot
+from dpa_ros.config.settings import ABSOLUTE, InputSettings
 from dpa_ros.spec import VectorInput
 
 

@@ -8,12 +8,12 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from dpa_ros.config.fields import parse
+from dpa_ros.config.robot import Robot
+from dpa_ros.config.settings import JOINT_POSITION, NodeSettings
 from dpa_ros.pusht.sim.geometry import FIELD_SIZE
 from dpa_ros.pusht.sim.inputs import Quantity, is_pusht, match_inputs, measure
 from dpa_ros.pusht.sim.score import CONTROL_PERIOD
-from dpa_ros.robot.fields import parse
-from dpa_ros.robot.robot import Robot
-from dpa_ros.robot.settings import JOINT_POSITION, NodeSettings
 from dpa_ros.spec import PolicySpec
 
 logger = logging.getLogger(__name__)

@@ -14,9 +14,9 @@ from pathlib import Path
 
 from mcap.writer import CompressionType, Writer
 
-from dpa_ros.clock import SECOND, giving_way
-from dpa_ros.files import written_aside
 from dpa_ros.record.format import FORMAT_NAME, FORMAT_VERSION, Message
+from dpa_ros.util.clock import SECOND, giving_way
+from dpa_ros.util.files import written_aside
 
 logger = logging.getLogger(__name__)
 

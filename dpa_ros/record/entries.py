@@ -6,11 +6,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from dpa_ros.config.robot import Robot
 from dpa_ros.control.inference import ChunkResult
 from dpa_ros.control.port import Command
 from dpa_ros.control.stops import Stop
 from dpa_ros.control.targets import Targets
-from dpa_ros.robot.robot import Robot
 
 
 @dataclass(frozen=True, eq=False)

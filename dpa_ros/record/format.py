@@ -5,8 +5,8 @@ from __future__ import annotations
 import re
 from importlib.util import find_spec
 
+from dpa_ros.config.robot import Robot
 from dpa_ros.errors import InputError
-from dpa_ros.robot.robot import Robot
 
 FORMAT_NAME = "dpa_ros recording"  # of the MCAP metadata record that opens each file, and holds `version`
 FORMAT_VERSION = 1

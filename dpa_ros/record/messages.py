@@ -12,15 +12,15 @@ import numpy as np
 from rosbags.typesys import Stores, get_typestore
 
 import dpa_ros
-from dpa_ros.clock import MILLISECOND, SECOND
+from dpa_ros.config.fields import flatten
+from dpa_ros.config.parts import value_names
+from dpa_ros.config.robot import Robot
 from dpa_ros.control.port import Command
 from dpa_ros.observe.snapshot import DamagedFrameError
 from dpa_ros.record import format as names
 from dpa_ros.record.entries import Chunk, Entry, Loss, Point, StateChange, Trajectory
 from dpa_ros.record.format import Message, topic_under
-from dpa_ros.robot.fields import flatten
-from dpa_ros.robot.parts import value_names
-from dpa_ros.robot.robot import Robot
+from dpa_ros.util.clock import MILLISECOND, SECOND
 
 # These types are the same in every distribution.
 TYPES = get_typestore(Stores.ROS2_HUMBLE)

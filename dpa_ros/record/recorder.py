@@ -9,17 +9,17 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from dpa_ros.config.robot import Robot
+from dpa_ros.config.settings import ControllerSettings
 from dpa_ros.control.inference import ChunkResult
 from dpa_ros.control.loop import MOVING, ControlLoop, State
 from dpa_ros.control.port import Command, Peer, Port, Report
 from dpa_ros.control.stops import Stop
 from dpa_ros.control.targets import Targets
 from dpa_ros.errors import InputError
-from dpa_ros.files import user_path
 from dpa_ros.record.entries import Chunk, Entry, Point, StateChange, Trajectory
 from dpa_ros.record.format import ASKED, COMMANDED, MEASURED, SENT, require_bag_libraries, target_names, topic_under
-from dpa_ros.robot.robot import Robot
-from dpa_ros.robot.settings import ControllerSettings
+from dpa_ros.util.files import user_path
 
 if TYPE_CHECKING:
     from dpa_ros.record.writer import Writer

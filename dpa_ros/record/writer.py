@@ -9,11 +9,11 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
-from dpa_ros.clock import SECOND, nanoseconds
 from dpa_ros.record.bag_folder import BagFolder
 from dpa_ros.record.entries import Chunk, Entry, Loss, StateChange
 from dpa_ros.record.format import Message
 from dpa_ros.record.messages import encode, prepare_types, setup_message
+from dpa_ros.util.clock import SECOND, nanoseconds
 
 logger = logging.getLogger(__name__)
 

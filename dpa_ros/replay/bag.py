@@ -13,18 +13,18 @@ from typing import Any
 import numpy as np
 from rosbags.rosbag2 import Reader
 
-from dpa_ros.clock import SECOND, nanoseconds
+from dpa_ros.config.robot import Robot
 from dpa_ros.control.action_space import ActionSpace, Origin
 from dpa_ros.errors import InputError
+from dpa_ros.observe.buffer import History
 from dpa_ros.observe.feeds import feeds_of, read_time
-from dpa_ros.observe.history import History
 from dpa_ros.observe.snapshot import DamagedFrameError, Snapshot
 from dpa_ros.record.messages import TYPES, action_names
 from dpa_ros.replay.bag_commands import MESSAGE_TYPES, Commands
 from dpa_ros.replay.bag_topics import BagTopics
 from dpa_ros.replay.source import Episode, Moment, Source
-from dpa_ros.robot.robot import Robot
-from dpa_ros.text import printable
+from dpa_ros.util.clock import SECOND, nanoseconds
+from dpa_ros.util.text import printable
 
 logger = logging.getLogger(__name__)
 

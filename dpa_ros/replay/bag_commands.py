@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from dpa_ros.config.joint_names import spellings
+from dpa_ros.config.robot import Robot
+from dpa_ros.config.settings import ControllerSettings
 from dpa_ros.observe import feeds
 from dpa_ros.observe.feeds import read_array, read_pose, read_time
-from dpa_ros.robot.joint_names import spellings
-from dpa_ros.robot.robot import Robot
-from dpa_ros.robot.settings import ControllerSettings
 
 # A bag has no goals of an action server.
 MESSAGE_TYPES = {

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 
 from dpa_ros.errors import InputError
 from dpa_ros.observe.feeds import COMPRESSED_IMAGE, IMAGE, Feed
-from dpa_ros.text import printable
+from dpa_ros.util.text import printable
 
 logger = logging.getLogger(__name__)
 

@@ -5,14 +5,14 @@ from __future__ import annotations
 import logging
 from pathlib import Path
 
+from dpa_ros.config.config_file import read_config
 from dpa_ros.errors import InputError
-from dpa_ros.files import user_path
 from dpa_ros.pusht.robot import make_robot
 from dpa_ros.record.format import require_bag_libraries
 from dpa_ros.replay.lerobot.info import INFO, need_readers, read_info, reading, root_of
 from dpa_ros.replay.source import Source
-from dpa_ros.robot.config_file import read_config
 from dpa_ros.spec import PolicySpec
+from dpa_ros.util.files import user_path
 
 logger = logging.getLogger(__name__)
 

@@ -6,12 +6,12 @@ from collections import deque
 
 import numpy as np
 
-from dpa_ros.clock import MILLISECOND, SECOND
+from dpa_ros.config.pose_limits import apart
+from dpa_ros.config.robot import POSE_SIZE
 from dpa_ros.control.clamps import CHANGED
 from dpa_ros.record.reader import DueRow, Measured, RecordedChunk, Setup
-from dpa_ros.replay.account import Moved
-from dpa_ros.robot.pose_limits import apart
-from dpa_ros.robot.robot import POSE_SIZE
+from dpa_ros.replay.summary import Moved
+from dpa_ros.util.clock import MILLISECOND, SECOND
 
 _SAME_MOMENT = 25 * MILLISECOND
 _MAX_UNMEASURED_ROWS = 1024

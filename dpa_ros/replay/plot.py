@@ -8,9 +8,9 @@ from pathlib import Path
 
 import numpy as np
 
-from dpa_ros.files import written_aside
 from dpa_ros.replay.compare import Comparison
-from dpa_ros.text import printable
+from dpa_ros.util.files import written_aside
+from dpa_ros.util.text import printable
 
 _MAX_JOINTS = 32
 _MAX_NAME = 40

@@ -11,7 +11,6 @@ from pathlib import Path
 
 import numpy as np
 
-from dpa_ros.clock import SECOND
 from dpa_ros.errors import InputError
 from dpa_ros.record.format import ACTIONS, COMMITTED, GUIDE, NOISE
 from dpa_ros.record.reader import (
@@ -25,11 +24,12 @@ from dpa_ros.record.reader import (
     missing_files,
     read_files,
 )
-from dpa_ros.replay.account import Account, Maker, Stopped
 from dpa_ros.replay.motion import Motion
 from dpa_ros.replay.source import Episode, Moment, Source
+from dpa_ros.replay.summary import Account, Maker, Stopped
 from dpa_ros.spec import PolicySpec
-from dpa_ros.text import printable
+from dpa_ros.util.clock import SECOND
+from dpa_ros.util.text import printable
 
 logger = logging.getLogger(__name__)
 

@@ -8,8 +8,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from dpa_ros.files import written_aside
 from dpa_ros.replay.compare import Comparison, Variant
+from dpa_ros.util.files import written_aside
 
 FORMAT_VERSION = 1
 Results = dict[str, Any]

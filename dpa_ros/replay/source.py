@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from dpa_ros.replay.account import Account
+from dpa_ros.replay.summary import Account
 
 
 @dataclass(frozen=True)

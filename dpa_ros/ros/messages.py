@@ -15,9 +15,9 @@ from sensor_msgs.msg import CompressedImage, Image, JointState
 from std_msgs.msg import Float64MultiArray, Header, MultiArrayDimension
 from trajectory_msgs.msg import JointTrajectory, JointTrajectoryPoint
 
-from dpa_ros.clock import SECOND
 from dpa_ros.control.port import Command
 from dpa_ros.observe.feeds import read_time
+from dpa_ros.util.clock import SECOND
 
 _CDR_LITTLE_ENDIAN = b"\x00\x01\x00\x00"
 

@@ -10,8 +10,8 @@ from rcl_interfaces.msg import FloatingPointRange, IntegerRange, ParameterDescri
 from rclpy.node import Node
 from rclpy.parameter import Parameter
 
+from dpa_ros.config.fields import Declaration, flatten, parse
 from dpa_ros.errors import InputError
-from dpa_ros.robot.fields import Declaration, flatten, parse
 from dpa_ros.ros.compat import OWN_PARAMETERS, was_given
 
 

@@ -15,7 +15,7 @@ from rclpy.signals import SignalHandlerOptions
 from rclpy.timer import Timer
 
 from dpa_ros.errors import InputError
-from dpa_ros.signals import ENDING_SIGNALS
+from dpa_ros.util.signals import ENDING_SIGNALS
 
 
 @contextmanager

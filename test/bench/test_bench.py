@@ -15,9 +15,8 @@ import torch
 from factories import random_model, random_spec, random_transformer_spec, small_pusht_spec, small_spec
 from torch import compile as compile_with
 
-from dpa_ros.bench import lineup, steps, timing
+from dpa_ros.bench import steps, suite, timing
 from dpa_ros.bench.models import standard_model, standard_spec, unet_alone
-from dpa_ros.bench.report import Column, format_seconds, format_table
 from dpa_ros.checkpoint.native import save_native
 from dpa_ros.cli.unet_bench import main
 from dpa_ros.engine import select
@@ -26,6 +25,7 @@ from dpa_ros.engine.quantise import dequantised
 from dpa_ros.errors import EngineUnavailableError
 from dpa_ros.model.diffusion_policy import DiffusionPolicy
 from dpa_ros.spec import UnetSpec
+from dpa_ros.util.table import Column, format_seconds, format_table
 
 
 class Drifting(EagerEngine):
@@ -52,7 +52,7 @@ def quick_and_without_ros(monkeypatch):
 @pytest.fixture
 def use_engines(monkeypatch):
     def use(**engines):
-        for module in (select, lineup):
+        for module in (select, suite):
             monkeypatch.setattr(module, "ENGINES", engines | {"eager": EagerEngine})
 
     return use
@@ -196,7 +196,7 @@ def test_both_precisions_run_beside_one_eager(bench, use_engines, monkeypatch, m
 def test_the_derived_bounds_in_the_docs_follow_from_the_bytes_of_a_step():
     with torch.device("meta"):
         unet = DiffusionPolicy(standard_spec("arm")).unet
-    half, int8 = (steps.step_bytes(unet, lineup.Entrant("cuda-graph", each)) for each in ("fp16", "int8"))
+    half, int8 = (steps.step_bytes(unet, suite.Entrant("cuda-graph", each)) for each in ("fp16", "int8"))
     assert half == 2 * sum(weight.numel() for weight in unet.parameters() if weight.ndim == 3)
     assert 0.5 < int8 / half < 0.502
     page = (Path(__file__).parents[2] / "docs/benchmarks.md").read_text()

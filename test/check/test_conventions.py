@@ -6,8 +6,8 @@ from pose_robots import make_hand, pose_spec
 from robots import START
 
 from dpa_ros.check import conventions, findings
-from dpa_ros.check.pace import pace
-from dpa_ros.observe.history import History
+from dpa_ros.check.demand import pace
+from dpa_ros.observe.buffer import History
 
 MEASURED = np.array([0.04, 0.4, 0, 0.3, 1, 0, 0, 0])
 STILL = {"absolute": [0.4, 0, 0.3, 1, 0, 0, 0, -1, 0, 0.04], "relative": [0, 0, 0, 1, 0, 0, 0, 1, 0, 0.04]}

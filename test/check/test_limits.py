@@ -7,7 +7,7 @@ import pytest
 from robots import JOINTS, make_arm
 
 from dpa_ros.check import findings
-from dpa_ros.check.pace import pace
+from dpa_ros.check.demand import pace
 
 BOUNDED = {f"per_joint.{joint}.{end}": value for joint in JOINTS for end, value in (("min", -9), ("max", 9))}
 

@@ -6,9 +6,9 @@ from factories import random_model, small_pusht_spec, small_spec
 
 from dpa_ros.checkpoint.native import save_native
 from dpa_ros.cli.main import main
+from dpa_ros.config.config_file import read_config
 from dpa_ros.errors import InputError
 from dpa_ros.pusht.robot import make_robot
-from dpa_ros.robot.config_file import read_config
 from dpa_ros.spec import ActionSpec
 
 PAN_AND_TILT = {"rate": 30, "action_space": "joint_position", "joints": ["pan", "tilt"]}

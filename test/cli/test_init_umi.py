@@ -9,9 +9,9 @@ from umi_writer import Umi, initial_config
 
 from dpa_ros.checkpoint import load_model
 from dpa_ros.cli.main import main
-from dpa_ros.clock import MILLISECOND
-from dpa_ros.observe.history import History
+from dpa_ros.observe.buffer import History
 from dpa_ros.pusht.robot import make_robot
+from dpa_ros.util.clock import MILLISECOND
 
 
 def robot_for(umi, folder):

@@ -24,13 +24,13 @@ from robots import PERIOD, START, Bench, Recorder, Scripted
 from scipy.spatial.transform import Rotation
 from world import World
 
-from dpa_ros.clock import MILLISECOND, SECOND
+from dpa_ros.config.rotation_forms import ROTATION_FORMS
+from dpa_ros.config.settings import ACTION_REFERENCES
 from dpa_ros.control.action_space import ActionSpace, Origin
 from dpa_ros.control.loop import ControlLoop
 from dpa_ros.control.stops import Cause
-from dpa_ros.observe.history import History
-from dpa_ros.robot.rotation_forms import ROTATION_FORMS
-from dpa_ros.robot.settings import ACTION_REFERENCES
+from dpa_ros.observe.buffer import History
+from dpa_ros.util.clock import MILLISECOND, SECOND
 
 FORMS = ["rotation_6d", "rotation_vector", "quaternion_xyzw", "quaternion_wxyz", "euler_fixed_xyz", "euler_moving_zyz"]
 

@@ -9,11 +9,11 @@ from robots import JOINTS, PERIOD, START, Bench, Scripted, arm_spec, make_arm
 from world import Wandering, World
 
 from dpa_ros.check.findings import units_problem
-from dpa_ros.clock import MILLISECOND
 from dpa_ros.control.loop import State
 from dpa_ros.policy import Policy
 from dpa_ros.pusht.evaluate.delay_study import play_delayed
 from dpa_ros.spec import ActionSpec
+from dpa_ros.util.clock import MILLISECOND
 
 UNLIMITED = {"max_speed": np.inf}
 

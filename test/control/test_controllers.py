@@ -7,10 +7,10 @@ import pytest
 from robots import JOINTS, Recorder, Scripted
 from world import Wandering, World
 
-from dpa_ros.check.stand_in import Rules
-from dpa_ros.clock import MILLISECOND, SECOND
 from dpa_ros.control.loop import State
 from dpa_ros.control.stops import Cause
+from dpa_ros.mock.arm import Rules
+from dpa_ros.util.clock import MILLISECOND, SECOND
 
 EVIDENCE = pytest.mark.parametrize("reports", [True, False], ids=["reports", "readings"])
 

@@ -6,13 +6,13 @@ import numpy as np
 import pytest
 from robots import JOINTS, PERIOD, START, Recorder, make_arm
 
-from dpa_ros.clock import MILLISECOND, SECOND
 from dpa_ros.control import commands
 from dpa_ros.control.curve import Curve, Motion
 from dpa_ros.control.gate import Gate
 from dpa_ros.control.limiter import Limiter
 from dpa_ros.control.stops import Cause, Stop
 from dpa_ros.control.targets import Targets
+from dpa_ros.util.clock import MILLISECOND, SECOND
 
 BOX = {f"per_joint.{joint}.{end}": value for joint in JOINTS for end, value in (("min", -0.4), ("max", 0.5))}
 

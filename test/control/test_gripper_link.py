@@ -9,10 +9,10 @@ from pytest import approx
 from robots import Scripted
 from world import World
 
-from dpa_ros.clock import MILLISECOND
 from dpa_ros.control.loop import State
 from dpa_ros.control.port import Answer, Peer
 from dpa_ros.spec import ActionSpec
+from dpa_ros.util.clock import MILLISECOND
 
 STRICT_HAND = {"poses.hand.max_tracking_error": 0.005, "poses.hand.max_first_move": 0.005}
 STEPS = {"per_joint.finger.action_reference": "delta"}

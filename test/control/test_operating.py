@@ -7,16 +7,16 @@ from pytest import approx
 from robots import Bench, Scripted, arm_spec, make_arm
 from world import World
 
-from dpa_ros.clock import MILLISECOND
+from dpa_ros.config import rotations
+from dpa_ros.config.changes import check_live, check_shared
+from dpa_ros.config.pose_limits import apart
 from dpa_ros.control.episode import Ending
 from dpa_ros.control.loop import State
 from dpa_ros.control.port import Overheard, Peer
 from dpa_ros.control.stops import Cause
 from dpa_ros.errors import InputError
-from dpa_ros.robot import rotations
-from dpa_ros.robot.changes import check_live, check_shared
-from dpa_ros.robot.pose_limits import apart
 from dpa_ros.spec import ActionSpec, ImageInput
+from dpa_ros.util.clock import MILLISECOND
 
 WORLDS = {"reports": {}, "readings": {"reports": False}, "stream": {"kind": "stream"}}
 each_world = pytest.mark.parametrize("options", WORLDS.values(), ids=WORLDS)

@@ -6,13 +6,13 @@ from faults import FAULTS, operations, play, switch
 from pose_world import HOME, OPEN, Flailing, PoseWorld, Reaching
 from pytest import approx
 
-from dpa_ros.clock import MILLISECOND
+from dpa_ros.config import rotations
+from dpa_ros.config.pose_limits import apart
 from dpa_ros.control.gate import Gate
 from dpa_ros.control.loop import State
 from dpa_ros.control.pose_limiter import PoseLimiter
 from dpa_ros.control.stops import Cause
-from dpa_ros.robot import rotations
-from dpa_ros.robot.pose_limits import apart
+from dpa_ros.util.clock import MILLISECOND
 
 LOW, HIGH = [0.3, -0.1, 0.25], [0.5, 0.1, 0.35]
 BOX = {"poses.hand.min": LOW, "poses.hand.max": HIGH}

@@ -20,11 +20,11 @@ from pose_world import HOME, PoseWorld, Reaching, hand_spec
 from robots import PERIOD, START, Recorder, Scripted
 from scipy.spatial.transform import Rotation
 
-from dpa_ros.clock import MILLISECOND
+from dpa_ros.config.settings import ACTION_REFERENCES
 from dpa_ros.control.loop import ControlLoop, State
 from dpa_ros.control.stops import Cause
-from dpa_ros.robot.settings import ACTION_REFERENCES
 from dpa_ros.spec import VectorInput
+from dpa_ros.util.clock import MILLISECOND
 
 TICK, DELAY = 10 * MILLISECOND, 230 * MILLISECOND
 NAMES = ("hand", "other")

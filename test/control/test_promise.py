@@ -6,12 +6,12 @@ from faults import FAULTS, NETWORK_FAULTS, operations, play, switch
 from robots import JOINTS, arm_spec
 from world import Wandering, World
 
-from dpa_ros.check.stand_in import Rules
-from dpa_ros.clock import MILLISECOND
 from dpa_ros.control.gate import Gate
 from dpa_ros.control.limiter import Limiter
 from dpa_ros.control.loop import State
 from dpa_ros.control.stops import Cause
+from dpa_ros.mock.arm import Rules
+from dpa_ros.util.clock import MILLISECOND
 
 EDGE = 0.7
 BOX = {f"per_joint.{joint}.{end}": value for joint in JOINTS for end, value in (("min", -EDGE), ("max", EDGE))}

@@ -8,11 +8,11 @@ from robots import Bench, Scripted
 from world import World
 
 from dpa_ros.check import findings
-from dpa_ros.clock import MILLISECOND, SECOND
 from dpa_ros.control import inference
 from dpa_ros.control.loop import State
 from dpa_ros.control.stops import Cause
 from dpa_ros.errors import DeviceError
+from dpa_ros.util.clock import MILLISECOND, SECOND
 
 
 def moving(**changes):

@@ -7,9 +7,9 @@ import pytest
 from robots import JOINTS, START, arm_spec, flat_frame, make_arm
 
 from dpa_ros.check import findings
-from dpa_ros.clock import MILLISECOND, SECOND
-from dpa_ros.observe.history import History
+from dpa_ros.observe.buffer import History
 from dpa_ros.spec import VectorInput
+from dpa_ros.util.clock import MILLISECOND, SECOND
 
 TICK = 10 * MILLISECOND
 WHEEL = {"inputs.state.joints": ["shoulder", "elbow", "wheel"]}

@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 from robots import JOINTS, PERIOD, START, flat_frame, make_arm
 
+from dpa_ros.config.config_file import read_config
 from dpa_ros.errors import InputError
-from dpa_ros.observe.history import History
-from dpa_ros.robot.config_file import read_config
+from dpa_ros.observe.buffer import History
 
 
 def seen_through(folder, picture, name="mask.png", size=(32, 32)):

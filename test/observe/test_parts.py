@@ -20,10 +20,10 @@ from pose_robots import (
 from robots import PERIOD, START
 from scipy.spatial.transform import Rotation
 
-from dpa_ros.check.stand_in_start import Start
-from dpa_ros.clock import MILLISECOND, SECOND
 from dpa_ros.control.action_space import ActionSpace, Origin
-from dpa_ros.observe.history import History
+from dpa_ros.mock.start import Start
+from dpa_ros.observe.buffer import History
+from dpa_ros.util.clock import MILLISECOND, SECOND
 
 TICK = 10 * MILLISECOND
 STILL = [0.4, 0.0, 0.3, 1.0, 0.0, 0.0, 0.0]

@@ -20,7 +20,8 @@ from recordings import RecordedPoseWorld, RecordedWorld, entries_of, small_polic
 from robots import JOINTS, ROOT, Scripted, arm_spec, make_arm
 from rosbags.highlevel import AnyReader
 
-from dpa_ros.clock import MILLISECOND
+from dpa_ros.config.fields import parse
+from dpa_ros.config.settings import NodeSettings
 from dpa_ros.control.port import Peer
 from dpa_ros.errors import InputError
 from dpa_ros.record import bag_folder, writer
@@ -29,9 +30,8 @@ from dpa_ros.record.format import ACTIONS, topic_under
 from dpa_ros.record.messages import input_topics
 from dpa_ros.record.reader import DueRow, Gap, RecordedChunk, RecordedState, recording_files
 from dpa_ros.record.recorder import Recorder
-from dpa_ros.robot.fields import parse
-from dpa_ros.robot.settings import NodeSettings
 from dpa_ros.spec import ImageInput
+from dpa_ros.util.clock import MILLISECOND
 
 LARGE = arm_spec(inputs=(ImageInput("camera", (120, 160)), arm_spec().inputs[1]))
 

@@ -12,10 +12,10 @@ from pose_world import Reaching, hand_spec
 from recordings import RecordedBench, RecordedPoseWorld, RecordedWorld, entries_of
 from robots import ARM, START, Scripted, arm_spec
 
-from dpa_ros.check.stand_in import CYCLE
 from dpa_ros.checkpoint.native import save_native
 from dpa_ros.cli.main import main
 from dpa_ros.errors import InputError
+from dpa_ros.mock.arm import CYCLE
 from dpa_ros.policy import Policy, load_policy
 from dpa_ros.record.reader import DueRow, RecordedChunk, RecordedState, recording_files
 from dpa_ros.replay import recording

@@ -15,9 +15,9 @@ from ros_rig import require_ros2_launch, running
 from sensor_msgs.msg import Image
 from trajectory_msgs.msg import JointTrajectory
 
+from dpa_ros.config.config_file import read_config
 from dpa_ros.pusht.robot import make_robot
-from dpa_ros.robot.config_file import read_config
-from dpa_ros.ros.tools.stand_in_node import StandInNode
+from dpa_ros.ros.mock.node import StandInNode
 
 PATIENT = {"input_timeout": 20}  # these run on real time, perhaps on a busy machine
 

@@ -19,11 +19,11 @@ from std_msgs.msg import Float64MultiArray
 from trajectory_msgs.msg import JointTrajectory
 
 from dpa_ros.check import findings
-from dpa_ros.check.stand_in import Rules
 from dpa_ros.cli.main import main
+from dpa_ros.mock.arm import Rules
+from dpa_ros.ros.mock.controller import Behaviour
+from dpa_ros.ros.mock.node import StandInNode
 from dpa_ros.ros.tools.checker import Checker
-from dpa_ros.ros.tools.stand_in_controller import Behaviour
-from dpa_ros.ros.tools.stand_in_node import StandInNode
 
 WIRING = {"controllers.arm.topic": "arm/joint_trajectory"}
 PATIENT = {"input_timeout": 20}  # these run on real time, perhaps on a busy machine

@@ -13,14 +13,14 @@ from robots import Scripted, make_arm
 from rosgraph_msgs.msg import Clock
 from trajectory_msgs.msg import JointTrajectory
 
-from dpa_ros.check.stand_in import Rules
-from dpa_ros.clock import MILLISECOND
 from dpa_ros.control.loop import State
 from dpa_ros.control.port import Joining
+from dpa_ros.mock.arm import Rules
 from dpa_ros.ros.messages import time_message
+from dpa_ros.ros.mock.controller import Behaviour
+from dpa_ros.ros.mock.node import StandInNode
 from dpa_ros.ros.policy import controller, driver
-from dpa_ros.ros.tools.stand_in_controller import Behaviour
-from dpa_ros.ros.tools.stand_in_node import StandInNode
+from dpa_ros.util.clock import MILLISECOND
 
 TOPIC = "arm/joint_trajectory"
 TRAJECTORY = {"controllers.arm.topic": TOPIC}

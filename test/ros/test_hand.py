@@ -19,19 +19,19 @@ from sensor_msgs.msg import Image, JointState
 from umi_writer import initial_config, write_umi
 
 from dpa_ros import load_policy
-from dpa_ros.check.stand_in import RejectedError
-from dpa_ros.clock import MILLISECOND
 from dpa_ros.control.loop import State
 from dpa_ros.control.port import Answer
 from dpa_ros.errors import InputError
+from dpa_ros.mock.arm import RejectedError
 from dpa_ros.pusht.robot import make_robot
 from dpa_ros.ros.messages import pose_message, read_time
+from dpa_ros.ros.mock import node as mock_node
+from dpa_ros.ros.mock.controller import Behaviour
+from dpa_ros.ros.mock.node import StandInNode
 from dpa_ros.ros.policy import gripper_port
 from dpa_ros.ros.process import ros_session
-from dpa_ros.ros.tools import stand_in_node
-from dpa_ros.ros.tools.stand_in_controller import Behaviour
-from dpa_ros.ros.tools.stand_in_node import StandInNode
 from dpa_ros.spec import ActionSpec, VectorInput
+from dpa_ros.util.clock import MILLISECOND
 
 SIMULATED = {"parameter_overrides": [Parameter("use_sim_time", value=True)]}
 
@@ -234,7 +234,7 @@ def test_check_passes_a_sound_hand_with_every_kind_of_source_and_moves_nothing(r
 
 def test_check_finds_a_wrong_frame_and_a_misspelt_action(rig, monkeypatch):
     rig.add(StandInNode(make_arm(hand_spec(), **HAND), camera_size=(8, 8), **rig.options))
-    monkeypatch.setattr(stand_in_node, "FRAME", "world")
+    monkeypatch.setattr(mock_node, "FRAME", "world")
     rig.until(lambda: rig.probe.count_publishers(f"{rig.namespace}/gripper/gripper_cmd/_action/feedback"))
     report = check(rig, **{"controllers.gripper.topic": "gripper/griper_cmd"})
     assert "FAIL arm/target_frame: commands will be in the measured pose's frame, 'world', but" in report

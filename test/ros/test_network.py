@@ -19,9 +19,9 @@ from robots import EXAMPLE, example_spec
 from ros_rig import PATIENCE, Rig, running
 
 from dpa_ros.checkpoint.native import save_native
+from dpa_ros.config.config_file import read_config
 from dpa_ros.pusht.robot import make_robot
-from dpa_ros.robot.config_file import read_config
-from dpa_ros.ros.tools.stand_in_node import StandInNode
+from dpa_ros.ros.mock.node import StandInNode
 
 ISOLATED = ("unshare", "--map-root-user", "--net")
 UDP_ONLY = """<profiles xmlns="http://www.eprosima.com/XMLSchemas/fastRTPS_Profiles">

@@ -20,13 +20,13 @@ from std_msgs.msg import Float64MultiArray
 from std_srvs.srv import Trigger
 from trajectory_msgs.msg import JointTrajectory, JointTrajectoryPoint
 
-from dpa_ros.clock import MILLISECOND
 from dpa_ros.control.loop import State
 from dpa_ros.errors import InputError
 from dpa_ros.ros.messages import joint_state_message, pose_message
+from dpa_ros.ros.mock.node import StandInNode
 from dpa_ros.ros.policy import services
 from dpa_ros.ros.policy.eavesdropper import read_command
-from dpa_ros.ros.tools.stand_in_node import StandInNode
+from dpa_ros.util.clock import MILLISECOND
 
 TOPIC = "arm/joint_trajectory"
 TRAJECTORY = {"controllers.arm.topic": TOPIC}

@@ -12,8 +12,8 @@ from rclpy.parameter import Parameter
 from robots import ARM, ROOT
 from ros_rig import Rig
 
-from dpa_ros.robot.fields import declarations
-from dpa_ros.robot.settings import NodeSettings
+from dpa_ros.config.fields import declarations
+from dpa_ros.config.settings import NodeSettings
 from dpa_ros.ros.tools.pusht_node import PushTNode, SimSettings
 
 PAGE = ROOT / "docs" / "reference.md"

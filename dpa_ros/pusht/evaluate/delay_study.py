@@ -10,7 +10,6 @@ from functools import partial
 
 import numpy as np
 
-from dpa_ros.clock import MILLISECOND, SECOND, nanoseconds
 from dpa_ros.control.inference import ChunkRequest
 from dpa_ros.control.loop import ControlLoop
 from dpa_ros.control.port import Command, Peer
@@ -20,6 +19,7 @@ from dpa_ros.pusht.robot import BLOCK_JOINTS, PUSHER_JOINTS, block_positions, ma
 from dpa_ros.pusht.sim.drawing import draw_image
 from dpa_ros.pusht.sim.pusht import PushT
 from dpa_ros.pusht.sim.score import MAX_STEPS, EpisodeResult
+from dpa_ros.util.clock import MILLISECOND, SECOND, nanoseconds
 
 # With no added delay, a chunk still just misses the step that its observation began.
 _OWN_LATENCY = MILLISECOND

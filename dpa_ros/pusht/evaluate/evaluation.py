@@ -19,7 +19,6 @@ from dpa_ros.engine.select import require_precision, resolve_device
 from dpa_ros.errors import DpaError, EngineBrokenError, EngineUnavailableError
 from dpa_ros.model.diffusion_policy import DiffusionPolicy
 from dpa_ros.policy import Policy
-from dpa_ros.progress import progress_bar
 from dpa_ros.pusht.evaluate.actors import Actor, Batched, OneByOne
 from dpa_ros.pusht.evaluate.experiment import Experiment, Played, Variant
 from dpa_ros.pusht.evaluate.journal import Journal
@@ -28,6 +27,7 @@ from dpa_ros.pusht.evaluate.rollout import Rollout
 from dpa_ros.pusht.evaluate.workers import Workers
 from dpa_ros.pusht.pool import default_count
 from dpa_ros.pusht.sim.inputs import match_inputs
+from dpa_ros.util.progress import progress_bar
 
 logger = logging.getLogger(__name__)
 

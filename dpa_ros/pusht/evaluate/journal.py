@@ -11,9 +11,9 @@ from dataclasses import asdict
 
 import numpy as np
 
-from dpa_ros.files import cache_folder
 from dpa_ros.pusht.evaluate.experiment import Played, Variant
 from dpa_ros.pusht.sim.score import EpisodeResult
+from dpa_ros.util.files import cache_folder
 
 logger = logging.getLogger(__name__)
 

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import numpy as np
 
-from dpa_ros.files import written_aside
 from dpa_ros.pusht.evaluate.results import Summary
+from dpa_ros.util.files import written_aside
 
 _PANELS = (("score", "mean score", 1), ("success", "success (%)", 100))
 

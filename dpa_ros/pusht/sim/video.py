@@ -13,8 +13,8 @@ import numpy as np
 from PIL import GifImagePlugin, Image
 
 from dpa_ros.errors import InputError
-from dpa_ros.files import writable_file, written_aside
 from dpa_ros.pusht.sim.score import CONTROL_PERIOD
+from dpa_ros.util.files import writable_file, written_aside
 
 VIDEO_SUFFIXES = (".gif", ".mp4")
 _GIF_COLOURS = 64

@@ -14,14 +14,14 @@ from tqdm.contrib.logging import logging_redirect_tqdm
 
 from dpa_ros.checkpoint.native import check_destination, save_native
 from dpa_ros.errors import DpaError
-from dpa_ros.files import writable_file
 from dpa_ros.model.diffusion_policy import DiffusionPolicy
-from dpa_ros.progress import progress_bar
 from dpa_ros.pusht.train.batches import Batches
 from dpa_ros.pusht.train.demos import Demos
 from dpa_ros.pusht.train.learner import Learner
 from dpa_ros.pusht.train.recipe import TrainSettings, pusht_spec
 from dpa_ros.pusht.train.resume import ResumeFile
+from dpa_ros.util.files import writable_file
+from dpa_ros.util.progress import progress_bar
 
 logger = logging.getLogger(__name__)
 

@@ -10,8 +10,8 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
 
 from dpa_ros.errors import InputError
-from dpa_ros.files import written_aside
 from dpa_ros.pusht.train.learner import Learner
+from dpa_ros.util.files import written_aside
 
 FORMAT_VERSION = 1
 CURE = "delete it or pass --overwrite to start again"

@@ -13,7 +13,7 @@ from pathlib import Path
 from dpa_ros.checkpoint.config import Config
 from dpa_ros.errors import InputError
 from dpa_ros.spec import ImageInput, PolicySpec, VectorInput
-from dpa_ros.text import printable
+from dpa_ros.util.text import printable
 
 INFO = "meta/info.json"
 ACTION = "action"

@@ -8,6 +8,7 @@ from functools import partial
 
 import numpy as np
 
+from dpa_ros.config.settings import ABSOLUTE
 from dpa_ros.errors import InputError
 from dpa_ros.observe.images import fit
 from dpa_ros.observe.windows import observation_window
@@ -15,9 +16,8 @@ from dpa_ros.replay.lerobot.cameras import table_pictures, video_pictures
 from dpa_ros.replay.lerobot.info import Feature, Info, need_readers, reading
 from dpa_ros.replay.lerobot.tables import StoredEpisode, Vectors, list_episodes
 from dpa_ros.replay.source import Episode, Moment, Source
-from dpa_ros.robot.settings import ABSOLUTE
 from dpa_ros.spec import ImageInput, PolicySpec
-from dpa_ros.text import printable
+from dpa_ros.util.text import printable
 
 _TIME = Feature("timestamp", "float32", 1, ())
 

@@ -15,7 +15,7 @@ import pyarrow.parquet as pq
 
 from dpa_ros.errors import InputError
 from dpa_ros.replay.lerobot.info import Feature, Info
-from dpa_ros.text import one_line
+from dpa_ros.util.text import one_line
 
 _EPISODE = "episode_index"
 _PICTURES_A_BATCH = 16

@@ -11,12 +11,12 @@ from pathlib import Path
 from dpa_ros.checkpoint.config import Config
 from dpa_ros.checkpoint.load import Checkpoint
 from dpa_ros.errors import InputError
-from dpa_ros.files import user_path
-from dpa_ros.progress import progress_bar
+from dpa_ros.init.demonstrations import Demonstrations, Motion
 from dpa_ros.replay.lerobot.info import INFO, Info, need_readers, read_info, reading, root_of
-from dpa_ros.robot.demonstrations import Demonstrations, Motion
 from dpa_ros.spec import PolicySpec
-from dpa_ros.text import printable
+from dpa_ros.util.files import user_path
+from dpa_ros.util.progress import progress_bar
+from dpa_ros.util.text import printable
 
 TRAINING_CONFIG = "train_config.json"
 

@@ -11,10 +11,10 @@ import numpy as np
 from rclpy.action import ActionClient
 from rclpy.node import Node
 
+from dpa_ros.config.robot import Robot
+from dpa_ros.config.settings import ControllerSettings
 from dpa_ros.control.port import Answer, Command, Peer
 from dpa_ros.errors import InputError
-from dpa_ros.robot.robot import Robot
-from dpa_ros.robot.settings import ControllerSettings
 from dpa_ros.ros.topics import MATCH_SECONDS, resolved
 
 logger = logging.getLogger(__name__)

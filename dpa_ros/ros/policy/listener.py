@@ -13,9 +13,9 @@ from rclpy.qos import QoSProfile, ReliabilityPolicy
 from sensor_msgs.msg import CompressedImage, Image, JointState
 from std_msgs.msg import Float64MultiArray
 
+from dpa_ros.config.robot import Robot
 from dpa_ros.observe import feeds
-from dpa_ros.observe.history import History
-from dpa_ros.robot.robot import Robot
+from dpa_ros.observe.buffer import History
 from dpa_ros.ros.compat import QuietGroup, take_message
 from dpa_ros.ros.process import steady_timer
 from dpa_ros.ros.topics import resolved

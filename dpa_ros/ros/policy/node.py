@@ -10,16 +10,16 @@ from typing import Any
 from rclpy.lifecycle import LifecycleNode, TransitionCallbackReturn
 
 from dpa_ros.check.findings import units_problem
+from dpa_ros.config.config_file import read_config
+from dpa_ros.config.fields import parse
+from dpa_ros.config.robot import Robot
+from dpa_ros.config.settings import NodeSettings
 from dpa_ros.errors import DpaError, InputError
 from dpa_ros.policy import Policy, load_policy
 from dpa_ros.pusht.robot import make_robot
-from dpa_ros.robot.config_file import read_config
-from dpa_ros.robot.fields import parse
-from dpa_ros.robot.robot import Robot
-from dpa_ros.robot.settings import NodeSettings
 from dpa_ros.ros.compat import survive_refused_transitions
 from dpa_ros.ros.parameters import Parameters
-from dpa_ros.ros.policy.driver import Driver
+from dpa_ros.ros.policy.runner import Driver
 from dpa_ros.ros.policy.services import Services
 from dpa_ros.ros.policy.skills import Loader
 from dpa_ros.ros.process import Spinner, logging_to, ros_session

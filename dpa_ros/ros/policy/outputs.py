@@ -7,7 +7,7 @@ from contextlib import ExitStack
 
 from rclpy.node import Node
 
-from dpa_ros.robot.robot import Robot
+from dpa_ros.config.robot import Robot
 from dpa_ros.ros.policy.gripper_port import GripperPort, gripper_actions
 from dpa_ros.ros.policy.ports import RosPort
 from dpa_ros.ros.process import steady_timer

@@ -17,9 +17,9 @@ from sensor_msgs.msg import JointState
 from std_msgs.msg import Float64MultiArray
 from trajectory_msgs.msg import JointTrajectory
 
+from dpa_ros.config.robot import RAW_CHUNK, RAW_CHUNK_STAMPED, Robot
+from dpa_ros.config.settings import ControllerSettings
 from dpa_ros.control.port import Command, Peer, Report
-from dpa_ros.robot.robot import RAW_CHUNK, RAW_CHUNK_STAMPED, Robot
-from dpa_ros.robot.settings import ControllerSettings
 from dpa_ros.ros.messages import (
     joint_state_message,
     matrix_message,

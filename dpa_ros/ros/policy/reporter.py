@@ -12,7 +12,6 @@ from rclpy.node import Node
 from rclpy.qos import DurabilityPolicy, QoSProfile
 from sensor_msgs.msg import Image
 
-from dpa_ros.clock import MILLISECOND
 from dpa_ros.control.inference import ChunkResult
 from dpa_ros.control.loop import ControlLoop, State
 from dpa_ros.control.stops import Stop
@@ -20,6 +19,7 @@ from dpa_ros.observe.images import as_the_model_sees
 from dpa_ros.ros.messages import diagnostics_message, image_message, path_message
 from dpa_ros.ros.policy.skills import Skills
 from dpa_ros.ros.topics import DIAGNOSTICS, STATUS, path_topic, seen_topic
+from dpa_ros.util.clock import MILLISECOND
 
 logger = logging.getLogger(__name__)
 

@@ -11,13 +11,14 @@ from rclpy.duration import Duration
 from rclpy.node import Node
 from rclpy.qos import DurabilityPolicy, QoSProfile
 
-from dpa_ros.bench.report import Report, format_seconds, row_name
+from dpa_ros.bench.report import Report, row_name
 from dpa_ros.bench.settings import DEFAULT_EVALS, MAX_EVALS, BenchSettings
-from dpa_ros.robot.fields import parse, setting
+from dpa_ros.config.fields import parse, setting
 from dpa_ros.ros.parameters import Parameters
 from dpa_ros.ros.process import ros_session
 from dpa_ros.ros.topics import DIAGNOSTICS
 from dpa_ros.spec import PRECISIONS
+from dpa_ros.util.table import format_seconds
 
 
 @dataclass(frozen=True)

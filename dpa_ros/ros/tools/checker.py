@@ -17,23 +17,23 @@ from std_msgs.msg import Float64MultiArray
 
 from dpa_ros.check import controllers, conventions, findings
 from dpa_ros.check.controllers import State
+from dpa_ros.check.demand import pace
 from dpa_ros.check.findings import FAIL, OK, Finding, Topic
-from dpa_ros.check.pace import pace
-from dpa_ros.clock import SECOND
+from dpa_ros.config.robot import RAW_CHUNK, Robot
+from dpa_ros.config.settings import ControllerSettings
 from dpa_ros.control.action_space import ActionSpace, Origin
 from dpa_ros.control.inference import ChunkRequest
 from dpa_ros.control.port import Report
 from dpa_ros.errors import InputError
-from dpa_ros.observe.history import History
+from dpa_ros.observe.buffer import History
 from dpa_ros.policy import Policy
-from dpa_ros.robot.robot import RAW_CHUNK, Robot
-from dpa_ros.robot.settings import ControllerSettings
 from dpa_ros.ros.policy.controller import Controller
 from dpa_ros.ros.policy.gripper_port import gripper_actions, served_types
 from dpa_ros.ros.policy.listener import Listener
 from dpa_ros.ros.policy.ports import MESSAGE_TYPES
 from dpa_ros.ros.policy.skills import warm_up
 from dpa_ros.ros.topics import node_name, resolved
+from dpa_ros.util.clock import SECOND
 
 _TRIAL_CHUNKS = 3
 _REPLY_SECONDS = 4.0

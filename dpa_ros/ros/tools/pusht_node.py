@@ -18,7 +18,8 @@ from std_msgs.msg import Float64
 from std_srvs.srv import Trigger
 from trajectory_msgs.msg import JointTrajectory
 
-from dpa_ros.clock import SECOND, nanoseconds
+from dpa_ros.config.fields import parse, setting
+from dpa_ros.config.settings import MAX_SEED
 from dpa_ros.errors import DpaError
 from dpa_ros.observe.feeds import read_time
 from dpa_ros.pusht.robot import BLOCK_JOINTS, BLOCK_TOPIC, PUSHER_JOINTS, block_positions
@@ -27,12 +28,11 @@ from dpa_ros.pusht.sim.geometry import FIELD_SIZE
 from dpa_ros.pusht.sim.pusht import PushT
 from dpa_ros.pusht.sim.score import CONTROL_PERIOD, MAX_STEPS, EpisodeResult, summary_line
 from dpa_ros.pusht.sim.video import open_video
-from dpa_ros.robot.fields import parse, setting
-from dpa_ros.robot.settings import MAX_SEED
 from dpa_ros.ros.messages import image_message, joint_state_message, read_trajectory, time_message
 from dpa_ros.ros.parameters import Parameters
 from dpa_ros.ros.process import Spinner, logging_to, ros_session
 from dpa_ros.ros.topics import DIAGNOSTICS, node_name, resolved
+from dpa_ros.util.clock import SECOND, nanoseconds
 
 logger = logging.getLogger(__name__)
 

@@ -8,7 +8,7 @@ import torch
 from emulated import engine_on, kernels_on
 from factories import random_model, random_noise, random_observation, small_spec, vector
 
-from dpa_ros.bench import twins
+from dpa_ros.bench import references
 from dpa_ros.bench.stages import phase_seconds, read_tensors, stage_errors
 from dpa_ros.cli.main import main
 from dpa_ros.engine.cuda import abi
@@ -35,7 +35,7 @@ def kernels(request):
 @pytest.mark.parametrize("count", [1, 7, 1024, 2051])
 def test_scheduler_step(kernels, kind, count):
     step = make_schedule(SamplerSpec(kind, 10)).steps[5]
-    assert twins.scheduler_twins(kernels, (count,), step).error() < 1e-6
+    assert references.scheduler_twins(kernels, (count,), step).error() < 1e-6
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -45,7 +45,7 @@ def test_preprocessing_resizes_and_crops_as_pytorch_does(kernels, seed):
     resize = resize if seed % 4 else None
     crop = tuple(rng.integers(1, np.add(resize or size, 1)).tolist()) if seed % 3 else None
     camera = ImageInput("camera", size, 0, (2.0, 3.0, 4.0), (-1.0, 0.5, 0.0), resize, bool(seed % 2), crop)
-    assert twins.preprocess_twins(kernels, camera).error() < 3e-4
+    assert references.preprocess_twins(kernels, camera).error() < 3e-4
 
 
 @pytest.mark.parametrize("norm", ["group", "batch"])
@@ -57,7 +57,7 @@ def test_an_encoder_layer_at_every_size_of_block(kernels, tile, norm, seed, monk
     monkeypatch.setattr(conv2d, "choose_block", lambda *_: conv2d.Block(tile, teams, splits))
     filter_size, inputs, stride = [(7, 3, 2), (3, 48, 1 + seed % 2), (1, 80, 1 + seed % 2)][seed % 3]
     shape = (int(rng.integers(1, 4)), inputs, *rng.integers(1, 14, 2).tolist())
-    assert twins.layer_twins(kernels, shape, 64, filter_size, stride, norm).error() < 1e-3
+    assert references.layer_twins(kernels, shape, 64, filter_size, stride, norm).error() < 1e-3
 
 
 @pytest.mark.parametrize(
@@ -66,14 +66,14 @@ def test_an_encoder_layer_at_every_size_of_block(kernels, tile, norm, seed, monk
     ids=["one-pixel", "many-slices", "three-groups"],
 )
 def test_an_encoder_layer_of_awkward_size(kernels, shape, outputs):
-    assert twins.layer_twins(kernels, shape, outputs, 3, 1).error() < 1e-3
+    assert references.layer_twins(kernels, shape, outputs, 3, 1).error() < 1e-3
 
 
 @pytest.mark.parametrize("norm", ["group", "batch"])
 @pytest.mark.parametrize(("shape", "stride"), [((1, 16, 1, 1), 1), ((2, 48, 19, 31), 1), ((3, 32, 9, 12), 2)])
 def test_a_layer_on_cudnn(kernels, shape, stride, norm, monkeypatch):
     monkeypatch.setattr(encoder, "suits_cudnn", lambda *_: True)
-    assert twins.layer_twins(kernels, shape, 32, 3, stride, norm).error() < 1e-3
+    assert references.layer_twins(kernels, shape, 32, 3, stride, norm).error() < 1e-3
 
 
 @pytest.mark.parametrize("shape", [(1, 1, 1, 16), (2, 19, 31, 48)])
@@ -97,7 +97,7 @@ def test_cudnn_gets_the_3x3_layers_of_large_frames_only(size, large_layers, monk
 
 @pytest.mark.parametrize("shape", [(1, 16, 1, 1), (2, 48, 7, 10), (3, 64, 12, 97)])
 def test_max_pool_is_exact(kernels, shape):
-    assert twins.pool_twins(kernels, shape).error() == 0
+    assert references.pool_twins(kernels, shape).error() == 0
 
 
 def test_max_pool_passes_a_nan_on(kernels):
@@ -108,12 +108,12 @@ def test_max_pool_passes_a_nan_on(kernels):
 
 @pytest.mark.parametrize(("shape", "keypoints"), [((1, 16, 1, 1), 3), ((2, 48, 7, 10), 32), ((3, 32, 1, 40), 35)])
 def test_keypoint_head(kernels, shape, keypoints):
-    assert twins.keypoint_twins(kernels, shape, keypoints).error() < 1e-3
+    assert references.keypoint_twins(kernels, shape, keypoints).error() < 1e-3
 
 
 @pytest.mark.parametrize(("size", "octets", "steps"), [(32, 1, 1), (96, 33, 11)])
 def test_film_vectors(kernels, size, octets, steps):
-    assert twins.film_twins(kernels, size, octets, steps).error() < 1e-3
+    assert references.film_twins(kernels, size, octets, steps).error() < 1e-3
 
 
 @pytest.mark.parametrize(
@@ -140,7 +140,7 @@ def test_two_cameras_and_a_vector_give_the_models_features(kernels, encoders, on
         camera.frames.copy_(inputs[camera.name])
         camera.enqueue()
     features.normalise({"state": inputs["state"].to(kernels.device)})
-    assert twins.mean_relative_error(features.by_step.flatten().cpu(), expected) < 2e-3
+    assert references.mean_relative_error(features.by_step.flatten().cpu(), expected) < 2e-3
 
 
 def test_the_tag_only_rounds_the_smaller_of_two_values_the_other_way(kernels):

@@ -1,0 +1,169 @@
+"""Workspace checkpoints of real-stanford/universal_manipulation_interface: `DiffusionUnetTimmPolicy`."""
+
+from __future__ import annotations
+
+import logging
+import re
+from dataclasses import replace
+
+from dpa_ros.checkpoint.config import Config
+from dpa_ros.checkpoint.importers.names import ORIGINAL_UNET, Layout
+from dpa_ros.checkpoint.importers.options import read_unet
+from dpa_ros.checkpoint.importers.umi_encoder import read_backbones
+from dpa_ros.checkpoint.importers.workspace import (
+    FIXED_STEP_OPTIONS,
+    HYDRA_KEYS,
+    class_name,
+    listed_inputs,
+    read_normaliser,
+    read_scheduler,
+    trained_weights,
+    without_statistics,
+)
+from dpa_ros.checkpoint.tensors import Tensors
+from dpa_ros.checkpoint.weights import build_model
+from dpa_ros.errors import InputError
+from dpa_ros.model.diffusion_policy import DiffusionPolicy
+from dpa_ros.spec import ActionSpec, ImageInput, PolicySpec, UnetSpec, VectorInput
+from dpa_ros.util.text import printable
+
+logger = logging.getLogger(__name__)
+
+_POLICY = "DiffusionUnetTimmPolicy"
+_TRAINING_OPTIONS = ("input_pertub", "train_diffusion_n_samples", "inpaint_fixed_action_prefix")
+# `imagenet_norm` is never read, and the weights show what the others did.
+_INERT_ENCODER_OPTIONS = ("pretrained", "frozen", "use_group_norm", "imagenet_norm")
+_BACKBONE_OPTIONS = ("model_name", "share_rgb_model", "feature_aggregation", "downsample_ratio", "position_encording")
+# torchvision's, which on average leave a picture as it is.
+_AUGMENTATIONS = (
+    *("ColorJitter", "RandomRotation", "RandomAffine", "RandomPerspective", "RandomGrayscale", "RandomErasing"),
+    *("RandomAdjustSharpness", "RandomAutocontrast", "GaussianBlur"),
+)
+_REFERENCES = {"relative": "relative", "rel": "relative_base", "abs": "absolute", "delta": "delta_observed"}
+_ARM_COLUMNS = 10
+_SCRIPT_RATE = 10.0  # the default of UMI's robot script. A checkpoint holds no rate.
+_POSE_INPUT = re.compile(r"(?P<arm>robot\d)_eef_(?P<what>pos|rot_axis_angle)(_wrt(?P<other>\d|_start))?")
+
+
+def is_umi(config: Config) -> bool:
+    """Only the policy's class tells its workspaces from Stanford's."""
+    return config.table("policy").text("_target_").endswith(f".{_POLICY}")
+
+
+def load_umi(config: Config, state_dicts: object, settings: Config) -> DiffusionPolicy:
+    tensors = trained_weights(config, state_dicts)
+    settings.refuse_unknown()
+    policy, task = config.table("policy"), config.table("task", {})
+    options, action = policy.table("obs_encoder"), policy.table("shape_meta").table("action")
+    class_name(policy, [_POLICY])
+    class_name(options, ["TimmObsEncoder"])
+    task.table("dataset", {}).insist({"temporally_independent_normalization": False})
+    options.insist({"global_pool": ""})
+    policy.insist({"obs_as_global_cond": True, **FIXED_STEP_OPTIONS})
+
+    reference = _reference(task.table("pose_repr", {}))
+    inputs = _inputs(options.table("shape_meta"), action, tensors)
+    cameras = _framed([item for item in inputs if isinstance(item, ImageInput)], options)
+    vectors = [_with_meaning(item, reference) for item in inputs if isinstance(item, VectorInput)]
+    layout, encoders = Layout("model.", ORIGINAL_UNET), []
+    if cameras:
+        encoder, prefixes, rules = read_backbones(options, tensors, [c.name for c in cameras], cameras[0].cropped_size)
+        cameras = [replace(camera, encoder=index % len(prefixes)) for index, camera in enumerate(cameras)]
+        layout, encoders = Layout("model.", ORIGINAL_UNET, prefixes, rules), [encoder] * len(prefixes)
+    spec = PolicySpec(
+        inputs=(*cameras, *vectors),
+        action=_action(action, tensors, reference),
+        encoders=tuple(encoders),
+        unet=read_unet(policy, "cond_predict_scale", UnetSpec()),
+        sampler=read_scheduler(policy),
+        obs_steps=max((item.steps or 1 for item in inputs), default=1),
+        horizon=action.integer("horizon"),
+        action_steps=action.integer("horizon"),
+        first_action=0,
+        by_input=True,
+        usual_rate=_SCRIPT_RATE,
+    )
+    options.refuse_unknown((*HYDRA_KEYS, *_INERT_ENCODER_OPTIONS, *_BACKBONE_OPTIONS, "transforms"))
+    policy.refuse_unknown((*HYDRA_KEYS, *_TRAINING_OPTIONS))
+    return build_model(spec, without_statistics(tensors), layout.stored_name)
+
+
+def _inputs(shape_meta: Config, action: Config, tensors: Tensors) -> list[ImageInput | VectorInput]:
+    """Sorted by name. Steps are counted in the data set's frames, of which a control period has the action's number."""
+    listed, period = shape_meta.table("obs"), action.number("down_sample_steps", 1)
+    if period <= 0:
+        raise InputError(f"{action.full_name('down_sample_steps')} must be above 0, not {period:g}")
+    items = []
+    for item in sorted(listed_inputs(shape_meta, tensors), key=lambda item: item.name):
+        entry = listed.table(item.name)
+        if isinstance(item, VectorInput) and entry.flag("ignore_by_policy", False):
+            continue
+        spacing = entry.number("down_sample_steps", period) / period
+        items.append(replace(item, steps=entry.integer("horizon"), spacing=spacing))
+        if latency := entry.number("latency_steps", 0):
+            logger.warning(
+                "In training, %s was read %g video frames after the observation's time; dpa_ros reads every input at "
+                "that time, as UMI's robot script does",
+                printable(item.name),
+                latency,
+            )
+    return items
+
+
+def _framed(cameras: list[ImageInput], options: Config) -> list[ImageInput]:
+    """The original augments even in evaluation. Here each random choice takes the middle of its range."""
+    if len({camera.size for camera in cameras}) > 1:
+        raise InputError(f"the cameras of {options.name} differ in size, which UMI does not allow; check shape_meta")
+    if not cameras or "transforms" not in options:
+        return cameras
+    transforms, changes = options.tables("transforms"), []
+    if transforms and "_target_" not in transforms[0]:
+        crop, (height, width) = transforms.pop(0), cameras[0].size
+        crop.choice("type", ["RandomCrop"])
+        if not 1 <= (side := int(height * crop.number("ratio"))) <= min(height, width):
+            raise InputError(f"{crop.full_name('ratio')} crops a square of {side} from {height} x {width}; mend it")
+        region = round((height - side) / 2), round((width - side) / 2), side, side
+        cameras = [replace(camera, region=region, resize=(height, height)) for camera in cameras]
+        changes.append("crops the centre")
+    if skipped := [class_name(transform, _AUGMENTATIONS) for transform in transforms]:
+        changes.append(f"leaves out {', '.join(skipped)}")
+    if changes:
+        logger.warning("UMI augments its images at random even in use; dpa_ros %s", " and ".join(changes))
+    return cameras
+
+
+def _reference(pose_repr: Config) -> str:
+    trained = pose_repr.choice("obs_pose_repr", _REFERENCES, "rel")
+    if (decoded := pose_repr.choice("action_pose_repr", _REFERENCES, trained)) != trained:
+        logger.warning(
+            "action_pose_repr is %s, but UMI's training encodes actions with obs_pose_repr, which is %s; "
+            "`dpa init` follows the training, where UMI's robot script would misread the actions",
+            decoded,
+            trained,
+        )
+    return _REFERENCES[trained]
+
+
+def _with_meaning(item: VectorInput, reference: str) -> VectorInput:
+    if (match := re.fullmatch(r"(robot\d_gripper)_width", item.name)) and item.size == 1:
+        return replace(item, parts=(match[1],))
+    if not (match := _POSE_INPUT.fullmatch(item.name)):
+        return item
+    quantity, size = ("position", 3) if match["what"] == "pos" else ("rotation_6d", 6)
+    other = ""
+    if match["other"] == "_start":
+        reference = "start"
+    elif match["other"]:
+        reference, other = "relative", f"robot{match['other']}"
+    if item.size != size or reference == _REFERENCES["delta"]:  # no config can make an input of steps
+        return item
+    return replace(item, parts=(f"{match['arm']}.{quantity}",), reference=reference, relative_to=other)
+
+
+def _action(entry: Config, tensors: Tensors, reference: str) -> ActionSpec:
+    action = read_normaliser(tensors, "action", entry.sizes("shape", 1)).action()
+    if action.size % _ARM_COLUMNS:
+        return action
+    arms = [f"robot{index}" for index in range(action.size // _ARM_COLUMNS)]
+    parts = tuple(part for arm in arms for part in (f"{arm}.position", f"{arm}.rotation_6d", f"{arm}_gripper"))
+    return replace(action, parts=parts, reference=reference)

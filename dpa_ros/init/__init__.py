@@ -1,0 +1,1 @@
+"""The config that `dpa init` writes. No torch and no ROS."""

@@ -1,0 +1,189 @@
+"""The commented config that `dpa init` writes."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from dpa_ros.config.settings import JOINT_POSITION
+from dpa_ros.init.config_text import DECLARED, ConfigText, as_yaml
+from dpa_ros.init.demonstrations import Demonstrations
+from dpa_ros.init.joint_proposals import grippers, write_per_joint
+from dpa_ros.init.pose_proposals import Proposal, propose_poses
+from dpa_ros.init.stated_poses import StatedPoses
+from dpa_ros.spec import ActionSpec, PolicySpec, VectorInput
+
+_SHOWN_RANGES = 32
+_FORM_DOUBTS = {
+    "rotation_6d": "rotation_6d is a matrix's first two rows, as in UMI, robomimic and Stanford's code.",
+    "quaternion_xyzw": "The quaternion may be quaternion_wxyz.",
+    "rotation_vector": "The three angles may be Euler's, such as crisp_gym's euler_fixed_xyz.",
+}
+_REFERENCE_HINTS = {
+    None: "",
+    True: "Its positions lay on both sides of zero, as relative ones and deltas do. ",
+    False: "Its positions did not all lie around zero, which suggests absolute ones. ",
+}
+
+
+def config_template(
+    checkpoint: str, spec: PolicySpec, known: Mapping[str, object], shown: Demonstrations | None = None
+) -> str:
+    """`known` holds PushT's flat parameters, for a policy of PushT. What nothing tells is left empty."""
+    text = ConfigText(
+        "Fill in what is empty, then try it without moving anything:  dpa check THIS_FILE",
+        "Run it in a ROS 2 workspace:  ros2 launch dpa_ros policy.launch.py config:=THIS_FILE",
+        "Or after make or pip, with no ros2 command:  policy_node --ros-args -p config:=THIS_FILE",
+    )
+    stated = StatedPoses(spec)
+    of_joints = shown if shown and shown.joints and not (known or stated) else None
+    proposal = None if stated or of_joints else propose_poses(spec.action)
+    text.put("version", DECLARED["version"].default)
+    text.put("checkpoint", checkpoint)
+    text.note(f"It was saved with {spec.sampler.kind} and {spec.sampler.steps} steps. Fewer steps are faster.")
+    text.put("sampler", "ddim", active=False)
+    text.put("steps", min(spec.sampler.steps, 10), active=False)
+    text.gap()
+    if shown:
+        text.note(f"The data set {as_yaml(shown.place)} gave the rate, in Hz{', and the names' * bool(of_joints)}.")
+        text.put("rate", shown.rate)
+    elif spec.usual_rate:
+        text.note("In Hz, as the code that trained it usually runs it. Its training data may have had another rate.")
+        text.put("rate", spec.usual_rate)
+    else:
+        text.explain("rate", known.get("rate"))
+    text.note(f"An action has {spec.action_dim} values. {_ranges(spec.action)}")
+    if stated:
+        stated.write_actions(text)
+    elif of_joints:
+        _write_joints(text, of_joints)
+    else:
+        _write_names(text, shown.action_names if shown else ())
+        _write_actions(text, spec, known, proposal)
+    text.gap()
+    _write_inputs(text, spec, known, proposal, bool(stated), None if known else shown)
+    text.gap()
+    if stated:
+        stated.write_outputs(text)
+    else:
+        _write_controllers(text, proposal, grippers(of_joints.joints) if of_joints else [])
+        text.gap()
+        _write_limits(text, spec, known, of_joints)
+    text.defaults("input_timeout", "actuator_delay", "shadow")
+    return str(text)
+
+
+def _write_joints(text: ConfigText, shown: Demonstrations) -> None:
+    text.propose("action_space", JOINT_POSITION, "their names end in .pos")
+    text.note("If your robot has other names for them, change them wherever they stand, and keep their order.")
+    text.put("joints", shown.joints)
+    text.defaults("joint_state_topics")
+
+
+def _write_names(text: ConfigText, names: tuple[str, ...], depth: int = 0) -> None:
+    if 0 < len(names) <= _SHOWN_RANGES:
+        text.note(f"The data set calls them {as_yaml(names)}.", depth)
+
+
+def _write_actions(text: ConfigText, spec: PolicySpec, known: Mapping[str, object], proposal: Proposal | None) -> None:
+    for name in ("action_space", "joints"):
+        text.explain(name, known.get(name))
+    text.explain("joint_state_topics", known.get("joint_state_topics", DECLARED["joint_state_topics"].default))
+    if proposal:
+        text.gap()
+        text.note(
+            f"{spec.action_dim} values may be joints, or poses as below. That is a guess from their number and range: "
+            f"hold it against the code that recorded the data. {_FORM_DOUBTS[proposal.form]} For poses, set "
+            f"action_space to end_effector_pose and joints to {as_yaml(proposal.fingers)}, and see docs/poses.md."
+        )
+        text.put("poses", active=False)
+        for hand in proposal.hands:
+            text.note(f"  {hand}: {{topic: /{hand}_pose_broadcaster/pose}}")
+        text.put("action_parts", proposal.parts, active=False)
+        text.note(_REFERENCE_HINTS[proposal.may_be_steps] + f"One of {DECLARED['action_reference'].allowed}.")
+        text.put("action_reference", "absolute" if proposal.may_be_steps is False else None, active=False)
+
+
+def _write_inputs(
+    text: ConfigText,
+    spec: PolicySpec,
+    known: Mapping[str, object],
+    proposal: Proposal | None,
+    is_stated: bool,
+    shown: Demonstrations | None,
+) -> None:
+    text.put("inputs")
+    for camera in spec.cameras:
+        text.name(camera.name)
+        height, width = camera.size
+        text.note(f"A camera of {width}x{height}. A topic ending in /compressed carries JPEG or PNG.", 2)
+        text.put("topic", "image" if known else None, 2)
+        text.defaults("inputs.<name>.fit", "inputs.<name>.delay", depth=2)
+        if is_stated:
+            text.explain("inputs.<name>.mask", "mask.png", 2, active=False)
+    for vector in spec.vectors:
+        text.name(vector.name)
+        text.note(f"{vector.size} values. {_ranges(vector)}", 2)
+        if is_stated and vector.parts:
+            for field in ("parts", "reference", "relative_to"):
+                if value := getattr(vector, field):
+                    text.put(field, value, 2)
+            continue
+        if shown and shown.joints and (joints := shown.joints_of(vector.name)):
+            if joints == shown.joints and len(spec.vectors) == 1:
+                text.note("Empty takes `joints` above, as the data set does.", 2)
+                text.put("joints", depth=2)
+            else:
+                text.put("joints", joints, 2)
+            continue
+        if shown and (parts := shown.parts_of(vector.name)):
+            text.put("parts", parts, 2)
+            continue
+        _write_names(text, shown.input_names[vector.name] if shown else (), 2)
+        same = " Empty takes `joints` above." if len(spec.vectors) == 1 and vector.size == spec.action_dim else ""
+        text.note(f"Name its joints, in the checkpoint's order, or else a Float64MultiArray topic.{same}", 2)
+        text.put("joints", known.get(f"inputs.{vector.name}.joints"), 2)
+        text.put("topic", "/my_vector", 2, active=False)
+        if proposal:
+            own = propose_poses(vector)
+            text.note("Or list its parts, in place of joints. With relative poses, set its `reference` too.", 2)
+            text.put("parts", own.parts if own and own.hands == proposal.hands else None, 2, active=False)
+
+
+def _write_controllers(text: ConfigText, proposal: Proposal | None, gripping: list[str]) -> None:
+    note = text.note
+    note("Where commands go. With no topic here, joint positions go to `action_chunk`, and others to `raw_chunk`.")
+    text.put("controllers")
+    text.put("arm", depth=1)
+    note("Such as /joint_trajectory_controller/joint_trajectory. For a forward controller add `type: stream`.", 2)
+    text.put("topic", depth=2)
+    fingers = as_yaml(gripping) if gripping else "[gripper]"
+    note(f"gripper: {{topic: /gripper_controller/commands, type: stream, joints: {fingers}}}", 1)
+    for hand in proposal.hands if proposal else ():
+        note(f"{hand}: {{type: pose, pose: {hand}, topic: /{hand}_controller/target_pose}}", 1)
+    for finger in proposal.fingers if proposal else ():
+        note(f"{finger}: {{type: gripper_action, topic: /{finger}_controller/gripper_cmd, joints: [{finger}]}}", 1)
+
+
+def _write_limits(
+    text: ConfigText, spec: PolicySpec, known: Mapping[str, object], shown: Demonstrations | None
+) -> None:
+    note = text.note
+    if shown:
+        write_per_joint(text, spec, shown)
+    else:
+        note("Units and limits of single joints: checkpoint value = joint value * scale + offset. For degrees:")
+        text.put("per_joint", active=False)
+        note("  elbow: {scale: 57.29578, offset: 0.0, min: -1.5, max: 1.5, max_speed: 2.0}")
+        note("  gripper: {grips: true}  # keeps its grip through a stop")
+    text.explain("urdf", "my_robot.urdf", active=False)
+    if known:
+        note("PushT's pusher has no limits. With any other joints these defaults hold, though they are left out.")
+    text.defaults("max_speed", "max_acceleration", "max_jerk", "max_first_move", active=not known)
+    text.defaults("max_tracking_error")
+
+
+def _ranges(statistics: ActionSpec | VectorInput) -> str:
+    if statistics.low is None or statistics.high is None or statistics.size > _SHOWN_RANGES:
+        return ""
+    spans = (f"{low:.3g} to {high:.3g}" for low, high in zip(statistics.low, statistics.high, strict=True))
+    return f"In training they ran from {', '.join(spans)}."

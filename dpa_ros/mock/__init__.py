@@ -1,0 +1,1 @@
+"""The mock robot, which shares no code with the control loop. No torch and no ROS."""

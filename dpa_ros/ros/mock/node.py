@@ -1,0 +1,246 @@
+"""A node that plays the robot of a config: its cameras, its joints, poses and sensors, and its controllers."""
+
+from __future__ import annotations
+
+import logging
+import random
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from itertools import compress
+from typing import Any
+
+import cv2
+import numpy as np
+from geometry_msgs.msg import PoseStamped, Vector3, WrenchStamped
+from rclpy.context import Context
+from rclpy.node import Node
+from sensor_msgs.msg import CompressedImage, Image, JointState
+from std_msgs.msg import Float64MultiArray
+
+from dpa_ros.config.joint_names import JointNames, spellings
+from dpa_ros.config.robot import Robot
+from dpa_ros.config.settings import ControllerSettings
+from dpa_ros.mock.arm import Arm, Controller, RejectedError
+from dpa_ros.mock.hand import CartesianController, GripperController, Hand
+from dpa_ros.mock.start import Start, middle
+from dpa_ros.ros.messages import compressed_message, image_message, joint_state_message, pose_message, time_message
+from dpa_ros.ros.mock.controller import Behaviour, ControllerPort, TopicPort, make_controller
+from dpa_ros.ros.mock.gripper import GripperServer
+from dpa_ros.ros.process import Spinner, logging_to, ros_session
+from dpa_ros.ros.topics import resolved
+
+logger = logging.getLogger(__name__)
+
+FRAME = "base_link"
+_PICTURES = 8
+_STROKES_A_SECOND = 2
+_STATE_RATE = 100  # each time, the controllers run the 2 ms cycles that are due
+
+
+class StandInNode(Node):
+    def __init__(
+        self,
+        robot: Robot,
+        *,
+        lag: float = 0.1,
+        camera_size: tuple[int, int] = (480, 640),
+        camera_rate: float = 30,
+        joint_rate: float = 100,
+        behaviour: Behaviour | None = None,
+        cameras_apart: bool = False,
+        **options: Any,
+    ) -> None:
+        """`cameras_apart` gives the cameras a participant of their own, as a real driver's process has.
+
+        Under Fast DDS a participant's messages share 512 KiB, so a raw frame crowds out poses and a gripper's answers.
+        """
+        self.ports: list[ControllerPort] = []  # rclpy destroys even a node that could not be built
+        self._camera_node: Node | None = None
+        super().__init__("stand_in", **options)
+        self.accepted = 0
+        self.rejected = 0
+        self._behaviour = behaviour or Behaviour()
+        self._luck = random.Random(0)
+        start = Start(robot)
+        self._pose, self._poses = start.joints, start.poses
+        names = JointNames(robot.heard_joints)
+        self._joint_states = []
+        for topic, spelt in _joints_by_topic(robot, list(self._pose)).items():
+            self._joint_states.append((self._publisher(JointState, topic), spelt))
+            for name in spelt.values():
+                names.hear(topic, name)
+        self.ports = [self._port(robot, wiring, names.at(wiring), lag) for wiring in robot.controllers]
+        self.controllers = [port.controller for port in self.ports]
+        self._wirings = robot.controllers
+        self._activation: float | None = time.monotonic() + self._behaviour.inactive
+        self._activate_when_due()
+
+        self._frames = 0
+        self._cameras = []
+        if cameras_apart:
+            context = Context()
+            context.init([], initialize_logging=False, domain_id=self.context.get_domain_id())
+            self._camera_node = Node(
+                "stand_in_cameras", context=context, enable_rosout=False, start_parameter_services=False
+            )
+        for index, camera in enumerate(robot.spec.cameras):
+            source = robot.inputs[camera.name]
+            messages = _camera_messages(index, camera_size, source.transport == "compressed")
+            self._cameras.append((self._publisher(type(messages[0]), source.topic, self._camera_node), messages))
+        self._arrays = [
+            (self._publisher(Float64MultiArray, topic), Float64MultiArray(data=middle(item).tolist()))
+            for item in robot.spec.vectors
+            if (topic := robot.inputs[item.name].topic)
+        ]
+        settings = robot.settings
+        for name, values in start.arrays.items():
+            publisher = self._publisher(Float64MultiArray, settings.arrays[name].topic)
+            self._arrays.append((publisher, Float64MultiArray(data=values.tolist())))
+        self._wrenches = [
+            (self._publisher(WrenchStamped, settings.wrenches[name].topic), _wrench_message(values))
+            for name, values in start.wrenches.items()
+        ]
+        self._pose_publishers = {name: self._publisher(PoseStamped, settings.poses[name].topic) for name in start.poses}
+        self.create_timer(1 / camera_rate, self._publish_frames)
+        self.create_timer(1 / joint_rate, lambda: self._publish_state(self._time()))
+        self.create_timer(1 / _STATE_RATE, self._control)
+        self.create_guard_condition(self._share_executor).trigger()
+
+    def destroy_node(self) -> None:
+        for port in self.ports:
+            port.close()
+        if (cameras := self._camera_node) is not None:
+            self._camera_node = None
+            cameras.destroy_node()
+            cameras.context.try_shutdown()
+        super().destroy_node()
+
+    def _port(self, robot: Robot, wiring: ControllerSettings, names: Sequence[str], lag: float) -> ControllerPort:
+        topic, now = resolved(self, wiring.topic), self._time()
+        is_continuous = [joint in robot.continuous_joints for joint in wiring.joints]
+        wraps = list(compress(names, is_continuous))
+        arm = Arm(names, [self._pose[joint] for joint in wiring.joints], lag, wraps)
+        port: ControllerPort
+        controller: Controller
+        if wiring.type == "gripper_action":
+            controller = GripperController(arm, now, _STROKES_A_SECOND * (robot.stroke(wiring.joints[0]) or 1))
+            port = GripperServer(self, topic, controller, self._behaviour.gripper, lambda goal: self._take(port, goal))
+            return port
+        if wiring.pose:
+            controller = CartesianController(Hand(wiring.pose, self._poses[wiring.pose], lag), now, FRAME)
+        else:
+            controller = make_controller(wiring.type, arm, wraps, self._behaviour, now)
+        port = TopicPort(self, topic, wiring.type, controller, is_continuous, lambda got: self._on_command(port, got))
+        return port
+
+    def _share_executor(self) -> None:
+        """Whatever spins this node spins its controllers' nodes too."""
+        for port in self.ports:
+            if port.node is not None and self.executor is not None:
+                self.executor.add_node(port.node)
+
+    def _activate_when_due(self) -> None:
+        if self._activation is not None and time.monotonic() >= self._activation:
+            self._activation = None
+            for controller in self.controllers:
+                controller.activate()
+
+    def _control(self) -> None:
+        for port in self.ports:
+            port.advance(self._time())
+            port.publish_state()
+        self._activate_when_due()
+
+    def _time(self) -> int:
+        return self.get_clock().now().nanoseconds
+
+    def _publisher(self, message_type: Any, topic: str, host: Node | None = None) -> Any:
+        return (host or self).create_publisher(message_type, resolved(self, topic), 5)
+
+    def _publish_frames(self) -> None:
+        now = self._time()
+        self._frames += 1
+        for publisher, messages in self._cameras:
+            message = messages[self._frames % _PICTURES]
+            message.header.stamp = time_message(now)
+            publisher.publish(message)
+
+    def _publish_state(self, now: int) -> None:
+        velocities: dict[str, float] = {}
+        for port, wiring in zip(self.ports, self._wirings, strict=True):
+            port.advance(self._time())
+            if wiring.pose:
+                self._poses[wiring.pose] = port.controller.arm.pose
+            else:
+                self._pose.update(zip(wiring.joints, port.controller.arm.pose.tolist(), strict=True))
+                velocities.update(zip(wiring.joints, port.controller.arm.velocity.tolist(), strict=True))
+        for publisher, spelt in self._joint_states:
+            state = joint_state_message(list(spelt.values()), [self._pose[joint] for joint in spelt], now)
+            state.velocity, state.effort = [velocities.get(joint, 0.0) for joint in spelt], [0.0] * len(spelt)
+            publisher.publish(state)
+        for name, publisher in self._pose_publishers.items():
+            publisher.publish(pose_message(self._poses[name], FRAME, now))
+        for publisher, wrench in self._wrenches:
+            wrench.header.stamp = time_message(now)
+            publisher.publish(wrench)
+        for publisher, message in self._arrays:
+            publisher.publish(message)
+
+    def _on_command(self, port: ControllerPort, message: Any) -> None:
+        if self._luck.random() >= self._behaviour.loss:
+            self._take(port, message)
+
+    def _take(self, port: ControllerPort, message: Any) -> bool:
+        try:
+            port.receive(message, self._time())
+            self.accepted += port.controller.active
+        except RejectedError as error:
+            self.rejected += 1
+            logger.error("Rejected a command on %s: %s", port.topic, error)
+            return False
+        return True
+
+
+def _joints_by_topic(robot: Robot, joints: Sequence[str]) -> dict[str, dict[str, str]]:
+    """With the name that each has there: `left/waist` is `waist` on a topic in `left`. Others go to the first topic."""
+    topics = robot.settings.joint_state_topics or ("joint_states",)
+    found: dict[str, dict[str, str]] = {}
+    for joint in joints:
+        topic, name = min(
+            ((topic, name) for topic in topics for name in spellings(joint, topic)), key=lambda pair: len(pair[1])
+        )
+        found.setdefault(topic, {})[joint] = name
+    return found
+
+
+def _wrench_message(values: np.ndarray) -> WrenchStamped:
+    message = WrenchStamped()
+    message.wrench.force, message.wrench.torque = (Vector3(x=x, y=y, z=z) for x, y, z in values.tolist())
+    return message
+
+
+def _camera_messages(seed: int, size: tuple[int, int], compressed: bool) -> list[Image | CompressedImage]:
+    """Made once, so that publishing costs little. Blobs with grain compress about as a real scene does."""
+    noise = np.random.default_rng(seed)
+    scene = cv2.resize(noise.integers(0, 240, (12, 16, 3), np.uint8), size[::-1], interpolation=cv2.INTER_LINEAR)
+    pictures = [np.roll(scene, 4 * step, 1) + noise.integers(0, 16, scene.shape, np.uint8) for step in range(_PICTURES)]
+    if not compressed:
+        return [image_message(picture, 0) for picture in pictures]
+    quality = [cv2.IMWRITE_JPEG_QUALITY, 85]
+    return [compressed_message(cv2.imencode(".jpg", picture, quality)[1].tobytes(), 0) for picture in pictures]
+
+
+def run(make_node: Callable[[], StandInNode]) -> int:
+    """Until a signal. Fails if any command was rejected."""
+    with ros_session():
+        node = make_node()
+        logger.info("The stand-in robot is running; Ctrl-C ends it")
+        with suppress(KeyboardInterrupt), logging_to(node), Spinner(node) as spinner:
+            while True:
+                spinner.spin_once()
+        for port in node.ports:
+            print(f"{port.topic}: largest commanded {port.peaks}")
+        print(f"commands accepted {node.accepted}, rejected {node.rejected}", flush=True)
+        node.destroy_node()
+    return 1 if node.rejected else 0

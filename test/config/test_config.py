@@ -1,0 +1,218 @@
+"""Configs as people write them, and the errors that they get."""
+
+import math
+import re
+
+import numpy as np
+import pytest
+from factories import random_model, small_pusht_spec, vector
+from robots import ARM, EXAMPLE, ROOT, arm_spec, example_spec, make_arm
+
+from dpa_ros.checkpoint.native import save_native
+from dpa_ros.cli.main import main
+from dpa_ros.config.config_file import read_config
+from dpa_ros.config.fields import parse
+from dpa_ros.config.settings import NodeSettings
+from dpa_ros.errors import InputError
+from dpa_ros.pusht.robot import make_robot
+from dpa_ros.spec import ImageInput
+
+BODY = "rate: 10  # Hz, café\njoints: [y, no, 01]\nmax_speed: 1e-1\nper_joint:\n  y: {max: .inf}\n"
+URDF = """
+<?xml version="1.0"?>
+<robot name="arm">
+  <joint name="shoulder" type="revolute"><limit lower="-1" upper="2" velocity="3" effort="1"/></joint>
+  <joint name="elbow" type="continuous"><limit velocity="0" effort="1"/></joint>
+  <joint name="gripper" type="prismatic"><limit upper="0.04" velocity="0.2" effort="1"/></joint>
+  <ros2_control name="arm"><joint name="shoulder"/></ros2_control>
+</robot>
+"""
+
+
+def under(*keys):
+    lines = BODY.splitlines()
+    for key in reversed(keys):
+        lines = [f"{key}:", *(f"  {line}" for line in lines)]
+    return "\n".join(lines)
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        BODY.encode(),
+        BODY.encode("utf-8-sig"),
+        BODY.encode("utf-16"),
+        BODY.encode("cp1252"),
+        BODY.replace(" ", "\N{NO-BREAK SPACE}").encode(),
+        BODY.replace("\n", "\r\n").encode(),
+        under("policy_node", "ros__parameters").encode(),
+        under("/**", "ros__parameters").encode(),
+        under("robot", "renamed", "ros__parameters").encode(),
+        (under("/arm/policy_node", "ros__parameters") + "\nother:\n  ros__parameters: {gain: 1}").encode(),
+        (under("/**", "ros__parameters") + "\npolicy_node:\ncamera:\n  ros__parameters: {prefix: ''}").encode(),
+    ],
+)
+def test_files_as_people_save_them(tmp_path, data):
+    (tmp_path / "robot.yaml").write_bytes(data)
+    settings = parse(NodeSettings, read_config(tmp_path / "robot.yaml"))
+    assert (settings.rate, settings.joints, settings.max_speed) == (10.0, ("y", "no", "01"), 0.1)
+    assert type(settings.rate) is float and settings.per_joint["y"].max == math.inf
+
+
+@pytest.mark.parametrize(
+    ("text", "reason"),
+    [
+        ("", "holds no parameters"),
+        ("rate: 10\nrate: 30", "given twice, again on line 2"),
+        ("per_joint: {elbow: {min:-1.5, max:1.5}}", "'per_joint.elbow.min:-1.5' .* space after the colon"),
+        ("per_joint: {elbow: {max=1.5}}", "has no value"),
+        ("per_joint: {elbow.max:1.5}", "has no value"),
+        ("per_joint: {elbow: {max_speed: 0,2}}", "decimals with a point"),
+        ("policy_node: {ros__parameters: {rate: 10, per_joint: {elbow.max: 1,5}}}", "has no value"),
+        ("shadwo:", "did you mean 'shadow'"),
+        ("per_joint: {elbow: {max: 1}}\nper_joint.elbow.max: 2", "given twice .* nested and with dots"),
+        ("per_joint: {elbow: {<<: degrees}}", "`<<` takes mappings"),
+        ("inputs:\n\tcamera: 1", "not valid YAML"),
+        ("policy_node:\n  ros__parameters:\n    rate: 1\n  shadow: true", "outside `ros__parameters`"),
+        ("#" * 300_000, "too large"),
+        ("[" * 5000, "not valid YAML"),
+        ("a0: &a0 {x: 1}\n" + "".join(f"a{n + 1}: &a{n + 1} {{x: *a{n}, y: *a{n}}}\n" for n in range(40)), "levels"),
+    ],
+    ids=lambda value: value[:20],
+)
+def test_broken_files_are_refused(tmp_path, text, reason):
+    (tmp_path / "robot.yaml").write_text(text)
+    with pytest.raises(InputError, match=reason):
+        read_config(tmp_path / "robot.yaml")
+
+
+def test_merged_mappings_and_empty_parameters(tmp_path):
+    text = """
+rate:
+inputs:
+  observation.images.top:
+  observation.state: {joints: }
+controllers:
+per_joint.elbow:
+per_joint:
+  a: &degrees {scale: 57, max: 9}
+  b: &narrow {max: 1, min: -1}
+  c: {<<: [*narrow, *degrees], min: 0}
+"""
+    (tmp_path / "robot.yaml").write_text(text)
+    joint = parse(NodeSettings, read_config(tmp_path / "robot.yaml")).per_joint["c"]
+    assert (joint.scale, joint.min, joint.max) == (57, 0, 1)
+
+
+def test_a_choice_may_be_in_capitals():
+    assert parse(NodeSettings, {"sampler": "DDIM"}).sampler == "ddim"
+
+
+def test_files_are_found_beside_the_config(tmp_path):
+    (tmp_path / "model").mkdir()
+    (tmp_path / "a.yaml").write_text("checkpoint: model\nurdf: arm.urdf")
+    (tmp_path / "b.yaml").write_text("checkpoint: someone/policy")
+    assert read_config(tmp_path / "a.yaml") == {"checkpoint": f"{tmp_path}/model", "urdf": f"{tmp_path}/arm.urdf"}
+    assert read_config(tmp_path / "b.yaml") == {"checkpoint": "someone/policy"}
+    (tmp_path / "c.yaml").write_text("skills: {a: {checkpoint: model}, b: {checkpoint: someone/policy}}")
+    assert list(read_config(tmp_path / "c.yaml").values()) == [f"{tmp_path}/model", "someone/policy"]
+
+
+@pytest.mark.parametrize(
+    ("changes", "reason"),
+    [
+        ({"shadwo": True}, "did you mean 'shadow'"),
+        ({"per_joint.elbow.scael": 2}, "did you mean 'per_joint.elbow.scale'"),
+        ({"input.camera.topic": "a"}, "did you mean 'inputs.camera.topic'"),
+        ({"inputs.camra.topic": "a"}, "did you mean 'camera'"),
+        ({"per_joint.elbwo.min": 0}, "did you mean 'elbow'"),
+        ({"action_space": "joint_positions"}, "did you mean 'joint_position'"),
+        ({"rate": "fast"}, "rate must be a number"),
+        ({"rate": math.nan}, "rate must be a number"),
+        ({"steps": 2.5}, "whole number"),
+        ({"shadow": "maybe"}, "true or false"),
+        ({"input_timeout": -1}, "from 0.01 to 600"),
+        ({"version": 2}, "version must be"),
+        ({"joints": ["a", "b"], "inputs.state.topic": "s"}, "an action has 3 values"),
+        ({"joints": ["a", "b", "a"]}, "'a' 2 times"),
+        ({"inputs.state.joints": ["a"]}, "the input takes 3"),
+        ({"per_joint.elbow.scale": 0}, "other than 0"),
+        ({"per_joint.elbow.min": 1, "per_joint.elbow.max": 0}, "no room"),
+        ({"replan_steps": 16}, "only 15 steps"),
+        ({"actuator_delay": 2}, "longer than a chunk"),
+        ({"controllers.a.topic": "a", "controllers.a.joints": ["elbow"]}, "'shoulder' goes to 0 controllers"),
+        ({"controllers.a.topic": "a", "controllers.b.topic": "b"}, "goes to 2 controllers"),
+        ({"controllers.a.topic": "a", "action_space": "joint_delta"}, "never sent as joint commands"),
+    ],
+)
+def test_mistakes_are_named(changes, reason):
+    with pytest.raises(InputError, match=reason):
+        make_arm(**changes)
+
+
+@pytest.mark.parametrize("missing", ARM)
+def test_rate_joints_and_action_space_are_never_guessed(missing):
+    with pytest.raises(InputError, match=f"must state {missing} "):
+        make_robot({name: value for name, value in ARM.items() if name != missing}, arm_spec())
+
+
+def test_pusht_needs_no_config_but_a_robot_of_its_shape_does():
+    robot = make_robot({}, small_pusht_spec())
+    assert robot.settings.rate == 10 and np.isinf(robot.limits.speed).all() and np.isinf(robot.limits.low).all()
+    with pytest.raises(InputError, match="must state rate"):
+        make_robot({"joints": ["pan", "tilt"]}, small_pusht_spec())
+
+
+def test_limits_from_a_urdf_and_the_config(tmp_path):
+    (urdf := tmp_path / "arm.urdf").write_text(URDF)
+    limits = make_arm(urdf=str(urdf), **{"per_joint.shoulder.max": 1.5, "per_joint.gripper.max_speed": 9}).limits
+    assert limits.low.tolist() == [-1, -math.inf, 0] and limits.high.tolist() == [1.5, math.inf, 0.04]
+    assert limits.speed.tolist() == [1, 1, 0.2]
+
+
+@pytest.mark.parametrize(("max_speed", "expected"), [(0.1, [0.1, 0.1, 0.1]), (5, [3, 5, 0.2])])
+def test_a_urdf_never_lifts_max_speed(tmp_path, max_speed, expected):
+    (urdf := tmp_path / "arm.urdf").write_text(URDF)
+    assert make_arm(urdf=str(urdf), max_speed=max_speed).limits.speed.tolist() == expected
+
+
+@pytest.mark.parametrize(
+    ("text", "reason"),
+    [(URDF.replace('"elbow"', '"elbow1"'), "'elbow1'"), (URDF.replace('"-1"', '"${-pi}"'), "xacro"), ("<a", "read")],
+    ids=["joint", "xacro", "xml"],
+)
+def test_an_unusable_urdf(tmp_path, text, reason):
+    (urdf := tmp_path / "arm.urdf").write_text(text)
+    with pytest.raises(InputError, match=reason):
+        make_arm(urdf=str(urdf))
+
+
+def test_the_shipped_configs_fit_their_checkpoints():
+    arm, gripper = make_robot(read_config(EXAMPLE), example_spec()).controllers
+    assert len(arm.joints) == 5 and gripper.joints == ("gripper",)
+    assert make_robot(read_config(ROOT / "config" / "pusht.yaml"), small_pusht_spec()).settings.use_sim_time
+
+
+def test_init_writes_a_config_that_works_once_filled_in(tmp_path, capsys):
+    odd = 'observation.images.a "b": #c'
+    spec = arm_spec(inputs=(ImageInput(odd, (32, 32)), vector("state", 3)))
+    save_native(random_model(spec), tmp_path / "policy")
+    command = ["init", str(tmp_path / "policy"), str(config := tmp_path / "robot.yaml")]
+    assert main(command) == 0
+    with pytest.raises(InputError, match="must state rate"):
+        make_robot(read_config(config), spec)
+
+    text = config.read_text()
+    for name, value in ARM.items():
+        text = re.sub(f"(?m)^    {name}:$", f"    {name}: {value}", text)
+    config.write_text(text)
+    assert make_robot(read_config(config), spec).inputs[odd].topic == "image"
+    assert main(command) == 1 and "--overwrite" in capsys.readouterr().err and config.read_text() == text
+
+
+def test_two_arms_in_one_file_are_not_merged(tmp_path):
+    (config := tmp_path / "arms.yaml").write_text(
+        "/left/policy_node: {ros__parameters: {max_speed: 1}}\nright: {policy_node: {ros__parameters: {max_speed: 2}}}"
+    )
+    with pytest.raises(InputError, match="both left/policy_node and right/policy_node"):
+        read_config(config)
