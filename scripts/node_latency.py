@@ -27,10 +27,10 @@ from diagnostic_msgs.msg import DiagnosticArray
 
 from dpa_ros.bench.timing import describe_hardware
 from dpa_ros.checkpoint.native import save_native
-from dpa_ros.config.robot import Robot
+from dpa_ros.config.robot import RobotConfig
 from dpa_ros.model.diffusion_policy import DiffusionPolicy
-from dpa_ros.pusht.robot import make_robot
-from dpa_ros.ros.mock.node import StandInNode
+from dpa_ros.pusht.robot import make_robot_config
+from dpa_ros.ros.mock.node import MockRobotNode
 from dpa_ros.ros.process import Spinner, ros_session
 from dpa_ros.spec import ActionSpec, EncoderSpec, ImageInput, PolicySpec, SamplerSpec, UnetSpec, VectorInput
 from dpa_ros.util.table import Column, format_megabytes, format_seconds, format_table
@@ -68,8 +68,8 @@ COLUMNS = [
 ]
 
 
-class TimedRobot(StandInNode):
-    def __init__(self, robot: Robot, **options: Any) -> None:
+class TimedRobot(MockRobotNode):
+    def __init__(self, robot: RobotConfig, **options: Any) -> None:
         super().__init__(robot, **options)
         self.status: dict[str, str] = {}
         self.create_subscription(DiagnosticArray, "/diagnostics", self._on_diagnostics, 10)
@@ -84,7 +84,7 @@ class TimedRobot(StandInNode):
             self.status = {pair.key: pair.value for pair in status.values} | {"message": status.message}
 
 
-def write_robot(load: Load, folder: Path) -> Robot:
+def write_robot(load: Load, folder: Path) -> RobotConfig:
     cameras = [ImageInput(f"camera_{index}", load.wanted, resize=(48, 64)) for index in range(load.cameras)]
     spec = PolicySpec(
         (*cameras, VectorInput("state", (1.0,) * 6, (0.0,) * 6)),
@@ -104,7 +104,7 @@ def write_robot(load: Load, folder: Path) -> Robot:
         "controllers.arm.topic": "arm/joint_trajectory",
     } | {f"inputs.{camera.name}.topic": camera.name + load.suffix for camera in cameras}
     (folder / "robot.yaml").write_text(yaml.safe_dump(values))
-    return make_robot(values, spec)
+    return make_robot_config(values, spec)
 
 
 def measure(name: str, args: argparse.Namespace, folder: Path) -> Iterator[dict[str, object]]:

@@ -5,7 +5,7 @@ from robots import arm_spec
 from scipy.spatial.transform import Rotation
 
 from dpa_ros.config.fields import parse
-from dpa_ros.config.robot import Robot
+from dpa_ros.config.robot import RobotConfig
 from dpa_ros.config.settings import NodeSettings
 from dpa_ros.spec import ActionSpec, VectorInput
 
@@ -41,7 +41,7 @@ def pose_spec(action=10, **inputs):
 def make_hand(spec=None, **changes):
     """A change to None removes a setting."""
     values = {name: value for name, value in (HAND | changes).items() if value is not None}
-    return Robot(parse(NodeSettings, values), spec or pose_spec())
+    return RobotConfig(parse(NodeSettings, values), spec or pose_spec())
 
 
 def matrix(position, rotation):

@@ -103,7 +103,7 @@ class PoseWorld(Bench):
         self.down.put(pose, self.now)
 
     def read_pose(self, pose, stamp=None):
-        self.history.add_pose("hand", stamp or self.now, "base", list(pose), self.now)
+        self.buffer.add_pose("hand", stamp or self.now, "base", list(pose), self.now)
 
     def run(self, seconds, each_tick=lambda: None):
         for _ in range(round(seconds * SECOND / TICK)):

@@ -7,7 +7,7 @@ import numpy as np
 
 from dpa_ros.config.changes import check_change
 from dpa_ros.config.fields import parse
-from dpa_ros.config.robot import Robot
+from dpa_ros.config.robot import RobotConfig
 from dpa_ros.config.settings import NodeSettings
 from dpa_ros.control.loop import ControlLoop
 from dpa_ros.control.port import Peer
@@ -46,7 +46,7 @@ def example_spec():
 
 
 def make_arm(spec=None, **changes):
-    return Robot(parse(NodeSettings, ARM | changes), spec or arm_spec())
+    return RobotConfig(parse(NodeSettings, ARM | changes), spec or arm_spec())
 
 
 def flat_frame(grey, size=(32, 32)):
@@ -103,7 +103,7 @@ class Bench:
         self.ports = self.make_ports(robot)
         self.port = self.ports[0]
         self.loop = ControlLoop(robot, self.clock, self.ports, self.steady)
-        self.history = self.loop.history
+        self.buffer = self.loop.buffer
         self.loop.activate()
         self._pending, self._ticks = None, 0
 
@@ -136,11 +136,11 @@ class Bench:
         return str(self.loop.stop or "")
 
     def frame(self, stamp=None, grey=0):
-        self.history.add_frame("camera", self.now if stamp is None else stamp, lambda: flat_frame(grey), self.now)
+        self.buffer.add_frame("camera", self.now if stamp is None else stamp, lambda: flat_frame(grey), self.now)
 
     def joints(self, stamp=None, names=JOINTS, positions=None):
         positions = self.pose.tolist() if positions is None else positions
-        self.history.add_joints("joint_states", self.now if stamp is None else stamp, names, positions, self.now)
+        self.buffer.add_joints("joint_states", self.now if stamp is None else stamp, names, positions, self.now)
 
     def think(self):
         if self._ticks % self.ticks_a_watch == 0:

@@ -22,7 +22,7 @@ from robots import ARM, JOINTS, PERIOD, ROOT, START, Scripted
 from rosgraph_msgs.msg import Clock
 from std_srvs.srv import Trigger
 
-from dpa_ros.pusht.robot import make_robot
+from dpa_ros.pusht.robot import make_robot_config
 from dpa_ros.ros.messages import image_message, joint_state_message, time_message
 from dpa_ros.ros.policy import controller
 from dpa_ros.ros.policy.node import PolicyNode
@@ -70,7 +70,7 @@ class Rig(ExitStack):
         self.loads.append(values.get("checkpoint"))
         if isinstance(policy := self.checkpoints.get(self.loads[-1], self.policy), Exception):
             raise policy
-        return make_robot(values, policy.spec), policy
+        return make_robot_config(values, policy.spec), policy
 
     def listen(self, kind, topic):
         heard = []
@@ -114,25 +114,25 @@ class Rig(ExitStack):
 
         The node's timers and its wait for a new listener go by the wall's clock, which these steps would outrun.
         """
-        driver = self.node.driver
+        runner = self.node.runner
         self.set_clock(self.now + duration)
         self.settle()
-        driver.outputs.poll()
-        self.until(lambda: all(port.peer.listens or port._matched_at is None for port in driver.outputs.ports))
-        driver._watch()
-        self.until(lambda: driver._pending is None)
+        runner.outputs.poll()
+        self.until(lambda: all(port.peer.listens or port._matched_at is None for port in runner.outputs.ports))
+        runner._watch()
+        self.until(lambda: runner._pending is None)
         self.settle()
 
     def step(self, count=1, *, camera=True, joints=True, pose=(0.0, 0.1, 0.2)):
         """Moves on by control periods, and lets the node finish whatever each one starts."""
         for _ in range(count):
             self.set_clock(self.now + PERIOD)
-            history = self.node.driver.loop.history
+            buffer = self.node.runner.loop.buffer
             if camera:
-                self.deliver("image", image_message(PICTURE, self.now), history.cameras["camera"])
+                self.deliver("image", image_message(PICTURE, self.now), buffer.cameras["camera"])
             if joints:
-                self.deliver("joint_states", joint_state_message(JOINTS, pose, self.now), history.joints["elbow"])
-            self.until(lambda: self.node.driver._pending is None)
+                self.deliver("joint_states", joint_state_message(JOINTS, pose, self.now), buffer.joints["elbow"])
+            self.until(lambda: self.node.runner._pending is None)
 
     def deliver(self, topic, message, stream):
         count, sent = stream.received, time.monotonic()

@@ -97,9 +97,9 @@ def play_tilted(policy, seed, reference, max_steps=MAX_STEPS, **changes):
     step, request, errors = 0, None, []
     while not world.done:
         link = tool_at(world.state[:2]) @ np.linalg.inv(TOOL_MATRIX)
-        loop.history.add_pose("hand", now, "base", as_pose(link) * np.repeat([1, (-1) ** step], [3, 4]), now)
+        loop.buffer.add_pose("hand", now, "base", as_pose(link) * np.repeat([1, (-1) ** step], [3, 4]), now)
         frame = SimpleNamespace(size=camera.size, rgb=partial(draw_image, world.state, camera.size[0]))
-        loop.history.add_frame(camera.name, now, lambda frame=frame: frame, now)
+        loop.buffer.add_frame(camera.name, now, lambda frame=frame: frame, now)
         for _ in range(PERIOD // TICK):
             loop.watch()
             if request is None and (request := loop.next_request()) is not None:

@@ -9,7 +9,7 @@ import numpy as np
 
 from dpa_ros.bench.models import seeded_observation
 from dpa_ros.bench.report import Report
-from dpa_ros.bench.suite import Entrant, Lineup, add_speed_ups
+from dpa_ros.bench.suite import Case, Suite, add_speed_ups
 from dpa_ros.bench.timing import Timing, describe_hardware
 from dpa_ros.model.diffusion_policy import DiffusionPolicy
 from dpa_ros.policy import Policy
@@ -31,20 +31,20 @@ COLUMNS = (
 )
 
 
-def bench_episodes(lineup: Lineup) -> Report:
-    report = Report("policy-eval", "PushT in closed loop", describe_hardware(lineup.device), COLUMNS)
-    [(name, model)] = lineup.models()
+def bench_episodes(suite: Suite) -> Report:
+    report = Report("policy-eval", "PushT in closed loop", describe_hardware(suite.device), COLUMNS)
+    [(name, model)] = suite.models()
     match_inputs(model.spec)  # refuses another robot's policy before any engine is built
-    attempts = {each: lineup.attempt(each, partial(_play, lineup, model, each)) for each in lineup.entrants}
-    played = {entrant: episodes for entrant, episodes in attempts.items() if episodes}
+    attempts = {each: suite.attempt(each, partial(_play, suite, model, each)) for each in suite.cases}
+    played = {case: episodes for case, episodes in attempts.items() if episodes}
     for same_seed in zip(*played.values(), strict=True):
-        rows = [_row(name, entrant, episode) for entrant, episode in zip(played, same_seed, strict=True)]
+        rows = [_row(name, case, episode) for case, episode in zip(played, same_seed, strict=True)]
         add_speed_ups(rows)
         report.rows += rows
-    for entrant, episodes in played.items():
+    for case, episodes in played.items():
         timing = Timing.of(np.concatenate([episode.chunk_seconds for episode in episodes]))
         report.notes.append(
-            f"{entrant}: {summary_line([episode.result for episode in episodes])}, "
+            f"{case}: {summary_line([episode.result for episode in episodes])}, "
             f"{format_seconds(timing.median)} per chunk (p99 {format_seconds(timing.p99)})"
         )
     if len(played) > 1:
@@ -52,23 +52,23 @@ def bench_episodes(lineup: Lineup) -> Report:
     return report
 
 
-def _play(lineup: Lineup, model: DiffusionPolicy, entrant: Entrant) -> list[TimedEpisode]:
-    settings = lineup.settings
+def _play(suite: Suite, model: DiffusionPolicy, case: Case) -> list[TimedEpisode]:
+    settings = suite.settings
     policy = Policy(
         model,
         True,
-        str(lineup.device),
+        str(suite.device),
         settings.sampler,
         settings.steps,
         settings.seed,
-        engine=entrant.engine,
-        precision=entrant.asked_precision,
+        engine=case.engine,
+        precision=case.asked_precision,
     )
     policy.predict(seeded_observation(model.spec))  # the first chunk pays for loading kernels
     episodes = run_episodes(policy, range(settings.seed, settings.seed + settings.count))
-    return list(progress_bar(iterable=episodes, desc=str(entrant), total=settings.count, leave=False, disable=None))
+    return list(progress_bar(iterable=episodes, desc=str(case), total=settings.count, leave=False, disable=None))
 
 
-def _row(model: str, entrant: Entrant, episode: TimedEpisode) -> Row:
+def _row(model: str, case: Case, episode: TimedEpisode) -> Row:
     median = Timing.of(np.array(episode.chunk_seconds)).median
-    return {"model": model, **entrant._asdict(), **asdict(episode.result), "median_seconds": median}
+    return {"model": model, **case._asdict(), **asdict(episode.result), "median_seconds": median}

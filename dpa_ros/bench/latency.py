@@ -15,7 +15,7 @@ from dpa_ros.bench.models import seeded_observation
 from dpa_ros.bench.peers import PeerPolicy
 from dpa_ros.bench.report import Report, row_name
 from dpa_ros.bench.settings import COMPILED_PEERS
-from dpa_ros.bench.suite import Entrant, Lineup, add_speed_ups
+from dpa_ros.bench.suite import Case, Suite, add_speed_ups
 from dpa_ros.bench.timing import describe_hardware, time_calls, warm_up
 from dpa_ros.model.diffusion_policy import DiffusionPolicy
 from dpa_ros.policy import Policy
@@ -50,20 +50,20 @@ class _Measured(NamedTuple):
     actions: np.ndarray  # normalised
 
 
-def bench_latency(lineup: Lineup) -> Report:
-    settings = lineup.settings
-    report = Report("latency-eval", "Time per chunk, through predict()", describe_hardware(lineup.device), COLUMNS)
+def bench_latency(suite: Suite) -> Report:
+    settings = suite.settings
+    report = Report("latency-eval", "Time per chunk, through predict()", describe_hardware(suite.device), COLUMNS)
     is_chosen = settings.checkpoint or settings.sampler or settings.steps is not None
-    context_bytes = _gpu_bytes(lineup.device)
-    for name, model in lineup.models():
+    context_bytes = _gpu_bytes(suite.device)
+    for name, model in suite.models():
         has_own = model.spec.sampler != SamplerSpec()
         samplers = ((settings.sampler, settings.steps),) if is_chosen or has_own else STANDARD_SAMPLERS
         groups: list[list[_Measured]] = [[] for _ in samplers]
         # PyTorch comes last, so that the library code which it loads onto the GPU is not counted against the others.
-        for entrant in lineup.entrants:
+        for case in suite.cases:
             for group, (sampler, steps) in zip(groups, samplers, strict=True):
-                measure = partial(_measure, lineup, model, entrant, sampler, steps, context_bytes)
-                if measured := lineup.attempt(entrant, measure):
+                measure = partial(_measure, suite, model, case, sampler, steps, context_bytes)
+                if measured := suite.attempt(case, measure):
                     group.append(measured)
         for group in groups:
             eager = next((actions for row, actions in group if row["engine"] == "eager"), None)
@@ -81,7 +81,7 @@ def bench_latency(lineup: Lineup) -> Report:
             "From eager is the largest difference in the normalised actions. Random weights magnify it."
         )
     report.notes.append("Ready runs from weights in memory to the first chunk. Growth is over the timed chunks.")
-    if lineup.device.type == "cuda":
+    if suite.device.type == "cuda":
         report.notes.append(
             "GPU memory is what the device has in use beyond the CUDA context, so other programs disturb it. "
             "Its budget is 1.5 times the fp16 weights plus 256 MB."
@@ -90,14 +90,14 @@ def bench_latency(lineup: Lineup) -> Report:
 
 
 def _measure(
-    lineup: Lineup, model: DiffusionPolicy, entrant: Entrant, sampler: str | None, steps: int | None, context_bytes: int
+    suite: Suite, model: DiffusionPolicy, case: Case, sampler: str | None, steps: int | None, context_bytes: int
 ) -> _Measured:
-    device, engine, observation = lineup.device, entrant.engine, seeded_observation(model.spec)
+    device, engine, observation = suite.device, case.engine, seeded_observation(model.spec)
     start = time.perf_counter()
     policy = (
         PeerPolicy(engine, model, device, sampler, steps)
         if engine in COMPILED_PEERS
-        else Policy(model, True, str(device), sampler, steps, 0, engine=engine, precision=entrant.asked_precision)
+        else Policy(model, True, str(device), sampler, steps, 0, engine=engine, precision=case.asked_precision)
     )
     predict = partial(policy.predict, observation)
     first = predict()
@@ -115,10 +115,10 @@ def _measure(
     policy.reset()
     host_before, gpu_before = _host_bytes(), _gpu_bytes(device)
     timing = time_calls(
-        predict, lineup.settings.count, time_limit=lineup.time_limit(engine), after=compare, label=str(entrant)
+        predict, suite.settings.count, time_limit=suite.time_limit(engine), after=compare, label=str(case)
     )
     row: Row = {
-        **entrant._asdict(),
+        **case._asdict(),
         "sampler": policy.spec.sampler.kind,
         "steps": policy.spec.sampler.steps,
         "ready_seconds": ready_seconds,

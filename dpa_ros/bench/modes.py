@@ -6,17 +6,17 @@ from dpa_ros.bench.latency import bench_latency
 from dpa_ros.bench.report import Report
 from dpa_ros.bench.settings import BenchSettings
 from dpa_ros.bench.steps import bench_steps
-from dpa_ros.bench.suite import Lineup
+from dpa_ros.bench.suite import Suite
 
 
 def run_benchmark(settings: BenchSettings) -> Report:
-    lineup = Lineup(settings)
+    suite = Suite(settings)
     if settings.mode == "policy-eval":
         # The other modes run on a robot that has none of the simulator's libraries.
         from dpa_ros.bench.episodes import bench_episodes
 
-        report = bench_episodes(lineup)
+        report = bench_episodes(suite)
     else:
-        report = bench_latency(lineup) if settings.mode == "latency-eval" else bench_steps(lineup)
-    lineup.explain_gaps(report)
+        report = bench_latency(suite) if settings.mode == "latency-eval" else bench_steps(suite)
+    suite.explain_gaps(report)
     return report

@@ -13,7 +13,7 @@ from dpa_ros.bench.models import seeded_observation, unet_alone
 from dpa_ros.bench.peers import prepare_peer
 from dpa_ros.bench.report import Report, row_name
 from dpa_ros.bench.settings import COMPILED_PEERS, PEER_NAMES
-from dpa_ros.bench.suite import Entrant, Lineup, add_speed_ups, is_baseline
+from dpa_ros.bench.suite import Case, Suite, add_speed_ups, is_baseline
 from dpa_ros.bench.timing import describe_hardware, memory_bandwidth, relative_error, time_calls, warm_up
 from dpa_ros.engine.base import Engine
 from dpa_ros.engine.quantise import Convolution, dequantised, int8_layers
@@ -48,12 +48,12 @@ COLUMNS = (
 )
 
 
-def bench_steps(lineup: Lineup) -> Report:
-    report = Report("inference-eval", "Time per denoising step", describe_hardware(lineup.device), COLUMNS)
-    bandwidth = report.facts["bandwidth_bytes_per_second"] = memory_bandwidth(lineup.device)
-    for name, model in lineup.models():
-        trial = _Trial(lineup, model)
-        attempts = (lineup.attempt(entrant, partial(trial.measure, entrant)) for entrant in lineup.entrants)
+def bench_steps(suite: Suite) -> Report:
+    report = Report("inference-eval", "Time per denoising step", describe_hardware(suite.device), COLUMNS)
+    bandwidth = report.facts["bandwidth_bytes_per_second"] = memory_bandwidth(suite.device)
+    for name, model in suite.models():
+        trial = _Trial(suite, model)
+        attempts = (suite.attempt(case, partial(trial.measure, case)) for case in suite.cases)
         rows = [{"model": name, **row} for row in attempts if row]
         trial.add_differences(rows)
         add_speed_ups(rows)
@@ -76,13 +76,13 @@ def bench_steps(lineup: Lineup) -> Report:
     return report
 
 
-def step_bytes(denoiser: torch.nn.Module, entrant: Entrant) -> int:
+def step_bytes(denoiser: torch.nn.Module, case: Case) -> int:
     """The bytes of weights that one step reads."""
-    if is_baseline(entrant.engine):
-        return (4 if entrant.precision == "fp32" else 2) * sum(weight.numel() for weight in denoiser.parameters())
+    if is_baseline(case.engine):
+        return (4 if case.precision == "fp32" else 2) * sum(weight.numel() for weight in denoiser.parameters())
     assert isinstance(denoiser, Unet)
     # Our engines take the linear layers out of the loop. An int8 layer has a float32 scale for each output.
-    int8 = int8_layers(denoiser, entrant.precision)
+    int8 = int8_layers(denoiser, case.precision)
     return sum(
         layer.weight.numel() + 4 * layer.out_channels if layer in int8 else 2 * layer.weight.numel()
         for layer in denoiser.modules()
@@ -93,10 +93,10 @@ def step_bytes(denoiser: torch.nn.Module, entrant: Entrant) -> int:
 class _Trial:
     """One UNet with seeded inputs, and its exact outputs."""
 
-    def __init__(self, lineup: Lineup, model: DiffusionPolicy) -> None:
-        self._lineup, self._model = lineup, unet_alone(model)
-        settings, spec = lineup.settings, self._model.spec
-        steps = min(DEFAULT_STEPS[lineup.device.type], spec.sampler.train_steps)
+    def __init__(self, suite: Suite, model: DiffusionPolicy) -> None:
+        self._lineup, self._model = suite, unet_alone(model)
+        settings, spec = suite.settings, self._model.spec
+        steps = min(DEFAULT_STEPS[suite.device.type], spec.sampler.train_steps)
         self.sampler = replace(
             spec.sampler, kind=settings.sampler or "ddpm", steps=steps if settings.steps is None else settings.steps
         )
@@ -107,10 +107,10 @@ class _Trial:
         self._probe = unet_probe(spec.sampler.train_steps // 2)
         self._nothing_committed = np.empty((0, spec.action_dim), np.float32)
         self._exact: dict[str, np.ndarray] = {}
-        self._actions: dict[Entrant, np.ndarray] = {}
+        self._actions: dict[Case, np.ndarray] = {}
 
-    def measure(self, entrant: Entrant) -> Row:
-        model, device, name, precision = self._model, self._lineup.device, entrant.engine, entrant.asked_precision
+    def measure(self, case: Case) -> Row:
+        model, device, name, precision = self._model, self._lineup.device, case.engine, case.asked_precision
         start = time.perf_counter()
         make = (
             prepare_peer(name, model, device)
@@ -118,7 +118,7 @@ class _Trial:
             else partial(make_engine, name, model, device=device, precision=precision)
         )
         chunk = partial(self._chunk, make(make_schedule(self.sampler)))
-        actions = self._actions[entrant] = chunk()
+        actions = self._actions[case] = chunk()
         setup_seconds = time.perf_counter() - start
 
         probe = make(self._probe)
@@ -129,10 +129,10 @@ class _Trial:
         error = relative_error(output, self._exact[precision]) if np.isfinite(actions).all() else float("nan")
         warm_up(chunk)
         timing = time_calls(
-            chunk, self._lineup.settings.count, time_limit=self._lineup.time_limit(name), label=str(entrant)
+            chunk, self._lineup.settings.count, time_limit=self._lineup.time_limit(name), label=str(case)
         )
         return {
-            **entrant._asdict(),
+            **case._asdict(),
             "sampler": self.sampler.kind,
             "steps": self.sampler.steps,
             "error": error,
@@ -141,11 +141,11 @@ class _Trial:
             "evals": timing.count,
             "median_seconds": timing.median / self.sampler.steps,
             "p99_seconds": timing.p99 / self.sampler.steps,
-            "step_bytes": step_bytes(model.denoiser, entrant),
+            "step_bytes": step_bytes(model.denoiser, case),
         }
 
     def add_differences(self, rows: list[Row]) -> None:
-        eager = self._actions.get(Entrant("eager", "fp32"))
+        eager = self._actions.get(Case("eager", "fp32"))
         if eager is None:
             return
         expected = {"fp16": eager}
@@ -153,7 +153,7 @@ class _Trial:
             twin = make_engine("eager", dequantised(self._model), make_schedule(self.sampler), self._lineup.device)
             expected["int8"] = self._chunk(twin)
         for row in (row for row in rows if row["engine"] != "eager"):
-            actions = self._actions[Entrant(row["engine"], row["precision"])]
+            actions = self._actions[Case(row["engine"], row["precision"])]
             row["eager_difference"] = float(np.abs(actions - eager).max())
             if row["engine"] not in PEER_NAMES:
                 row["agrees"] &= bool(np.abs(actions - expected[row["precision"]]).max() <= ACTION_TOLERANCE)

@@ -29,7 +29,7 @@ def is_baseline(engine: str) -> bool:
     return engine == "eager" or engine in PEER_NAMES
 
 
-class Entrant(NamedTuple):
+class Case(NamedTuple):
     engine: str
     precision: str  # of the UNet's weights
 
@@ -42,7 +42,7 @@ class Entrant(NamedTuple):
         return "int8" if self.precision == "int8" else "fp16"
 
 
-class Lineup:
+class Suite:
     def __init__(self, settings: BenchSettings) -> None:
         self.settings = settings
         self.device = resolve_device(settings.device)
@@ -52,7 +52,7 @@ class Lineup:
             raise InputError(f"engine {unknown[0]!r} is unknown on {self.device}; use one of {', '.join(known)}")
         chosen = {*(settings.engines or (ENGINES if settings.accelerated else ["eager"])), *(peers * settings.peers)}
         # Fastest first, and peers last: one that fails in a graph capture may leave the GPU unusable.
-        self.entrants = [Entrant(name, each) for name in known if name in chosen for each in self._precisions(name)]
+        self.cases = [Case(name, each) for name in known if name in chosen for each in self._precisions(name)]
         self._passed_over: dict[str, list[str]] = {}
         self._failures: list[str] = []
         if settings.threads is not None:
@@ -82,20 +82,20 @@ class Lineup:
     def time_limit(self, engine: str) -> float:
         return self.settings.baseline_seconds if is_baseline(engine) else math.inf
 
-    def attempt(self, entrant: Entrant, measure: Callable[[], Result]) -> Result | None:
+    def attempt(self, case: Case, measure: Callable[[], Result]) -> Result | None:
         """The measurement, or None if the engine cannot make it: the other rows are still worth having."""
         gc.collect()
         if self.device.type == "cuda":
             torch.cuda.empty_cache()
         try:
-            with peer_failures_reported() if entrant.engine in COMPILED_PEERS else nullcontext():
+            with peer_failures_reported() if case.engine in COMPILED_PEERS else nullcontext():
                 return measure()
         except (EngineUnavailableError, DeviceError) as error:
             reason = one_line(error)
-            if isinstance(error, (EngineBrokenError, DeviceError)) or entrant.engine in self.settings.engines:
-                self._failures.append(f"{entrant}: {reason}")
-            elif str(entrant) not in self._passed_over.setdefault(reason, []):
-                self._passed_over[reason].append(str(entrant))
+            if isinstance(error, (EngineBrokenError, DeviceError)) or case.engine in self.settings.engines:
+                self._failures.append(f"{case}: {reason}")
+            elif str(case) not in self._passed_over.setdefault(reason, []):
+                self._passed_over[reason].append(str(case))
             return None
 
     def explain_gaps(self, report: Report) -> None:

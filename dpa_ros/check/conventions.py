@@ -9,17 +9,17 @@ import numpy as np
 from dpa_ros.check.findings import FAIL, OK, WARN, Finding, outside_range
 from dpa_ros.config.actions import reference_of
 from dpa_ros.config.parts import Kind, value_names
-from dpa_ros.config.robot import Robot
+from dpa_ros.config.robot import RobotConfig
 from dpa_ros.config.settings import ABSOLUTE
 from dpa_ros.control.action_space import ActionSpace, Origin
-from dpa_ros.observe.buffer import History
+from dpa_ros.observe.buffer import ObservationBuffer
 
 _FURTHEST_TOOL = 10.0  # metres from its base
 _NOTABLE_FLAW = 0.15  # a trained policy's rotations are within a few hundredths
 
 
-def live_poses(robot: Robot, history: History) -> Iterator[Finding]:
-    poses = {name: series for name, series in history.poses.items() if series.values}
+def live_poses(robot: RobotConfig, buffer: ObservationBuffer) -> Iterator[Finding]:
+    poses = {name: series for name, series in buffer.poses.items() if series.values}
     for series in poses.values():
         if (distance := np.linalg.norm(series.values[-1][:3])) > _FURTHEST_TOOL:
             cure = "a PoseStamped is in metres, and a checkpoint's other units go in the pose's `scale`"
@@ -38,7 +38,7 @@ def live_poses(robot: Robot, history: History) -> Iterator[Finding]:
                 )
 
 
-def actions(robot: Robot, measured: np.ndarray, chunks: Sequence[np.ndarray]) -> Iterator[Finding]:
+def actions(robot: RobotConfig, measured: np.ndarray, chunks: Sequence[np.ndarray]) -> Iterator[Finding]:
     """`chunks` are as the policy gave them. Plain joint positions have no convention to get wrong."""
     parts, settings = robot.action_parts, robot.settings
     if all(part.kind is Kind.JOINT and reference_of(settings, part) == ABSOLUTE for part in parts):
@@ -47,7 +47,7 @@ def actions(robot: Robot, measured: np.ndarray, chunks: Sequence[np.ndarray]) ->
     yield from found or [Finding(OK, "actions", "nothing contradicts action_parts and action_reference")]
 
 
-def _rotations(robot: Robot, rows: np.ndarray) -> Iterator[Finding]:
+def _rotations(robot: RobotConfig, rows: np.ndarray) -> Iterator[Finding]:
     for part in robot.action_parts:
         if part.form and part.form.flaw and (flaw := np.median(part.form.flaw(rows[:, part.columns]))) > _NOTABLE_FLAW:
             yield Finding(
@@ -58,7 +58,7 @@ def _rotations(robot: Robot, rows: np.ndarray) -> Iterator[Finding]:
             )
 
 
-def _standing_still(robot: Robot, measured: np.ndarray) -> Iterator[Finding]:
+def _standing_still(robot: RobotConfig, measured: np.ndarray) -> Iterator[Finding]:
     """In any convention, the action that keeps the robot where it is should be like some in the training data."""
     action = robot.spec.action
     if action.low is None or action.high is None:

@@ -9,12 +9,12 @@ import numpy as np
 from dpa_ros.check.findings import OK, WARN, Finding
 from dpa_ros.config.demand import limit_for, span_of, speeds_and_accelerations
 from dpa_ros.config.frames import step_between
-from dpa_ros.config.robot import Robot
+from dpa_ros.config.robot import RobotConfig
 from dpa_ros.config.rotations import length, to_vector
 from dpa_ros.util.clock import SECOND
 
 
-def pace(robot: Robot, chunks: Sequence[np.ndarray]) -> Iterator[Finding]:
+def pace(robot: RobotConfig, chunks: Sequence[np.ndarray]) -> Iterator[Finding]:
     """`chunks` have rows of targets."""
     limits, rows, period = robot.limits, np.array(chunks, np.float64), robot.period / SECOND
     is_free = limits is None or np.isinf([limits.speed, limits.acceleration]).all()
@@ -27,7 +27,7 @@ def pace(robot: Robot, chunks: Sequence[np.ndarray]) -> Iterator[Finding]:
         yield Finding(OK, "pace", "the chunks from this pose keep within the speed and acceleration limits")
 
 
-def _of_poses(robot: Robot, rows: np.ndarray, span: int, seconds: float) -> Iterator[str]:
+def _of_poses(robot: RobotConfig, rows: np.ndarray, span: int, seconds: float) -> Iterator[str]:
     for name, limits in robot.pose_limits.items():
         poses = rows[..., robot.pose_columns(name)]
         steps = step_between(poses[:, :-span], poses[:, span:], along_tool=False)
@@ -43,7 +43,7 @@ def _of_poses(robot: Robot, rows: np.ndarray, span: int, seconds: float) -> Iter
                     yield _advice(name, wanted, setting, limit, f"poses.{name}.{setting}")
 
 
-def _of_joints(robot: Robot, rows: np.ndarray, span: int, seconds: float) -> Iterator[str]:
+def _of_joints(robot: RobotConfig, rows: np.ndarray, span: int, seconds: float) -> Iterator[str]:
     if (limits := robot.limits) is None:
         return
     rows = rows[..., : len(limits.joints)]

@@ -11,9 +11,9 @@ from dpa_ros.config.actions import scale_of
 from dpa_ros.config.fields import suggestion
 from dpa_ros.config.parts import Kind, value_names
 from dpa_ros.config.pose_limits import apart
-from dpa_ros.config.robot import Robot
+from dpa_ros.config.robot import RobotConfig
 from dpa_ros.config.settings import ControllerSettings
-from dpa_ros.observe.buffer import History
+from dpa_ros.observe.buffer import ObservationBuffer
 from dpa_ros.observe.series import Series
 from dpa_ros.util.clock import SECOND
 
@@ -85,14 +85,14 @@ def command_topic(topic: Topic, controller: ControllerSettings | None, its_joint
     return Finding(OK, topic.name, "has a subscriber")
 
 
-def inputs(robot: Robot, history: History, rates: Mapping[Series, float], now: int) -> Iterator[Finding]:
+def inputs(robot: RobotConfig, buffer: ObservationBuffer, rates: Mapping[Series, float], now: int) -> Iterator[Finding]:
     """Stamps, joint names, rates and resolutions."""
-    yield from (Finding(FAIL, "input", problem) for problem in history.problems(now))
-    if history.drops:
-        reason = history.last_malformed or "their stamps were repeated, out of order or ahead of this clock"
-        yield Finding(WARN, "input", f"{history.drops} messages were dropped ({reason}); mend their publisher")
-    slowest_joint = sorted(history.joints.values(), key=rates.__getitem__)[:1]
-    for series in (*history.topic_series, *slowest_joint):
+    yield from (Finding(FAIL, "input", problem) for problem in buffer.problems(now))
+    if buffer.drops:
+        reason = buffer.last_malformed or "their stamps were repeated, out of order or ahead of this clock"
+        yield Finding(WARN, "input", f"{buffer.drops} messages were dropped ({reason}); mend their publisher")
+    slowest_joint = sorted(buffer.joints.values(), key=rates.__getitem__)[:1]
+    for series in (*buffer.topic_series, *slowest_joint):
         if not series.problem(now):
             rate, needed = rates[series], robot.settings.rate
             if rate < 0.85 * needed:
@@ -101,11 +101,11 @@ def inputs(robot: Robot, history: History, rates: Mapping[Series, float], now: i
             else:
                 yield Finding(OK, series.label, f"{rate:.0f} Hz")
     # A camera may be slow, but joint states are not, so theirs is the lag that shows a skewed clock.
-    for series in sorted([*history.joints.values(), *history.poses.values()], key=lambda state: -state.lag)[:1]:
+    for series in sorted([*buffer.joints.values(), *buffer.poses.values()], key=lambda state: -state.lag)[:1]:
         if series.lag > robot.settings.max_clock_skew * SECOND and not series.problem(now):
             yield Finding(WARN, series.label, series.lateness)
     for camera in robot.spec.cameras:
-        series, (height, width) = history.cameras[camera.name], camera.size
+        series, (height, width) = buffer.cameras[camera.name], camera.size
         if series.lag > _SLOWEST_CAMERA and not series.problem(now):
             yield Finding(WARN, series.label, series.lateness)
         if series.values and (size := series.values[-1].size) != camera.size:
@@ -116,7 +116,7 @@ def inputs(robot: Robot, history: History, rates: Mapping[Series, float], now: i
                 yield Finding(WARN, series.label, f"{text}; the shapes differ, so choose the fit used in training")
 
 
-def training_ranges(robot: Robot, observation: Mapping[str, np.ndarray]) -> Iterator[Finding]:
+def training_ranges(robot: RobotConfig, observation: Mapping[str, np.ndarray]) -> Iterator[Finding]:
     for item in robot.spec.vectors:
         if item.low is None or item.high is None:
             yield Finding(OK, item.name, "the checkpoint holds no training range to compare with")
@@ -142,7 +142,7 @@ def outside_range(names: Sequence[str], values: np.ndarray, lows: Sequence[float
     return "; ".join(outside[:8])
 
 
-def limits(robot: Robot) -> Iterator[Finding]:
+def limits(robot: RobotConfig) -> Iterator[Finding]:
     for name, own in robot.pose_limits.items():
         if np.isinf([own.low, own.high]).any():
             yield Finding(WARN, "limits", f"{name} has no closed workspace box; set poses.{name}.min and max")
@@ -170,7 +170,7 @@ def limits(robot: Robot) -> Iterator[Finding]:
         yield Finding(WARN, "limits", problem)
 
 
-def units_problem(robot: Robot) -> str:
+def units_problem(robot: RobotConfig) -> str:
     """The training range shows wrong units even where the first move does not: a policy starts near what it reads."""
     action, bounds = robot.spec.action, robot.limits
     if bounds is None or action.low is None or action.high is None:
@@ -191,7 +191,7 @@ def units_problem(robot: Robot) -> str:
     )
 
 
-def first_move(robot: Robot, measured: np.ndarray, target: np.ndarray) -> Finding:
+def first_move(robot: RobotConfig, measured: np.ndarray, target: np.ndarray) -> Finding:
     """Both are rows of targets."""
     if problem := robot.first_move_problem(measured, target):
         return Finding(FAIL, "first move", problem)
@@ -202,7 +202,7 @@ def first_move(robot: Robot, measured: np.ndarray, target: np.ndarray) -> Findin
     return Finding(OK, "first move", f"at most {', and '.join(moves)} from the measured pose")
 
 
-def latency(robot: Robot, input_age: float, inference: float, engine: str) -> Finding:
+def latency(robot: RobotConfig, input_age: float, inference: float, engine: str) -> Finding:
     """The next chunk must be computed, and arrive, while this one still runs."""
     period, total = robot.period / SECOND, input_age + inference + robot.settings.actuator_delay
     length = robot.spec.future_steps * period

@@ -56,12 +56,12 @@ def run(args: argparse.Namespace) -> int:
     from dpa_ros.config.fields import parse
     from dpa_ros.config.settings import NodeSettings
     from dpa_ros.mock.arm import Rules
-    from dpa_ros.pusht.robot import make_robot
+    from dpa_ros.pusht.robot import make_robot_config
     from dpa_ros.ros.mock import node as mock_node
     from dpa_ros.ros.mock.controller import Behaviour
 
     values = read_config(args.config)
-    robot = make_robot(values, load_model(args.checkpoint or parse(NodeSettings, values).checkpoint).spec)
+    robot = make_robot_config(values, load_model(args.checkpoint or parse(NodeSettings, values).checkpoint).spec)
     width, height = args.camera_size
     rates = {"camera_rate": args.camera_rate, "joint_rate": args.joint_rate}
     behaviour = Behaviour(
@@ -73,7 +73,7 @@ def run(args: argparse.Namespace) -> int:
         gripper=args.gripper,
     )
     return mock_node.run(
-        lambda: mock_node.StandInNode(
+        lambda: mock_node.MockRobotNode(
             robot, lag=args.lag, camera_size=(height, width), behaviour=behaviour, cameras_apart=True, **rates
         )
     )

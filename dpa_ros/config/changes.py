@@ -8,7 +8,7 @@ from dataclasses import astuple
 
 import numpy as np
 
-from dpa_ros.config.robot import Robot
+from dpa_ros.config.robot import RobotConfig
 from dpa_ros.errors import InputError
 from dpa_ros.spec import PolicySpec
 
@@ -27,7 +27,7 @@ def check_live(names: Iterable[str]) -> None:
             )
 
 
-def check_change(old: Robot, new: Robot) -> None:
+def check_change(old: RobotConfig, new: RobotConfig) -> None:
     """Raises `InputError` unless `new` can take over from `old`."""
     check_shared(old.spec, new.spec)
     if old.settings.joints != new.settings.joints or old.period != new.period:
@@ -40,7 +40,7 @@ def check_change(old: Robot, new: Robot) -> None:
 
 
 def check_shared(first: PolicySpec, second: PolicySpec) -> None:
-    """Both are fed from one history, and drive the same joints."""
+    """Both are fed from one observation buffer, and drive the same joints."""
     ours, theirs = _inputs(first), _inputs(second)
     for name in ours | theirs:
         if ours.get(name) != theirs.get(name):
@@ -52,7 +52,7 @@ def check_shared(first: PolicySpec, second: PolicySpec) -> None:
         raise InputError(f"its actions have {second.action_dim} values, and those of `checkpoint` {first.action_dim}")
 
 
-def needs_rest(old: Robot, new: Robot) -> bool:
+def needs_rest(old: RobotConfig, new: RobotConfig) -> bool:
     """Whether a curve that was made for `old` cannot be continued for `new`."""
     if old.settings.shadow != new.settings.shadow or old.settings.ramp_time != new.settings.ramp_time:
         return True
@@ -63,5 +63,5 @@ def _inputs(spec: PolicySpec) -> dict[str, str]:
     return {item.name: f"{spec.input_shape(item)} at a spacing of {item.spacing:g}" for item in spec.inputs}
 
 
-def _limits(robot: Robot) -> list[np.ndarray]:
+def _limits(robot: RobotConfig) -> list[np.ndarray]:
     return [value for own in (robot.limits, *robot.pose_limits.values()) if own for value in astuple(own)]

@@ -48,7 +48,7 @@ class Units:
         return (values - self.offset) / self.scale
 
 
-class Robot:
+class RobotConfig:
     """Raises `InputError` for settings that do not fit the checkpoint."""
 
     def __init__(self, settings: NodeSettings, spec: PolicySpec) -> None:

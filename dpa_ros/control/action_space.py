@@ -10,7 +10,7 @@ from dpa_ros.config import rotations
 from dpa_ros.config.actions import reference_of, scale_of
 from dpa_ros.config.frames import after_step, step_between
 from dpa_ros.config.parts import write_pose_part
-from dpa_ros.config.robot import Robot
+from dpa_ros.config.robot import RobotConfig
 from dpa_ros.config.settings import ABSOLUTE
 
 _FROM_PREVIOUS = ("delta", "delta_tool")
@@ -26,7 +26,7 @@ class Origin(NamedTuple):
 
 
 class _Joints:
-    def __init__(self, robot: Robot) -> None:
+    def __init__(self, robot: RobotConfig) -> None:
         assert robot.limits is not None
         settings, by_name = robot.settings, {part.source: part for part in robot.action_parts}
         parts = [by_name[joint] for joint in settings.joints]
@@ -74,7 +74,7 @@ class _Joints:
 
 
 class _Pose:
-    def __init__(self, robot: Robot, name: str) -> None:
+    def __init__(self, robot: RobotConfig, name: str) -> None:
         settings = robot.settings
         self.columns = robot.pose_columns(name)
         parts = [part for part in robot.action_parts if part.source == name]
@@ -135,7 +135,7 @@ class _Pose:
 class ActionSpace:
     """For a robot with `action_parts`. A row of targets has its joints, then seven columns for each pose."""
 
-    def __init__(self, robot: Robot) -> None:
+    def __init__(self, robot: RobotConfig) -> None:
         self._action, self._is_shadow = robot.spec.action, robot.settings.shadow
         self._groups: list[_Joints | _Pose] = [_Joints(robot)] if robot.commands_joints else []
         self._groups += [_Pose(robot, name) for name in robot.commanded_poses]

@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from dpa_ros.config.robot import Robot
+from dpa_ros.config.robot import RobotConfig
 from dpa_ros.control.clamps import Clamps
 from dpa_ros.control.inference import ChunkRequest, ChunkResult
 from dpa_ros.control.lateness import Lateness
@@ -16,7 +16,7 @@ from dpa_ros.control.planner import Planner
 from dpa_ros.control.stops import Cause, FatalStop, Stop
 from dpa_ros.control.targets import Targets
 from dpa_ros.errors import DeviceError
-from dpa_ros.observe.buffer import History
+from dpa_ros.observe.buffer import ObservationBuffer
 from dpa_ros.observe.snapshot import DamagedFrameError
 from dpa_ros.util.clock import SECOND, nanoseconds
 
@@ -24,9 +24,11 @@ _TIMED_CHUNKS = 200
 
 
 class Chunks:
-    def __init__(self, robot: Robot, history: History, planner: Planner, links: Links, now: Callable[[], int]) -> None:
-        self._robot, self._history, self._planner, self._links, self._now = robot, history, planner, links, now
-        self._lateness = Lateness(history)
+    def __init__(
+        self, robot: RobotConfig, buffer: ObservationBuffer, planner: Planner, links: Links, now: Callable[[], int]
+    ) -> None:
+        self._robot, self._buffer, self._planner, self._links, self._now = robot, buffer, planner, links, now
+        self._lateness = Lateness(buffer)
         self._ramp_end = 0
         self.request: ChunkRequest | None = None  # which inference is busy with
         self.starts_episode = True
@@ -36,7 +38,7 @@ class Chunks:
         self.predict_times: deque[float] = deque(maxlen=_TIMED_CHUNKS)
 
     def begin(self, stamp: int, now: int) -> ChunkRequest:
-        snapshot, pose = self._history.snapshot(stamp, starts_episode=self.starts_episode), self._pose()
+        snapshot, pose = self._buffer.snapshot(stamp, starts_episode=self.starts_episode), self._pose()
         committed, guide = self._planner.seam(
             stamp, now, snapshot.observed, lambda at: self._links.commanded(at, pose)[0]
         )
@@ -50,7 +52,7 @@ class Chunks:
         if isinstance(actions, DeviceError) and actions.needs_restart:
             raise FatalStop(Cause.DEVICE, f"CUDA error: {actions}; restart the node to clear it")
         if isinstance(actions, DamagedFrameError):
-            return self._history.remove_frame(actions, now)
+            return self._buffer.remove_frame(actions, now)
         if not is_wanted:
             return
         if isinstance(actions, DeviceError):
@@ -75,7 +77,7 @@ class Chunks:
         self._lateness.gap = None
         self._planner.clear()
 
-    def change(self, robot: Robot, *, has_rested: bool) -> None:
+    def change(self, robot: RobotConfig, *, has_rested: bool) -> None:
         """Only between chunks."""
         is_switch = robot.settings.skill != self._robot.settings.skill
         if is_switch or has_rested:
@@ -110,4 +112,4 @@ class Chunks:
             self.clamps.add(wanted, commanded, targets.velocities[rows], is_ramping=now < self._ramp_end)
 
     def _pose(self) -> np.ndarray:
-        return self._history.pose() if self._robot.action_parts else np.zeros(self._robot.spec.action_dim)
+        return self._buffer.pose() if self._robot.action_parts else np.zeros(self._robot.spec.action_dim)

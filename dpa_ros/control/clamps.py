@@ -7,7 +7,7 @@ from collections import deque
 import numpy as np
 
 from dpa_ros.config.pose_limits import apart
-from dpa_ros.config.robot import Robot
+from dpa_ros.config.robot import RobotConfig
 from dpa_ros.config.rotations import length
 
 CHANGED = 1 / 5  # of a noticeable distance, from which an action counts as changed by the limits
@@ -19,7 +19,7 @@ _AT_THE_LIMIT = 0.02  # of a noticeable distance; an open gripper's target is it
 class Clamps:
     """It counts for each joint, then for each pose's position and its rotation."""
 
-    def __init__(self, robot: Robot, count: int = 0) -> None:
+    def __init__(self, robot: RobotConfig, count: int = 0) -> None:
         self._robot = robot
         self._recent: deque[np.ndarray] = deque(maxlen=_RECENT_CHUNKS)  # each chunk's share of rows
         self._wanted_speed = np.zeros(len(robot.settings.joints) + 2 * len(robot.commanded_poses))

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dpa_ros.config.robot import Robot
+from dpa_ros.config.robot import RobotConfig
 from dpa_ros.config.settings import ControllerSettings
 from dpa_ros.control.gate import Gate
 from dpa_ros.control.link import Link
@@ -34,7 +34,7 @@ class _Grip(NamedTuple):
 class GripperLink(Link):
     grips = True
 
-    def __init__(self, robot: Robot, controller: ControllerSettings, port: Port) -> None:
+    def __init__(self, robot: RobotConfig, controller: ControllerSettings, port: Port) -> None:
         self.columns, self._limits = robot.moved_by(controller)
         self._topic, self._threshold, self._port = controller.topic, controller.threshold, port
         self._gate = Gate(self._limits, port)

@@ -2,34 +2,34 @@
 
 from __future__ import annotations
 
-from dpa_ros.config.robot import Robot
+from dpa_ros.config.robot import RobotConfig
 from dpa_ros.control.inference import ChunkRequest
 from dpa_ros.control.planner import Planner
 from dpa_ros.control.stops import Cause, Stop
-from dpa_ros.observe.buffer import History
+from dpa_ros.observe.buffer import ObservationBuffer
 from dpa_ros.util.clock import SECOND
 
 
 class Lateness:
-    def __init__(self, history: History) -> None:
-        self._history = history
+    def __init__(self, buffer: ObservationBuffer) -> None:
+        self._buffer = buffer
         self.requested_at = 0
         self.gap: tuple[str, int] | None = None  # the input that last held up a chunk that was due, and for how long
 
-    def check(self, robot: Robot, planner: Planner, request: ChunkRequest | None, now: int) -> None:
+    def check(self, robot: RobotConfig, planner: Planner, request: ChunkRequest | None, now: int) -> None:
         """Raises `Stop`. `request` is the chunk that is being made."""
         targets, due = planner.targets, planner.due()
         if request is not None:
             if now > planner.deadline(request.stamp):
                 raise self.stop(robot, request.stamp, now)
         elif targets is not None and due is not None and now > due:
-            oldest = min(self._history.series, key=lambda series: series.stamps[-1:])
+            oldest = min(self._buffer.series, key=lambda series: series.stamps[-1:])
             if self.gap is None or oldest.silence(now) > self.gap[1]:
                 self.gap = oldest.label, oldest.silence(now)
             if now > targets.end:
                 raise Stop(Cause.LATE, f"the chunk ran out before the next could start: {self._blame_gap(robot)}")
 
-    def stop(self, robot: Robot, stamp: int, now: int) -> Stop:
+    def stop(self, robot: RobotConfig, stamp: int, now: int) -> Stop:
         """For the chunk of `stamp`."""
         age, inference = self.requested_at - stamp, now - self.requested_at
         if self.gap is not None and self.gap[1] > max(inference, 2 * robot.period):
@@ -44,7 +44,7 @@ class Lateness:
             f"on inputs that were {age / SECOND:.2f} s old; {cure}",
         )
 
-    def _blame_gap(self, robot: Robot) -> str:
+    def _blame_gap(self, robot: RobotConfig) -> str:
         assert self.gap is not None
         label, silence = self.gap
         if silence > 2 * robot.period:
@@ -52,5 +52,5 @@ class Lateness:
         return self._blame_lag()
 
     def _blame_lag(self) -> str:
-        latest = max(self._history.series, key=lambda series: series.lag)
+        latest = max(self._buffer.series, key=lambda series: series.lag)
         return f"{latest.label} {latest.lateness}"

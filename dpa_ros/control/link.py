@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 
 import numpy as np
 
-from dpa_ros.config.robot import Robot
+from dpa_ros.config.robot import RobotConfig
 from dpa_ros.config.settings import ControllerSettings
 from dpa_ros.control.gate import Gate
 from dpa_ros.control.limiter import Limiter
@@ -90,7 +90,7 @@ class Link(ABC):
 
 
 class LimitedLink(Link):
-    def __init__(self, robot: Robot, controller: ControllerSettings, port: Port) -> None:
+    def __init__(self, robot: RobotConfig, controller: ControllerSettings, port: Port) -> None:
         self.columns, self._limits = robot.moved_by(controller)
         self.grips = self._limits.grips
         self._settings, self._topic, self._port = robot.settings, controller.topic, port

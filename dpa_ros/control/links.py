@@ -9,7 +9,7 @@ import numpy as np
 
 from dpa_ros.config.limits import Limits
 from dpa_ros.config.pose_limits import PoseLimits
-from dpa_ros.config.robot import Robot
+from dpa_ros.config.robot import RobotConfig
 from dpa_ros.config.settings import ControllerSettings
 from dpa_ros.control.gripper_link import GripperLink
 from dpa_ros.control.link import Link
@@ -22,12 +22,12 @@ from dpa_ros.control.stops import Cause, Stop
 from dpa_ros.control.stream_link import StreamLink
 from dpa_ros.control.targets import Targets
 from dpa_ros.control.trajectory_link import TrajectoryLink
-from dpa_ros.observe.buffer import History
+from dpa_ros.observe.buffer import ObservationBuffer
 from dpa_ros.observe.pose_series import PoseSeries
 
 logger = logging.getLogger(__name__)
 
-_LINKS: dict[str, Callable[[Robot, ControllerSettings, Port], Link]] = {
+_LINKS: dict[str, Callable[[RobotConfig, ControllerSettings, Port], Link]] = {
     "trajectory": TrajectoryLink,
     "stream": StreamLink,
     "joint_state": StreamLink,
@@ -37,13 +37,13 @@ _LINKS: dict[str, Callable[[Robot, ControllerSettings, Port], Link]] = {
 
 
 class Links:
-    def __init__(self, robot: Robot, history: History, ports: Sequence[Port]) -> None:
+    def __init__(self, robot: RobotConfig, buffer: ObservationBuffer, ports: Sequence[Port]) -> None:
         """`ports` has one for each of `robot.outputs`."""
-        self._history = history
+        self._buffer = buffer
         self._by_topic: dict[str, Link] = {}  # through shadow mode too, for where each left its controller
         self.renew(robot, ports)
 
-    def renew(self, robot: Robot, ports: Sequence[Port] | None = None) -> None:
+    def renew(self, robot: RobotConfig, ports: Sequence[Port] | None = None) -> None:
         """For other limits, or other `ports`. Only while no link `is_commanding`."""
         self._robot = robot
         if ports is not None:
@@ -67,9 +67,9 @@ class Links:
     def hear(self, now: int) -> None:
         if not self._robot.is_limited:
             return
-        pose, is_believed = self._history.pose(), self._history.believes_joints(now)
+        pose, is_believed = self._buffer.pose(), self._buffer.believes_joints(now)
         for link in self.all:
-            series = [self._history.columns[column] for column in link.columns]
+            series = [self._buffer.columns[column] for column in link.columns]
             is_sound = not series[0].doubt(now) if isinstance(series[0], PoseSeries) else is_believed
             is_arriving = is_sound and all(item.stamps and item.is_arriving(now) for item in series)
             stamp = min(item.stamps[-1] for item in series) if is_arriving else 0
@@ -136,7 +136,7 @@ class Links:
 
     def sent(self, times: np.ndarray, now: int) -> np.ndarray | None:
         """Rows of what the controllers had been told at past `times`. None if one of them is being told nothing."""
-        rows = np.empty((len(times), len(self._history.columns)))
+        rows = np.empty((len(times), len(self._buffer.columns)))
         for link in self.all:
             if (own := link.sent(times, now)) is None:
                 return None
@@ -147,7 +147,7 @@ class Links:
         if not self._tracked or self._robot.settings.shadow:
             return
         # Each reading is held against the command of its own moment, so a late one is still of use.
-        pose, stamps = self._history.pose(), np.array(self._history.pose_stamps())
+        pose, stamps = self._buffer.pose(), np.array(self._buffer.pose_stamps())
         commanded = pose.copy()
         for link in self.all:
             if (own := link.sent(stamps[link.columns] - link.stamp_lead, now)) is not None:

@@ -11,7 +11,7 @@ from enum import Enum
 from typing import NamedTuple
 
 from dpa_ros.config.changes import needs_rest
-from dpa_ros.config.robot import Robot
+from dpa_ros.config.robot import RobotConfig
 from dpa_ros.control.chunks import Chunks
 from dpa_ros.control.episode import Ending, Episode
 from dpa_ros.control.inference import ChunkRequest, ChunkResult
@@ -21,7 +21,7 @@ from dpa_ros.control.port import Port
 from dpa_ros.control.robot_clock import RobotClock
 from dpa_ros.control.start_move import StartMove
 from dpa_ros.control.stops import Cause, FatalStop, Stop
-from dpa_ros.observe.buffer import History
+from dpa_ros.observe.buffer import ObservationBuffer
 from dpa_ros.util.clock import MILLISECOND, SECOND, nanoseconds
 
 _JUST_HEARD = 5 * MILLISECOND
@@ -44,22 +44,26 @@ MOVING = (State.RUNNING, State.MOVING_TO_START)
 
 
 class _Change(NamedTuple):
-    robot: Robot
-    open_ports: Callable[[Robot], Sequence[Port]]
+    robot: RobotConfig
+    open_ports: Callable[[RobotConfig], Sequence[Port]]
     needs_rest: bool
 
 
 class ControlLoop:
     def __init__(
-        self, robot: Robot, clock: Callable[[], int], ports: Sequence[Port], steady: Callable[[], int] | None = None
+        self,
+        robot: RobotConfig,
+        clock: Callable[[], int],
+        ports: Sequence[Port],
+        steady: Callable[[], int] | None = None,
     ) -> None:
         self.robot = robot
-        self.history = History(robot)
+        self.buffer = ObservationBuffer(robot)
         self.planner = Planner(robot)
-        self.links = Links(robot, self.history, ports)
-        self._clock = RobotClock(clock, steady, self.history, simulated=robot.settings.use_sim_time)
+        self.links = Links(robot, self.buffer, ports)
+        self._clock = RobotClock(clock, steady, self.buffer, simulated=robot.settings.use_sim_time)
         self.now = self._clock.now
-        self.chunks = Chunks(robot, self.history, self.planner, self.links, self.now)
+        self.chunks = Chunks(robot, self.buffer, self.planner, self.links, self.now)
         self.state = State.INACTIVE
         self.stop: Stop | None = None  # why, while the state is STOPPED
         self.episode = Episode()
@@ -119,7 +123,7 @@ class ControlLoop:
         now = self.now()
         self.links.hear(now)
         obstacles = [] if 0 <= now - self._unsettled_at < _LEARNING_TIME else self.links.obstacles(now)
-        if refusal := self._rival() or "; ".join(self.history.problems(now) or obstacles):
+        if refusal := self._rival() or "; ".join(self.buffer.problems(now) or obstacles):
             return refusal
         self._enter(State.WAITING)
         return ""
@@ -136,10 +140,10 @@ class ControlLoop:
         else:
             self._halt(State.INACTIVE if self.state is State.INACTIVE else State.WAITING)
             self._open_episode()
-        self.history.clear()
+        self.buffer.clear()
         return ""
 
-    def change(self, robot: Robot, open_ports: Callable[[Robot], Sequence[Port]]) -> None:
+    def change(self, robot: RobotConfig, open_ports: Callable[[RobotConfig], Sequence[Port]]) -> None:
         """To a robot that `check_change` has passed. It is `self.robot` after some later `watch`.
 
         No curve is ever held to two sets of limits: the robot first brakes under the old ones.
@@ -168,12 +172,12 @@ class ControlLoop:
             return hindrance
         if self.chunks.request is not None:
             return f"{_STILL_BUSY}; restart the node if it hangs"
-        stamp = self.history.newest_stamp()
+        stamp = self.buffer.newest_stamp()
         if stamp is not None and stamp > now + self._max_skew:
             return f"the inputs are stamped {(stamp - now) / SECOND:.2f} s ahead of /clock"
         return "no new moment that every input covers"
 
-    # ---- What its owner calls, after adding what has arrived to the history ----
+    # ---- What its owner calls, after adding what has arrived to the buffer ----
 
     def watch(self) -> None:
         """Call it every 20 ms or so, in every state: a brake may need sending again."""
@@ -204,10 +208,10 @@ class ControlLoop:
             self._check_finite()
         if self.state not in (State.WAITING, State.RUNNING) or self.chunks.request is not None or self._change:
             return None
-        now, stamp, due = self.now(), self.history.newest_stamp(), self.planner.due()
+        now, stamp, due = self.now(), self.buffer.newest_stamp(), self.planner.due()
         if stamp is None or stamp > now + self._max_skew or (due is not None and stamp < due):
             return None
-        if self.history.problems(now) or (self.state is State.WAITING and not self._can_start()):
+        if self.buffer.problems(now) or (self.state is State.WAITING and not self._can_start()):
             return None
         self.state = State.RUNNING
         return self.chunks.begin(stamp, now)
@@ -231,9 +235,9 @@ class ControlLoop:
         if self.state is State.RUNNING and 0 < self.robot.settings.episode_duration <= self.episode.seconds:
             self.end(Ending.DURATION)
         if self.state is State.WAITING and self._owes_start_move and not (self._change or self._hindrance(now)):
-            self._start_move = StartMove(self.robot, self.links, self.history.pose(), now)
+            self._start_move = StartMove(self.robot, self.links, self.buffer.pose(), now)
             self.state = State.MOVING_TO_START
-        if self.state is State.MOVING_TO_START and self._start_move.advance(self.history.pose(), now):
+        if self.state is State.MOVING_TO_START and self._start_move.advance(self.buffer.pose(), now):
             self.episode.owes_start_move = False
             self._halt(State.WAITING)
             self._unhindered_at = now
@@ -257,7 +261,7 @@ class ControlLoop:
             self.links.renew(new, None if new.outputs == old.outputs else change.open_ports(new))
             self._unsettled_at = now
         self.chunks.change(new, has_rested=change.needs_rest)
-        self.history.change(new)
+        self.buffer.change(new)
         self.robot, self._change = new, None
 
     def _is_settling(self, now: int) -> bool:
@@ -271,7 +275,7 @@ class ControlLoop:
         """Why no motion may start, or nothing."""
         if self._is_settling(now):
             return "a moment's rest, to change the limits or shadow"
-        if trouble := "; ".join(self.history.problems(now)) or self.links.make_way(now):
+        if trouble := "; ".join(self.buffer.problems(now)) or self.links.make_way(now):
             return trouble
         return "; ".join(self.links.obstacles(now)) or ("" if self.links.are_at_rest else "the arm is still moving")
 
@@ -291,7 +295,7 @@ class ControlLoop:
         self._check_finite()
         if self.is_in_charge:
             self.links.check_publishers()
-        if self._is_under_way and (problems := self.history.problems(now)):
+        if self._is_under_way and (problems := self.buffer.problems(now)):
             raise Stop(Cause.INPUT, "; ".join(problems))
         if self.state in MOVING:
             self.links.check_tracking(now)
@@ -316,13 +320,13 @@ class ControlLoop:
         return ""
 
     def _check_finite(self) -> None:
-        if (problem := self.history.take_not_finite()) and self._is_under_way:
+        if (problem := self.buffer.take_not_finite()) and self._is_under_way:
             raise Stop(Cause.INPUT, problem)
 
     def _check_clock(self) -> None:
         if not (jump := self._clock.take_jump()):
             return
-        self.history.clear()
+        self.buffer.clear()
         if self.robot.settings.use_sim_time:
             self.links.forget()
             return self._halt(State.WAITING) if self._is_under_way else None

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from dpa_ros.config.robot import Robot
+from dpa_ros.config.robot import RobotConfig
 from dpa_ros.control import commands
 from dpa_ros.control.curve import Curve, Motion
 from dpa_ros.control.gate import Gate
@@ -26,7 +26,7 @@ _GLIDE_COPIES = 4
 @dataclass(frozen=True)
 class Messenger:
     gate: Gate
-    robot: Robot
+    robot: RobotConfig
     joining: Joining
     is_controller: bool  # if not, any program may be listening, and it gets plain chunks
     may_lead_in: bool

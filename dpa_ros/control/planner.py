@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from dpa_ros.config.robot import Robot
+from dpa_ros.config.robot import RobotConfig
 from dpa_ros.config.settings import ABSOLUTE, NodeSettings
 from dpa_ros.control.action_space import ActionSpace, Origin
 from dpa_ros.control.targets import Targets
@@ -22,18 +22,18 @@ _LOST_MESSAGE = 100 * MILLISECOND  # the wait for the next frame of a 30 Hz came
 
 
 class Planner:
-    def __init__(self, robot: Robot) -> None:
+    def __init__(self, robot: RobotConfig) -> None:
         self._take(robot)
         self._latencies: deque[int] = deque(maxlen=_RECENT_CHUNKS)
         self._origin = Origin(np.empty(0), np.empty(0))  # of the chunk that is being made
         self.clear()
 
-    def switch(self, robot: Robot) -> None:
+    def switch(self, robot: RobotConfig) -> None:
         """To another checkpoint, between chunks. Its first is due at once, and is bound only by the committed rows."""
         self._take(robot)
         self.is_switching = self.targets is not None
 
-    def _take(self, robot: Robot) -> None:
+    def _take(self, robot: RobotConfig) -> None:
         self._robot = robot
         settings = robot.settings
         self._lead = nanoseconds(settings.actuator_delay)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from dpa_ros.observe.buffer import History
+from dpa_ros.observe.buffer import ObservationBuffer
 from dpa_ros.util.clock import MILLISECOND
 
 _SLOWEST_TICK = 250 * MILLISECOND
@@ -13,11 +13,11 @@ _SMALLEST_JUMP = 20 * MILLISECOND
 
 class RobotClock:
     def __init__(
-        self, read: Callable[[], int], steady: Callable[[], int] | None, history: History, *, simulated: bool
+        self, read: Callable[[], int], steady: Callable[[], int] | None, buffer: ObservationBuffer, *, simulated: bool
     ) -> None:
         """`steady` is a clock that never jumps. Without it, only a jump back is noticed."""
         self._read, self._steady, self._simulated = read, None if simulated else steady, simulated
-        self._joints = [*history.joints.values(), *history.poses.values()]
+        self._joints = [*buffer.joints.values(), *buffer.poses.values()]
         self._last = self._compared() or (read(), 0)
         self._latest = 0  # so that time does not go back when the joint states are dropped
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from dpa_ros.config.robot import Robot
+from dpa_ros.config.robot import RobotConfig
 from dpa_ros.control.gate import Gate
 from dpa_ros.control.link import Link
 from dpa_ros.control.port import Command, Port
@@ -16,7 +16,7 @@ _STOP_COPIES = 2
 
 
 class RowLink(Link):
-    def __init__(self, robot: Robot, port: Port) -> None:
+    def __init__(self, robot: RobotConfig, port: Port) -> None:
         self.columns = list(range(robot.spec.action_dim))
         self._limits = robot.limits
         self._send = port.send if robot.limits is None else Gate(robot.limits, port).send_rows

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from dpa_ros.config.pose_columns import PoseColumns
-from dpa_ros.config.robot import Robot
+from dpa_ros.config.robot import RobotConfig
 from dpa_ros.control.curve import Curve
 from dpa_ros.control.link import Link
 from dpa_ros.control.pose_limiter import PoseLimiter
@@ -13,7 +13,7 @@ from dpa_ros.control.targets import Targets
 
 
 class ShadowLink(Link):
-    def __init__(self, robot: Robot, pose: str) -> None:
+    def __init__(self, robot: RobotConfig, pose: str) -> None:
         self.columns, self._limits = robot.pose_columns(pose), PoseColumns.of(robot.pose_limits[pose], ramp_time=0)
         self._limiter = PoseLimiter(self._limits, memory=0)
         self._curve: Curve | None = None

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from dpa_ros.config import rotations
-from dpa_ros.config.robot import Robot
+from dpa_ros.config.robot import RobotConfig
 from dpa_ros.control.action_space import ActionSpace
 from dpa_ros.control.links import Links
 from dpa_ros.control.stops import Cause, Stop
@@ -25,7 +25,7 @@ _GRIPPER_PATIENCE = SECOND  # after which it has stalled on what it holds
 class StartMove:
     """Each leg heads straight for the goal from where the command then is, so a slowed controller is not outrun."""
 
-    def __init__(self, robot: Robot, links: Links, pose: np.ndarray, now: int) -> None:
+    def __init__(self, robot: RobotConfig, links: Links, pose: np.ndarray, now: int) -> None:
         assert robot.start_pose is not None
         if problem := robot.first_move_problem(pose, pose):  # far outside its limits, as wrong units would be
             raise Stop(Cause.FIRST_MOVE, problem)

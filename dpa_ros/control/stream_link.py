@@ -7,7 +7,7 @@ from collections import deque
 
 import numpy as np
 
-from dpa_ros.config.robot import Robot
+from dpa_ros.config.robot import RobotConfig
 from dpa_ros.config.settings import ControllerSettings
 from dpa_ros.control.curve import Curve
 from dpa_ros.control.gate import SHORTEST_SEGMENT
@@ -27,7 +27,7 @@ _RETOLD_TIMES = 10 * MILLISECOND * np.arange(-200, 10)  # from now, as far back 
 
 
 class StreamLink(LimitedLink):
-    def __init__(self, robot: Robot, controller: ControllerSettings, port: Port) -> None:
+    def __init__(self, robot: RobotConfig, controller: ControllerSettings, port: Port) -> None:
         super().__init__(robot, controller, port)
         self._period = nanoseconds(1 / robot.settings.stream_rate)
         self._longest_gap = max(2 * self._period, _SIMULATED_TICK * robot.settings.use_sim_time)

@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from dpa_ros.config.robot import Robot
+from dpa_ros.config.robot import RobotConfig
 from dpa_ros.config.settings import ControllerSettings
 from dpa_ros.control.belief import Belief, MeasuredBelief, ReportedBelief
 from dpa_ros.control.curve import Curve
@@ -49,7 +49,7 @@ class _Run:
 
 
 class TrajectoryLink(LimitedLink):
-    def __init__(self, robot: Robot, controller: ControllerSettings, port: Port) -> None:
+    def __init__(self, robot: RobotConfig, controller: ControllerSettings, port: Port) -> None:
         super().__init__(robot, controller, port)
         self._robot, self._may_lead_in = robot, controller.lead_in
         # Anything may listen to `action_chunk` or to the shadow, or nothing, so they get plain chunks and no demands.

@@ -8,7 +8,7 @@ import numpy as np
 
 from dpa_ros.config.actions import reference_of
 from dpa_ros.config.parts import POSITION, WRENCH_QUANTITIES, Kind, Part
-from dpa_ros.config.robot import Robot, Units
+from dpa_ros.config.robot import RobotConfig, Units
 from dpa_ros.config.rotations import ORIGIN
 from dpa_ros.config.settings import ABSOLUTE
 from dpa_ros.spec import ActionSpec, VectorInput
@@ -17,7 +17,7 @@ from dpa_ros.spec import ActionSpec, VectorInput
 class Start:
     """In the robot's units. A pose that the policy knows only by its changes starts at the nearest to the origin."""
 
-    def __init__(self, robot: Robot) -> None:
+    def __init__(self, robot: RobotConfig) -> None:
         settings = robot.settings
         self.joints = dict.fromkeys(robot.heard_joints, 0.0)
         self.wrenches: dict[str, np.ndarray] = {}
@@ -49,7 +49,7 @@ def middle(statistics: ActionSpec | VectorInput) -> np.ndarray:
     return np.divide(-offset, scale, out=np.zeros_like(offset), where=scale != 0)
 
 
-def _absolute_middles(robot: Robot) -> Iterator[tuple[Part, np.ndarray]]:
+def _absolute_middles(robot: RobotConfig) -> Iterator[tuple[Part, np.ndarray]]:
     """A joint's is in its own units. The actions' come last, and so they win."""
     for item in robot.spec.vectors:
         for part in robot.input_parts[item.name]:

@@ -9,7 +9,7 @@ import numpy as np
 
 from dpa_ros.config.fields import suggestion
 from dpa_ros.config.pose_limits import PoseLimits
-from dpa_ros.config.robot import Robot
+from dpa_ros.config.robot import RobotConfig
 from dpa_ros.observe.disagreement import Disagreement
 from dpa_ros.observe.images import Frame, MalformedError
 from dpa_ros.observe.leaps import Leaps
@@ -21,8 +21,8 @@ _MAX_OTHER_JOINTS = 256
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 
-class History(Sources):
-    def __init__(self, robot: Robot) -> None:
+class ObservationBuffer(Sources):
+    def __init__(self, robot: RobotConfig) -> None:
         super().__init__(robot)
         self._robot = robot
         self.malformed: Counter[str] = Counter()  # by topic
@@ -52,7 +52,7 @@ class History(Sources):
         for disagreement in self._disagreements.values():
             disagreement.clear()
 
-    def change(self, robot: Robot) -> None:
+    def change(self, robot: RobotConfig) -> None:
         """Takes other limits, or another checkpoint with the same inputs. What has been heard is kept."""
         self._robot = robot
         self._leaps.set_limits(robot.limits)

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import math
 
-from dpa_ros.config.robot import Robot
+from dpa_ros.config.robot import RobotConfig
 from dpa_ros.observe.wraps import short_way
 from dpa_ros.util.clock import MILLISECOND, SECOND
 
@@ -39,12 +39,12 @@ class _Band:
 class Disagreement:
     """Watches one joint."""
 
-    def __init__(self, robot: Robot, joint: str) -> None:
+    def __init__(self, robot: RobotConfig, joint: str) -> None:
         self._joint, self._continuous = joint, joint in robot.continuous_joints
         self.set_limits(robot)
         self.clear()
 
-    def set_limits(self, robot: Robot) -> None:
+    def set_limits(self, robot: RobotConfig) -> None:
         own, settings = robot.settings.joint(self._joint), robot.settings
         distance = own.max_first_move or settings.max_first_move
         distance = distance if math.isfinite(distance) else _training_span(robot, self._joint)
@@ -83,7 +83,7 @@ class Disagreement:
         return self._trouble if now < self._until else ""
 
 
-def _training_span(robot: Robot, joint: str) -> float:
+def _training_span(robot: RobotConfig, joint: str) -> float:
     """In the joint's units, or infinite if the checkpoint does not tell."""
     for item in robot.spec.vectors:
         if joint in (joints := robot.inputs[item.name].joints) and item.low is not None and item.high is not None:

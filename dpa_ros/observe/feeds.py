@@ -1,4 +1,4 @@
-"""The topics that fill a history, and how each one's messages are read. They may come from rclpy or from a bag."""
+"""The topics that fill an observation buffer, and how their messages are read, from rclpy or from a bag."""
 
 from __future__ import annotations
 
@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from dpa_ros.config.robot import Robot
-from dpa_ros.observe.buffer import History
+from dpa_ros.config.robot import RobotConfig
+from dpa_ros.observe.buffer import ObservationBuffer
 from dpa_ros.observe.images import CompressedFrame, Frame, RawFrame
 from dpa_ros.util.clock import SECOND
 
@@ -27,21 +27,21 @@ class Feed:
     add: Callable[[Any, int], None]  # takes a message and its time of arrival
 
 
-def feeds_of(robot: Robot, history: History) -> list[Feed]:
+def feeds_of(robot: RobotConfig, buffer: ObservationBuffer) -> list[Feed]:
     settings, inputs, feeds = robot.settings, robot.inputs, []
-    for name in history.cameras:
+    for name in buffer.cameras:
         kind = COMPRESSED_IMAGE if inputs[name].transport == "compressed" else IMAGE
-        feeds.append(Feed(inputs[name].topic, kind, partial(_add_frame, history, name)))
-    for name in history.arrays:
-        feeds.append(Feed(inputs[name].topic, ARRAY, partial(_add_array, history.add_array, name)))
-    for name in history.part_arrays:
-        feeds.append(Feed(settings.arrays[name].topic, ARRAY, partial(_add_array, history.add_part_array, name)))
-    for name in history.poses:
-        feeds.append(Feed(settings.poses[name].topic, POSE, partial(_add_pose, history, name)))
-    for name in history.wrenches:
-        feeds.append(Feed(settings.wrenches[name].topic, WRENCH, partial(_add_wrench, history, name)))
+        feeds.append(Feed(inputs[name].topic, kind, partial(_add_frame, buffer, name)))
+    for name in buffer.arrays:
+        feeds.append(Feed(inputs[name].topic, ARRAY, partial(_add_array, buffer.add_array, name)))
+    for name in buffer.part_arrays:
+        feeds.append(Feed(settings.arrays[name].topic, ARRAY, partial(_add_array, buffer.add_part_array, name)))
+    for name in buffer.poses:
+        feeds.append(Feed(settings.poses[name].topic, POSE, partial(_add_pose, buffer, name)))
+    for name in buffer.wrenches:
+        feeds.append(Feed(settings.wrenches[name].topic, WRENCH, partial(_add_wrench, buffer, name)))
     for topic in dict.fromkeys(settings.joint_state_topics) if robot.heard_joints else ():
-        feeds.append(Feed(topic, JOINT_STATE, partial(_add_joints, history, topic)))
+        feeds.append(Feed(topic, JOINT_STATE, partial(_add_joints, buffer, topic)))
     return feeds
 
 
@@ -66,25 +66,25 @@ def read_pose(message: Any) -> tuple[float, ...]:
     return point.x, point.y, point.z, turn.x, turn.y, turn.z, turn.w
 
 
-def _add_frame(history: History, camera: str, message: Any, now: int) -> None:
-    history.add_frame(camera, read_time(message.header.stamp), partial(read_frame, message), now)
+def _add_frame(buffer: ObservationBuffer, camera: str, message: Any, now: int) -> None:
+    buffer.add_frame(camera, read_time(message.header.stamp), partial(read_frame, message), now)
 
 
 def _add_array(add: Callable[[str, list[float], int], None], name: str, message: Any, now: int) -> None:
     add(name, read_array(message), now)
 
 
-def _add_pose(history: History, name: str, message: Any, now: int) -> None:
-    history.add_pose(name, read_time(message.header.stamp), message.header.frame_id, read_pose(message), now)
+def _add_pose(buffer: ObservationBuffer, name: str, message: Any, now: int) -> None:
+    buffer.add_pose(name, read_time(message.header.stamp), message.header.frame_id, read_pose(message), now)
 
 
-def _add_wrench(history: History, name: str, message: Any, now: int) -> None:
+def _add_wrench(buffer: ObservationBuffer, name: str, message: Any, now: int) -> None:
     force, torque = message.wrench.force, message.wrench.torque
     values = (force.x, force.y, force.z, torque.x, torque.y, torque.z)
-    history.add_wrench(name, read_time(message.header.stamp), values, now)
+    buffer.add_wrench(name, read_time(message.header.stamp), values, now)
 
 
-def _add_joints(history: History, topic: str, message: Any, now: int) -> None:
+def _add_joints(buffer: ObservationBuffer, topic: str, message: Any, now: int) -> None:
     stamp = read_time(message.header.stamp)
-    history.add_joints(topic, stamp, message.name, message.position.tolist(), now)
-    history.add_rates(topic, stamp, message.name, {"velocity": message.velocity, "effort": message.effort}, now)
+    buffer.add_joints(topic, stamp, message.name, message.position.tolist(), now)
+    buffer.add_rates(topic, stamp, message.name, {"velocity": message.velocity, "effort": message.effort}, now)

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from dpa_ros.config.parts import Part
-from dpa_ros.config.robot import Robot
+from dpa_ros.config.robot import RobotConfig
 from dpa_ros.observe.images import Frame, MalformedError, fit
 from dpa_ros.observe.masks import paint, read_mask
 from dpa_ros.observe.series import Series
@@ -29,7 +29,7 @@ class DamagedFrameError(MalformedError):
 class Snapshot:
     """An observation whose frames are still undecoded, so that the inference thread does that work."""
 
-    robot: Robot
+    robot: RobotConfig
     frames: dict[str, list[Frame]]
     vectors: dict[str, np.ndarray]
     pictures: dict[str, np.ndarray]
@@ -58,7 +58,7 @@ class Snapshot:
 
 
 class Snapshots:
-    def __init__(self, robot: Robot, sources: Sources) -> None:
+    def __init__(self, robot: RobotConfig, sources: Sources) -> None:
         cameras = robot.spec.cameras
         self._sources = sources
         self._starts: dict[str, np.ndarray] = {}  # each tool's pose when the episode began
@@ -66,7 +66,7 @@ class Snapshots:
         masked = (item for item in cameras if robot.inputs[item.name].mask)
         self._masks = {item.name: read_mask(item, robot.inputs[item.name]) for item in masked}
 
-    def take(self, robot: Robot, stamp: int, *, starts_episode: bool) -> Snapshot:
+    def take(self, robot: RobotConfig, stamp: int, *, starts_episode: bool) -> Snapshot:
         sources, first = self._sources, self._sources.first_stamp()
         times = {
             name: tuple(observation_window(stamp, steps, first=first, stride=stride).tolist())

@@ -9,14 +9,14 @@ from typing import Any
 import numpy as np
 
 from dpa_ros.config.parts import POSITION, Kind, Part
-from dpa_ros.config.robot import POSE_SIZE, Robot
+from dpa_ros.config.robot import POSE_SIZE, RobotConfig
 from dpa_ros.observe.pose_series import PoseSeries
 from dpa_ros.observe.series import Series, StampRules
 from dpa_ros.util.clock import SECOND, nanoseconds
 
 
 class Sources:
-    def __init__(self, robot: Robot) -> None:
+    def __init__(self, robot: RobotConfig) -> None:
         settings, spec = robot.settings, robot.spec
         timeout = nanoseconds(settings.input_timeout)
         groups: tuple[Mapping[str, Any], ...] = (robot.inputs, settings.poses, settings.wrenches, settings.arrays)
@@ -102,7 +102,7 @@ class Sources:
         return np.concatenate([joints, *(series.interpolated(stamp) for series in self._moved_poses)])
 
 
-def _of_joint(robot: Robot, rules: StampRules, name: str, quantity: str) -> Series:
+def _of_joint(robot: RobotConfig, rules: StampRules, name: str, quantity: str) -> Series:
     fed = [input_name for input_name, parts in robot.input_parts.items() if any(part.source == name for part in parts)]
     label = name if quantity == POSITION else f"{name}.{quantity}"
     return Series(

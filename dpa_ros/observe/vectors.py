@@ -9,13 +9,13 @@ import numpy as np
 
 from dpa_ros.config.frames import step_between
 from dpa_ros.config.parts import POSITION, WRENCH_QUANTITIES, Kind, Part, write_pose_part
-from dpa_ros.config.robot import Robot
+from dpa_ros.config.robot import RobotConfig
 from dpa_ros.config.settings import ABSOLUTE, InputSettings
 from dpa_ros.spec import VectorInput
 
 
 def assemble(
-    robot: Robot,
+    robot: RobotConfig,
     item: VectorInput,
     read: Callable[[Part], list[Any]],
     poses: Mapping[str, np.ndarray],
@@ -38,7 +38,11 @@ def assemble(
 
 
 def _referred(
-    robot: Robot, source: InputSettings, name: str, poses: Mapping[str, np.ndarray], starts: Mapping[str, np.ndarray]
+    robot: RobotConfig,
+    source: InputSettings,
+    name: str,
+    poses: Mapping[str, np.ndarray],
+    starts: Mapping[str, np.ndarray],
 ) -> np.ndarray:
     if source.reference == ABSOLUTE:
         return poses[name]

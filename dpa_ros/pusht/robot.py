@@ -9,7 +9,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from dpa_ros.config.fields import parse
-from dpa_ros.config.robot import Robot
+from dpa_ros.config.robot import RobotConfig
 from dpa_ros.config.settings import JOINT_POSITION, NodeSettings
 from dpa_ros.pusht.sim.geometry import FIELD_SIZE
 from dpa_ros.pusht.sim.inputs import Quantity, is_pusht, match_inputs, measure
@@ -42,11 +42,11 @@ def block_positions(state: np.ndarray) -> list[float]:
     return np.concatenate([state[2:], corners, keypoints[: len(_KEYPOINTS)]]).tolist()
 
 
-def make_robot(values: Mapping[str, object], spec: PolicySpec) -> Robot:
+def make_robot_config(values: Mapping[str, object], spec: PolicySpec) -> RobotConfig:
     """From flat parameters. PushT's defaults lie under them if the shapes are PushT's and no other robot is named."""
     if not is_pusht(spec) or _names_another_robot(parse(NodeSettings, values)):
-        return Robot(parse(NodeSettings, values), spec)
-    robot = Robot(parse(NodeSettings, {**pusht_wiring(spec), **_NO_LIMITS, **values}), spec)
+        return RobotConfig(parse(NodeSettings, values), spec)
+    robot = RobotConfig(parse(NodeSettings, {**pusht_wiring(spec), **_NO_LIMITS, **values}), spec)
     topics = sorted({controller.topic for controller in robot.controllers} - {_PUSHER_TOPIC})
     if topics and robot.limits and np.isinf(robot.limits.speed).any():
         logger.warning(

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from dpa_ros.config.robot import Robot
+from dpa_ros.config.robot import RobotConfig
 from dpa_ros.control.inference import ChunkResult
 from dpa_ros.control.port import Command
 from dpa_ros.control.stops import Stop
@@ -23,7 +23,7 @@ class Chunk:
     targets: Targets | None  # None if it was not used
 
     @property
-    def robot(self) -> Robot:
+    def robot(self) -> RobotConfig:
         """As it was when the chunk was asked for, with that skill's checkpoint."""
         return self.result.request.snapshot.robot
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from importlib.util import find_spec
 
-from dpa_ros.config.robot import Robot
+from dpa_ros.config.robot import RobotConfig
 from dpa_ros.errors import InputError
 
 FORMAT_NAME = "dpa_ros recording"  # of the MCAP metadata record that opens each file, and holds `version`
@@ -39,7 +39,7 @@ def topic_under(parent: str, name: str) -> str:
     return "/".join([parent, *(f"n{word}" if word[0].isdigit() else word for word in words)])
 
 
-def target_names(robot: Robot) -> tuple[str, ...]:
+def target_names(robot: RobotConfig) -> tuple[str, ...]:
     """For the columns of a row of targets."""
     if not robot.action_parts:
         return tuple(f"action_{column}" for column in range(robot.spec.action_dim))

@@ -14,7 +14,7 @@ from rosbags.typesys import Stores, get_typestore
 import dpa_ros
 from dpa_ros.config.fields import flatten
 from dpa_ros.config.parts import value_names
-from dpa_ros.config.robot import Robot
+from dpa_ros.config.robot import RobotConfig
 from dpa_ros.control.port import Command
 from dpa_ros.observe.snapshot import DamagedFrameError
 from dpa_ros.record import format as names
@@ -76,7 +76,7 @@ def setup_message(chunk: Chunk) -> Message:
     return _message(names.SETUP, _new("std_msgs/String", json.dumps(_plain(setup), indent=1)))
 
 
-def input_topics(robot: Robot) -> dict[str, str]:
+def input_topics(robot: RobotConfig) -> dict[str, str]:
     topics: dict[str, str] = {}
     for index, item in enumerate(robot.spec.inputs):
         topic = topic_under(names.CAMERA if item in robot.spec.cameras else names.VECTOR, item.name)
@@ -86,7 +86,7 @@ def input_topics(robot: Robot) -> dict[str, str]:
     return topics
 
 
-def action_names(robot: Robot) -> list[str]:
+def action_names(robot: RobotConfig) -> list[str]:
     return value_names(robot.action_parts) or list(names.target_names(robot))
 
 

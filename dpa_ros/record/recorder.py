@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from dpa_ros.config.robot import Robot
+from dpa_ros.config.robot import RobotConfig
 from dpa_ros.config.settings import ControllerSettings
 from dpa_ros.control.inference import ChunkResult
 from dpa_ros.control.loop import MOVING, ControlLoop, State
@@ -39,7 +39,7 @@ class Recorder:
         self._targets: Targets | None = None  # of the newest chunk that was used
         self._chunks = self._episode = self._episode_start = self._next_row = self._measured_at = 0
 
-    def tapped(self, ports: Sequence[Port], robot: Robot) -> Sequence[Port]:
+    def tapped(self, ports: Sequence[Port], robot: RobotConfig) -> Sequence[Port]:
         """`ports` has one for each of `robot.outputs`. What is sent through those returned is recorded."""
         if (writer := self._writer) is None:
             return ports
@@ -87,8 +87,8 @@ class Recorder:
             self._writer.put(StateChange(self._clock(), loop.state.value, loop.episode.number, loop.stop, is_end))
             self._state = state
         if loop.robot.action_parts and (loop.state in MOVING or not loop.links.are_at_rest):
-            pose = loop.history.pose()
-            if np.isfinite(pose).all() and (stamp := min(loop.history.pose_stamps())) != self._measured_at:
+            pose = loop.buffer.pose()
+            if np.isfinite(pose).all() and (stamp := min(loop.buffer.pose_stamps())) != self._measured_at:
                 self._writer.put(Point(MEASURED, target_names(loop.robot), stamp, pose))
                 self._measured_at = stamp
 
@@ -102,7 +102,7 @@ class _Tap:
     def __init__(
         self,
         port: Port,
-        robot: Robot,
+        robot: RobotConfig,
         output: ControllerSettings,
         put: Callable[[Entry], None],
         clock: Callable[[], int],

@@ -1,4 +1,4 @@
-"""Any ROS 2 bag as a source: its messages go through the node's own history, as if they had just arrived."""
+"""Any ROS 2 bag as a source: its messages go through the node's own buffer, as if they had just arrived."""
 
 from __future__ import annotations
 
@@ -13,10 +13,10 @@ from typing import Any
 import numpy as np
 from rosbags.rosbag2 import Reader
 
-from dpa_ros.config.robot import Robot
+from dpa_ros.config.robot import RobotConfig
 from dpa_ros.control.action_space import ActionSpace, Origin
 from dpa_ros.errors import InputError
-from dpa_ros.observe.buffer import History
+from dpa_ros.observe.buffer import ObservationBuffer
 from dpa_ros.observe.feeds import feeds_of, read_time
 from dpa_ros.observe.snapshot import DamagedFrameError, Snapshot
 from dpa_ros.record.messages import TYPES, action_names
@@ -31,7 +31,7 @@ logger = logging.getLogger(__name__)
 _CLOCK = "/clock", "rosgraph_msgs/msg/Clock"
 
 
-def open_bag(path: Path, robot: Robot) -> Source:
+def open_bag(path: Path, robot: RobotConfig) -> Source:
     """A rosbag2 folder, or one .mcap or .db3 file. It is one episode."""
     if not robot.action_parts:
         raise InputError(
@@ -40,7 +40,7 @@ def open_bag(path: Path, robot: Robot) -> Source:
         )
     with _opened(path) as reader:
         types = {item.topic: item.msgtype for item in reader.connections if item.msgcount}
-    feeds = feeds_of(robot, History(robot))
+    feeds = feeds_of(robot, ObservationBuffer(robot))
     topics = BagTopics(types, feeds)
     inputs = {feed.topic: topics.of_input(feed) for feed in feeds}
     commands = {}
@@ -91,20 +91,20 @@ class _Waiting:
 
 
 class _Playing:
-    def __init__(self, robot: Robot, inputs: dict[str, str], commands: dict[str, str], clock: str | None) -> None:
+    def __init__(self, robot: RobotConfig, inputs: dict[str, str], commands: dict[str, str], clock: str | None) -> None:
         """`inputs` and `commands` have the bag's name for each of the config's topics."""
-        self._robot, self._history, self._space = robot, History(robot), ActionSpace(robot)
+        self._robot, self._buffer, self._space = robot, ObservationBuffer(robot), ActionSpace(robot)
         self._lead, self._clock_topic = nanoseconds(robot.settings.actuator_delay), clock
         span = nanoseconds(robot.settings.input_timeout) + self._lead + 2 * robot.period + SECOND
         self._commands = [Commands(robot, item, span) for item in robot.controllers if item.topic in commands]
         self._takers: dict[str, list[Callable[[Any, int], None]]] = {}
-        for feed in feeds_of(robot, self._history):
+        for feed in feeds_of(robot, self._buffer):
             self._takers.setdefault(inputs[feed.topic], []).append(feed.add)
         for own in self._commands:
             self._takers.setdefault(commands[own.topic], []).append(own.add)
         joints = robot.settings.joints if robot.commands_joints else ()
-        self._measured = [self._history.joints[name] for name in joints]
-        self._measured += [self._history.poses[name] for name in robot.commanded_poses]
+        self._measured = [self._buffer.joints[name] for name in joints]
+        self._measured += [self._buffer.poses[name] for name in robot.commanded_poses]
         self._waiting: deque[_Waiting] = deque()
         self._first: int | None = None
         self._last = self._made = 0
@@ -115,7 +115,7 @@ class _Playing:
         for topic, message, logged in self._messages(path):
             if topic == self._clock_topic:
                 if simulated is not None and read_time(message.clock) < simulated:
-                    self._history.clear()
+                    self._buffer.clear()
                 simulated = read_time(message.clock)
             elif (now := simulated if self._clock_topic else logged) is not None:
                 for take in self._takers[topic]:
@@ -135,14 +135,14 @@ class _Playing:
                 yield connection.topic, TYPES.deserialize_cdr(data, connection.msgtype), logged
 
     def _observe(self, now: int) -> None:
-        history, period = self._history, self._robot.period
-        stamp, stride = history.newest_stamp(), self._robot.spec.action_steps * period - period // 10
+        buffer, period = self._buffer, self._robot.period
+        stamp, stride = buffer.newest_stamp(), self._robot.spec.action_steps * period - period // 10
         if self._first is not None and (stamp is None or 0 <= stamp - self._last < stride):
             return
-        if problems := history.problems(now):
+        if problems := buffer.problems(now):
             self._problem = "; ".join(problems)
         elif stamp is not None:
-            self._waiting.append(_Waiting(stamp, history.snapshot(stamp, starts_episode=self._first is None)))
+            self._waiting.append(_Waiting(stamp, buffer.snapshot(stamp, starts_episode=self._first is None)))
             self._first, self._last = (stamp if self._first is None else self._first), stamp
 
     def _collect_rows(self, now: int) -> None:
@@ -171,7 +171,7 @@ class _Playing:
             observation = waiting.snapshot.decode_aside()
         except DamagedFrameError as error:
             self._problem = f"{error.camera}: {error}"
-            self._history.malformed[error.camera] += 1
+            self._buffer.malformed[error.camera] += 1
             return
         rows, action = np.array(waiting.rows), self._robot.spec.action
         middle = np.tile(action.offset, (len(rows) - 1, 1))
@@ -183,5 +183,5 @@ class _Playing:
         if not self._made:
             reason = self._problem or "it is shorter than one control period"
             raise InputError(printable(f"{path} has no moment with every input and a later action: {reason}"))
-        if count := self._history.drops + sum(commands.refused for commands in self._commands):
+        if count := self._buffer.drops + sum(commands.refused for commands in self._commands):
             logger.warning("%d of the bag's messages were malformed or badly stamped, and were left out", count)

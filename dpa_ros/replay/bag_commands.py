@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from dpa_ros.config.joint_names import spellings
-from dpa_ros.config.robot import Robot
+from dpa_ros.config.robot import RobotConfig
 from dpa_ros.config.settings import ControllerSettings
 from dpa_ros.observe import feeds
 from dpa_ros.observe.feeds import read_array, read_pose, read_time
@@ -49,7 +49,7 @@ class _Track:
 class Commands:
     """One controller's topic. A message that the controller would refuse is counted, and left out."""
 
-    def __init__(self, robot: Robot, controller: ControllerSettings, span: int) -> None:
+    def __init__(self, robot: RobotConfig, controller: ControllerSettings, span: int) -> None:
         self._controller, self._period = controller, robot.period
         self._tracks = {column: _Track(span) for column in robot.moved_by(controller)[0]}
         self.topic, self.refused = controller.topic, 0

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from dpa_ros.config.config_file import read_config
 from dpa_ros.errors import InputError
-from dpa_ros.pusht.robot import make_robot
+from dpa_ros.pusht.robot import make_robot_config
 from dpa_ros.record.format import require_bag_libraries
 from dpa_ros.replay.lerobot.info import INFO, need_readers, read_info, reading, root_of
 from dpa_ros.replay.source import Source
@@ -61,4 +61,4 @@ def _open_any_bag(path: Path, spec: PolicySpec, config: str | None, fingerprint:
         return open_recording(files, spec, fingerprint)
     if not config:
         raise InputError(f"{path} is a ROS 2 bag; add --config with the robot's config, which says what its topics are")
-    return open_bag(path, make_robot(read_config(config), spec))
+    return open_bag(path, make_robot_config(read_config(config), spec))

@@ -196,7 +196,7 @@ def test_both_precisions_run_beside_one_eager(bench, use_engines, monkeypatch, m
 def test_the_derived_bounds_in_the_docs_follow_from_the_bytes_of_a_step():
     with torch.device("meta"):
         unet = DiffusionPolicy(standard_spec("arm")).unet
-    half, int8 = (steps.step_bytes(unet, suite.Entrant("cuda-graph", each)) for each in ("fp16", "int8"))
+    half, int8 = (steps.step_bytes(unet, suite.Case("cuda-graph", each)) for each in ("fp16", "int8"))
     assert half == 2 * sum(weight.numel() for weight in unet.parameters() if weight.ndim == 3)
     assert 0.5 < int8 / half < 0.502
     page = (Path(__file__).parents[2] / "docs/benchmarks.md").read_text()

@@ -7,7 +7,7 @@ from robots import START
 
 from dpa_ros.check import conventions, findings
 from dpa_ros.check.demand import pace
-from dpa_ros.observe.buffer import History
+from dpa_ros.observe.buffer import ObservationBuffer
 
 MEASURED = np.array([0.04, 0.4, 0, 0.3, 1, 0, 0, 0])
 STILL = {"absolute": [0.4, 0, 0.3, 1, 0, 0, 0, -1, 0, 0.04], "relative": [0, 0, 0, 1, 0, 0, 0, 1, 0, 0.04]}
@@ -45,10 +45,10 @@ def test_a_live_value_outside_training_is_named_by_its_part():
 def test_millimetres_and_arms_with_no_calibration_are_named():
     changes = {"poses.other.topic": "other", "inputs.state.relative_to": "other", "inputs.state.reference": "relative"}
     for more, count in (({}, 2), ({"poses.other.base_xyz": [0, 1, 0]}, 1)):
-        history = History(robot := make_hand(**changes, **more))
-        history.add_pose("hand", START, "left", [400, 0, 300, 1, 0, 0, 0], START)
-        history.add_pose("other", START, "right", MEASURED[1:], START)
-        found = list(conventions.live_poses(robot, history))
+        buffer = ObservationBuffer(robot := make_hand(**changes, **more))
+        buffer.add_pose("hand", START, "left", [400, 0, 300, 1, 0, 0, 0], START)
+        buffer.add_pose("other", START, "right", MEASURED[1:], START)
+        found = list(conventions.live_poses(robot, buffer))
         assert len(found) == count and "it is 500 from its base" in found[0].text
         assert count == 1 or "set poses.other.base_xyz" in found[1].text
 

@@ -8,7 +8,7 @@ from dpa_ros.checkpoint.native import save_native
 from dpa_ros.cli.main import main
 from dpa_ros.config.config_file import read_config
 from dpa_ros.errors import InputError
-from dpa_ros.pusht.robot import make_robot
+from dpa_ros.pusht.robot import make_robot_config
 from dpa_ros.spec import ActionSpec
 
 PAN_AND_TILT = {"rate": 30, "action_space": "joint_position", "joints": ["pan", "tilt"]}
@@ -28,13 +28,13 @@ def motion_limits(robot):
     "spec", [small_pusht_spec(), small_spec(action=small_pusht_spec().action)], ids=["image", "state"]
 )
 def test_init_fills_in_all_of_pusht_and_it_stays_unlimited(tmp_path, spec):
-    robot = make_robot(written(tmp_path, spec), spec)
-    assert robot.inputs == make_robot({}, spec).inputs and np.isinf(motion_limits(robot)).all()
+    robot = make_robot_config(written(tmp_path, spec), spec)
+    assert robot.inputs == make_robot_config({}, spec).inputs and np.isinf(motion_limits(robot)).all()
 
 
 def test_a_config_written_for_pusht_has_limits_once_its_joints_are_renamed(tmp_path):
     values = written(tmp_path, small_pusht_spec()) | PAN_AND_TILT | {"inputs.agent_pos.joints": ["pan", "tilt"]}
-    assert np.isfinite(motion_limits(make_robot(values, small_pusht_spec()))).all()
+    assert np.isfinite(motion_limits(make_robot_config(values, small_pusht_spec()))).all()
 
 
 @pytest.mark.parametrize(("reach", "centre"), [(1.5, 0), (90, 0), (180, 180), (20, 250)])
@@ -42,7 +42,7 @@ def test_init_leaves_a_two_joint_robot_to_be_filled_in_and_limits_it(tmp_path, r
     spec = small_pusht_spec(action=ActionSpec((reach,) * 2, (centre,) * 2))
     values = written(tmp_path, spec)
     assert not {"rate", "joints"} & set(values) and {"max_acceleration", "max_jerk"} <= set(values)
-    assert np.isfinite(motion_limits(make_robot(values | PAN_AND_TILT, spec))).all()
+    assert np.isfinite(motion_limits(make_robot_config(values | PAN_AND_TILT, spec))).all()
 
 
 @pytest.mark.parametrize(
@@ -58,12 +58,12 @@ def test_init_leaves_a_two_joint_robot_to_be_filled_in_and_limits_it(tmp_path, r
 )
 def test_a_config_that_names_another_robot_gets_nothing_of_pushts(values):
     with pytest.raises(InputError, match="must state rate"):
-        make_robot(values, small_pusht_spec())
+        make_robot_config(values, small_pusht_spec())
 
 
 def test_pusht_may_name_its_own_joints_and_topic():
     values = {"controllers.pusher.topic": "action_chunk", "per_joint.pusher_x.max": 400}
-    assert np.isinf(motion_limits(make_robot(values, small_pusht_spec()))).all()
+    assert np.isinf(motion_limits(make_robot_config(values, small_pusht_spec()))).all()
 
 
 @pytest.mark.parametrize(
@@ -75,5 +75,5 @@ def test_pusht_may_name_its_own_joints_and_topic():
     ],
 )
 def test_pushts_joints_on_another_topic_are_said_to_have_no_limits(values, warns, caplog):
-    make_robot({"joints": ["pusher_x", "pusher_y"]} | values, small_pusht_spec())
+    make_robot_config({"joints": ["pusher_x", "pusher_y"]} | values, small_pusht_spec())
     assert ("commands on /arm have no speed limit" in caplog.text) == warns == bool(caplog.records)

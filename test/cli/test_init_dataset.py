@@ -15,7 +15,7 @@ from dpa_ros.checkpoint.native import save_native
 from dpa_ros.cli.main import main
 from dpa_ros.config.config_file import read_config
 from dpa_ros.policy import Policy
-from dpa_ros.pusht.robot import make_robot
+from dpa_ros.pusht.robot import make_robot_config
 
 SPEC = arm_spec(camera=False)
 JOINTS = ["pan", "lift", "gripper"]
@@ -55,7 +55,7 @@ def test_nothing_is_left_to_type_and_the_demonstrations_fit_the_proposals(tmp_pa
     slow, quick = swings([1.0, 0.05, 0.2]), swings([0.3, 0.01, 0.5], hertz=2)
     demonstrate(tmp_path, unit * slow, unit * quick, unit * slow[:1], version=version)
     values, text = init(tmp_path)
-    robot = make_robot(values, SPEC)
+    robot = make_robot_config(values, SPEC)
     assert (robot.settings.rate, list(robot.settings.joints)) == (RATE, JOINTS)
     assert robot.units(JOINTS).scale.tolist() == [unit] * 3 and robot.limits.grips.tolist() == [False, False, True]
     speeds = np.abs(np.diff(quick, axis=0)).max(0) * RATE
@@ -129,7 +129,7 @@ def test_without_the_episodes_it_still_takes_rate_and_names(tmp_path, monkeypatc
     shutil.rmtree(root / lacks, ignore_errors=True)
     monkeypatch.setattr(importlib.util, "find_spec", lambda name, *rest: name != lacks and find_spec(name, *rest))
     values, _ = init(tmp_path, "--dataset", root)
-    assert list(make_robot(values, SPEC).settings.joints) == JOINTS and "per_joint.pan.max_speed" not in values
+    assert list(make_robot_config(values, SPEC).settings.joints) == JOINTS and "per_joint.pan.max_speed" not in values
     assert "Proposing no speed limits" in caplog.text and lacks in caplog.text
 
 
@@ -143,7 +143,7 @@ def test_without_the_episodes_it_still_takes_rate_and_names(tmp_path, monkeypatc
 def test_a_state_that_is_not_the_actions_joints_gets_its_own_list(tmp_path, state_names, key, expected):
     demonstrate(tmp_path, swings([90, 90, 90]), state_names=state_names)
     values, _ = init(tmp_path)
-    assert values[f"inputs.{STATE}.{key}"] == expected and make_robot(values, SPEC).input_parts[STATE]
+    assert values[f"inputs.{STATE}.{key}"] == expected and make_robot_config(values, SPEC).input_parts[STATE]
 
 
 @pytest.mark.parametrize("names", [["pan.pos", "x.vel", "y.vel"], ["a.pos", "a.pos", "b.pos"], ["x", "y", "z"], None])
@@ -167,7 +167,7 @@ def test_names_and_paths_stay_text(tmp_path, joints, suffix):
     assert values["shadow"] == "false" and "x" not in values
     parameters = yaml.safe_load(text)["policy_node"]["ros__parameters"]
     assert parameters["joints"] == (list(parameters["per_joint"]) if suffix else None)
-    assert not suffix or list(make_robot(values, SPEC).settings.joints) == joints
+    assert not suffix or list(make_robot_config(values, SPEC).settings.joints) == joints
 
 
 def test_inspect_prints_names_in_place_of_numbers(tmp_path, capsys):

@@ -9,14 +9,14 @@ from umi_writer import Umi, initial_config
 
 from dpa_ros.checkpoint import load_model
 from dpa_ros.cli.main import main
-from dpa_ros.observe.buffer import History
-from dpa_ros.pusht.robot import make_robot
+from dpa_ros.observe.buffer import ObservationBuffer
+from dpa_ros.pusht.robot import make_robot_config
 from dpa_ros.util.clock import MILLISECOND
 
 
 def robot_for(umi, folder):
     path = umi.write(folder / "latest.ckpt")
-    return make_robot(initial_config(path, folder), load_model(path).spec)
+    return make_robot_config(initial_config(path, folder), load_model(path).spec)
 
 
 def truth(arm, time):
@@ -32,16 +32,16 @@ def test_each_input_gets_its_own_steps_and_reference(tmp_path, arms):
     robot = robot_for(umi, tmp_path)
     assert (robot.period, robot.replan_steps, robot.settings.action_reference) == (PERIOD, 6, "relative")
     assert [each.type for each in robot.controllers] == ["pose"] * arms + ["gripper_action"] * arms
-    history = History(robot)
+    buffer = ObservationBuffer(robot)
     for tick in range(201):
         now = START + tick * 10 * MILLISECOND
         for arm in range(arms):
-            history.add_pose(f"robot{arm}", now, "base", as_pose(truth(arm, now)).tolist(), now)
-            history.add_joints("joint_states", now, [f"robot{arm}_gripper"], [0.02 + 0.01 * arm], now)
-            history.add_frame(f"camera{arm}_rgb", now, lambda grey=tick: flat_frame(grey), now)
+            buffer.add_pose(f"robot{arm}", now, "base", as_pose(truth(arm, now)).tolist(), now)
+            buffer.add_joints("joint_states", now, [f"robot{arm}_gripper"], [0.02 + 0.01 * arm], now)
+            buffer.add_frame(f"camera{arm}_rgb", now, lambda grey=tick: flat_frame(grey), now)
         if not tick:
-            history.snapshot(now, starts_episode=True)
-    observed = history.snapshot(now).decode()
+            buffer.snapshot(now, starts_episode=True)
+    observed = buffer.snapshot(now).decode()
 
     def seen(origin, periods, arm=0):
         return np.array([as_nine(np.linalg.inv(origin) @ truth(arm, now - ago * PERIOD)) for ago in periods])

@@ -14,7 +14,7 @@ from dpa_ros.config.config_file import read_config
 from dpa_ros.config.fields import parse
 from dpa_ros.config.settings import NodeSettings
 from dpa_ros.errors import InputError
-from dpa_ros.pusht.robot import make_robot
+from dpa_ros.pusht.robot import make_robot_config
 from dpa_ros.spec import ImageInput
 
 BODY = "rate: 10  # Hz, café\njoints: [y, no, 01]\nmax_speed: 1e-1\nper_joint:\n  y: {max: .inf}\n"
@@ -153,14 +153,14 @@ def test_mistakes_are_named(changes, reason):
 @pytest.mark.parametrize("missing", ARM)
 def test_rate_joints_and_action_space_are_never_guessed(missing):
     with pytest.raises(InputError, match=f"must state {missing} "):
-        make_robot({name: value for name, value in ARM.items() if name != missing}, arm_spec())
+        make_robot_config({name: value for name, value in ARM.items() if name != missing}, arm_spec())
 
 
 def test_pusht_needs_no_config_but_a_robot_of_its_shape_does():
-    robot = make_robot({}, small_pusht_spec())
+    robot = make_robot_config({}, small_pusht_spec())
     assert robot.settings.rate == 10 and np.isinf(robot.limits.speed).all() and np.isinf(robot.limits.low).all()
     with pytest.raises(InputError, match="must state rate"):
-        make_robot({"joints": ["pan", "tilt"]}, small_pusht_spec())
+        make_robot_config({"joints": ["pan", "tilt"]}, small_pusht_spec())
 
 
 def test_limits_from_a_urdf_and_the_config(tmp_path):
@@ -188,9 +188,9 @@ def test_an_unusable_urdf(tmp_path, text, reason):
 
 
 def test_the_shipped_configs_fit_their_checkpoints():
-    arm, gripper = make_robot(read_config(EXAMPLE), example_spec()).controllers
+    arm, gripper = make_robot_config(read_config(EXAMPLE), example_spec()).controllers
     assert len(arm.joints) == 5 and gripper.joints == ("gripper",)
-    assert make_robot(read_config(ROOT / "config" / "pusht.yaml"), small_pusht_spec()).settings.use_sim_time
+    assert make_robot_config(read_config(ROOT / "config" / "pusht.yaml"), small_pusht_spec()).settings.use_sim_time
 
 
 def test_init_writes_a_config_that_works_once_filled_in(tmp_path, capsys):
@@ -200,13 +200,13 @@ def test_init_writes_a_config_that_works_once_filled_in(tmp_path, capsys):
     command = ["init", str(tmp_path / "policy"), str(config := tmp_path / "robot.yaml")]
     assert main(command) == 0
     with pytest.raises(InputError, match="must state rate"):
-        make_robot(read_config(config), spec)
+        make_robot_config(read_config(config), spec)
 
     text = config.read_text()
     for name, value in ARM.items():
         text = re.sub(f"(?m)^    {name}:$", f"    {name}: {value}", text)
     config.write_text(text)
-    assert make_robot(read_config(config), spec).inputs[odd].topic == "image"
+    assert make_robot_config(read_config(config), spec).inputs[odd].topic == "image"
     assert main(command) == 1 and "--overwrite" in capsys.readouterr().err and config.read_text() == text
 
 

@@ -5,7 +5,7 @@ import pytest
 from robots import START, make_arm
 
 from dpa_ros.config.settings import ControllerSettings
-from dpa_ros.observe.buffer import History
+from dpa_ros.observe.buffer import ObservationBuffer
 
 JOINTS = ["left/waist", "right/waist", "waist"]
 
@@ -16,11 +16,11 @@ def two_arms(**changes):
 
 
 def test_a_reading_goes_to_the_joint_of_its_topics_namespace():
-    history = History(robot := two_arms())
+    buffer = ObservationBuffer(robot := two_arms())
     for topic, position in zip(robot.settings.joint_state_topics, (0.1, 0.2, 0.3), strict=True):
-        history.add_joints(topic, START, ["waist"], [position], START)
-    history.add_joints("cleft/joint_states", START, ["elbow"], [9.0], START)
-    np.testing.assert_array_equal(history.pose(), [0.1, 0.2, 0.3])
+        buffer.add_joints(topic, START, ["waist"], [position], START)
+    buffer.add_joints("cleft/joint_states", START, ["elbow"], [9.0], START)
+    np.testing.assert_array_equal(buffer.pose(), [0.1, 0.2, 0.3])
 
 
 @pytest.mark.parametrize(
@@ -34,16 +34,16 @@ def test_a_reading_goes_to_the_joint_of_its_topics_namespace():
     ],
 )
 def test_a_command_spells_a_joint_as_its_driver_does(readings, topic, expected):
-    history = History(robot := two_arms())
+    buffer = ObservationBuffer(robot := two_arms())
     for heard_on, name in readings:
-        history.add_joints(heard_on, START, [name], [0.0], START)
+        buffer.add_joints(heard_on, START, [name], [0.0], START)
     assert robot.joint_names.at(ControllerSettings(topic, joints=("left/waist",))) == (expected,)
 
 
 def test_one_topic_for_both_arms_keeps_the_full_names():
-    history = History(robot := two_arms())
+    buffer = ObservationBuffer(robot := two_arms())
     for topic in robot.settings.joint_state_topics:
-        history.add_joints(topic, START, ["waist"], [0.0], START)
+        buffer.add_joints(topic, START, ["waist"], [0.0], START)
     assert robot.joint_names.at(robot.controllers[0]) == tuple(JOINTS)
 
 

@@ -9,7 +9,7 @@ from robots import ROOT, arm_spec, make_arm
 
 from dpa_ros.config.config_file import read_config
 from dpa_ros.config.fields import parse
-from dpa_ros.config.robot import Robot
+from dpa_ros.config.robot import RobotConfig
 from dpa_ros.config.settings import NodeSettings
 from dpa_ros.errors import InputError
 from dpa_ros.init.pose_proposals import propose_poses
@@ -123,7 +123,7 @@ def test_a_scale_for_a_gripper_that_stays_absolute_among_deltas_is_not_ignored()
 def test_the_example_fits_its_checkpoint():
     sizes = pose_spec(**{"observation.state": 10})
     spec = arm_spec(inputs=(*sizes.inputs, ImageInput("observation.images.wrist", (32, 32))), action=sizes.action)
-    robot = Robot(parse(NodeSettings, read_config(ROOT / "config" / "example_hand.yaml")), spec)
+    robot = RobotConfig(parse(NodeSettings, read_config(ROOT / "config" / "example_hand.yaml")), spec)
     assert [item.type for item in robot.controllers] == ["pose", "gripper_action"]
     assert np.isfinite([robot.pose_limits["hand"].low, robot.pose_limits["hand"].high]).all()
 
@@ -158,6 +158,6 @@ def test_init_only_proposes_and_its_proposal_works_once_it_is_taken(tmp_path):
     assert not [name for name in read_config(path) if "parts" in name or "poses" in name or "reference" in name]
     path.write_text(re.sub(r"# (poses:|  hand: |hand: |finger: |action_parts:|action_reference:|parts:)", r"\1", text))
     stated = {"rate": 10, "action_space": "end_effector_pose", "joints": ["finger"]}
-    robot = Robot(parse(NodeSettings, read_config(path) | stated), spec)
+    robot = RobotConfig(parse(NodeSettings, read_config(path) | stated), spec)
     assert list(map(str, robot.action_parts)) == list(map(str, robot.input_parts["state"])) == PARTS
     assert robot.settings.action_reference == "absolute"

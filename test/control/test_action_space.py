@@ -29,7 +29,7 @@ from dpa_ros.config.settings import ACTION_REFERENCES
 from dpa_ros.control.action_space import ActionSpace, Origin
 from dpa_ros.control.loop import ControlLoop
 from dpa_ros.control.stops import Cause
-from dpa_ros.observe.buffer import History
+from dpa_ros.observe.buffer import ObservationBuffer
 from dpa_ros.util.clock import MILLISECOND, SECOND
 
 FORMS = ["rotation_6d", "rotation_vector", "quaternion_xyzw", "quaternion_wxyz", "euler_fixed_xyz", "euler_moving_zyz"]
@@ -141,13 +141,13 @@ def test_inputs_and_targets_are_umis(umi, name):
     }
     robot = make_hand(pose_spec(**{key: size for key, (size, _) in UMI_INPUTS.items()}), **changes)
     for case, actions in enumerate(umi["actions"]):
-        history = History(robot)
+        buffer = ObservationBuffer(robot)
         readings = np.hstack([umi[f"env.{key}"][case] for key in list(UMI_INPUTS)[:3]])
         for step, values in enumerate([np.append(umi["episode_start_pose"][case], 0), *readings]):
             now = START + step * PERIOD
-            history.add_pose("hand", now, "base", from_umi(values), now)
-            history.add_joints("joint_states", now, ["finger"], [values[6]], now)
-            snapshot = history.snapshot(now, starts_episode=step == 0)
+            buffer.add_pose("hand", now, "base", from_umi(values), now)
+            buffer.add_joints("joint_states", now, ["finger"], [values[6]], now)
+            snapshot = buffer.snapshot(now, starts_episode=step == 0)
         for key in UMI_INPUTS:
             np.testing.assert_allclose(snapshot.vectors[key], umi[f"{seen_as}.obs.{key}"][case], atol=1e-9)
         rows = ActionSpace(robot).decode(actions, Origin(snapshot.observed, np.append(0, from_umi(np.ones(6)))))
@@ -237,7 +237,7 @@ def follow_one_action(action, seconds=0.1, **changes):
     loop = ControlLoop(make_hand(policy.spec, **changes), lambda: now, [port])
     loop.activate()
     for now in range(START, START + int(seconds * SECOND), 10 * MILLISECOND):
-        loop.history.add_pose("hand", now, "base", port.points[-1] if port.points else [0.4, 0, 0.3, 0, 0, 0, 1], now)
+        loop.buffer.add_pose("hand", now, "base", port.points[-1] if port.points else [0.4, 0, 0.3, 0, 0, 0, 1], now)
         loop.watch()
         loop.stream()
         if request := loop.next_request():

@@ -283,7 +283,7 @@ def rest_at_the_start_pose(world):
 def test_trouble_in_a_rest_that_nobody_asked_for_is_a_stop_so_nothing_moves_when_it_has_passed(rest, cause):
     world = World(Scripted(speed=0.8), allow_idle_publishers=True, input_timeout=0.2)
     if cause is Cause.INPUT:  # so that it times out just after the rest begins
-        world.loop.history.problems = lambda now: [] if world.camera_on else ["the camera is silent"]
+        world.loop.buffer.problems = lambda now: [] if world.camera_on else ["the camera is silent"]
     rest(world)
     if cause is Cause.OTHER_PUBLISHER:
         world.teleoperate(GOAL, 1)
@@ -328,7 +328,7 @@ def test_the_policy_waits_for_a_grippers_server_to_get_to_its_start_or_to_stall(
     world = PoseWorld(**{"per_joint.finger.start": OPEN})
     if is_stuck:
         world.gripper.controller.deactivate()
-    assert reach(world, State.RUNNING).history.pose()[0] == approx(OPEN / 2 if is_stuck else OPEN, abs=0.005)
+    assert reach(world, State.RUNNING).buffer.pose()[0] == approx(OPEN / 2 if is_stuck else OPEN, abs=0.005)
 
 
 @pytest.mark.parametrize("was_shadow", [False, True])

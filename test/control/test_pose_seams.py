@@ -86,7 +86,7 @@ class TwoArms:
             self.now += TICK
             for name, link in zip(NAMES, self.links(), strict=True):
                 signs = np.repeat([1, (-1) ** (self.now // TICK)], [3, 4])
-                loop.history.add_pose(name, self.now, name, link * signs, self.now)
+                loop.buffer.add_pose(name, self.now, name, link * signs, self.now)
             loop.watch()
             loop.stream()
             if request := loop.next_request():

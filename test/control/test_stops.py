@@ -179,7 +179,7 @@ def test_reset_clears_the_history_the_committed_actions_and_the_stop():
     world = moving(delay=50 * MILLISECOND)
     world.camera_on = False
     assert world.run(1).loop.reset() == ""
-    assert world.loop.state is State.WAITING and world.history.newest_stamp() is None
+    assert world.loop.state is State.WAITING and world.buffer.newest_stamp() is None
     world.camera_on = True
     world.run(0.2)
     assert world.policy.resets == 2 and world.policy.calls[-1][1] is None
@@ -220,7 +220,7 @@ def test_late_stamps_are_not_blamed_on_the_policy():
     bench.joints_on = False
     bench.run(3, lambda: bench.joints(bench.now - 480 * MILLISECOND))
     assert "synchronise the hosts' clocks" in bench.cause and "fewer steps" not in bench.cause
-    found = findings.inputs(bench.loop.robot, bench.history, dict.fromkeys(bench.history.series, 100), bench.now)
+    found = findings.inputs(bench.loop.robot, bench.buffer, dict.fromkeys(bench.buffer.series, 100), bench.now)
     assert any(item.level == findings.WARN and "0.48 s behind" in item.text for item in found)
 
 

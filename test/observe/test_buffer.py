@@ -12,7 +12,7 @@ from dpa_ros.util.clock import MILLISECOND, SECOND
 
 
 def observation(bench):
-    return bench.history.snapshot(bench.history.newest_stamp()).decode()
+    return bench.buffer.snapshot(bench.buffer.newest_stamp()).decode()
 
 
 @pytest.mark.parametrize("replan_steps", [1, 3, 8])
@@ -77,10 +77,10 @@ def test_cameras_and_arrays_reach_their_own_inputs():
     for tick in range(30):
         bench.now += 10 * MILLISECOND
         bench.joints()
-        bench.history.add_array("force", [tick, -tick], bench.now)
+        bench.buffer.add_array("force", [tick, -tick], bench.now)
         if tick % 3 < 2:  # the cameras are not synchronised
             name, frame = [("left", flat_frame(tick)), ("right", flat_frame(100 + tick))][tick % 3]
-            bench.history.add_frame(name, bench.now, lambda frame=frame: frame, bench.now)
+            bench.buffer.add_frame(name, bench.now, lambda frame=frame: frame, bench.now)
     seen = observation(bench)
     assert seen["left"][:, 0, 0, 0].tolist() == [18, 27]
     assert seen["right"].shape == (2, 8, 8, 3) and seen["right"][:, 0, 0, 0].tolist() == [116, 128]
@@ -91,7 +91,7 @@ def test_only_the_frames_used_are_decoded(monkeypatch):
     decoded, rgb = [], RawFrame.rgb
     monkeypatch.setattr(RawFrame, "rgb", lambda frame: decoded.append(frame) or rgb(frame))
     bench = Bench().run(3)
-    assert bench.history.cameras["camera"].received == 100
+    assert bench.buffer.cameras["camera"].received == 100
     assert len(decoded) == 2 * len(bench.sent) - 1
 
 
@@ -101,8 +101,8 @@ def test_history_stays_small_at_any_rate():
         bench.now += MILLISECOND
         bench.frame()
         bench.joints()
-    assert len(bench.history.cameras["camera"].values) < 70
-    assert len(bench.history.joints["elbow"].values) < 700
+    assert len(bench.buffer.cameras["camera"].values) < 70
+    assert len(bench.buffer.joints["elbow"].values) < 700
 
 
 @pytest.mark.parametrize(
@@ -125,7 +125,7 @@ def test_one_wild_stamp_does_not_block_the_stream():
     bench = Bench().run(1)
     bench.frame(bench.now + 1000 * SECOND)
     bench.frame(bench.now - SECOND)
-    assert bench.run(2).loop.state is State.RUNNING and bench.history.drops == 2
+    assert bench.run(2).loop.state is State.RUNNING and bench.buffer.drops == 2
 
 
 def test_waiting_names_the_topic_and_a_misspelt_joint():
@@ -137,24 +137,24 @@ def test_waiting_names_the_topic_and_a_misspelt_joint():
 
 def test_malformed_messages_are_dropped_and_counted():
     bench = Bench().run(1)
-    bench.history.add_frame("camera", bench.now, lambda: CompressedFrame(b""), bench.now)
+    bench.buffer.add_frame("camera", bench.now, lambda: CompressedFrame(b""), bench.now)
     bench.joints(positions=[0.0])
     assert bench.run(1).loop.state is State.RUNNING
-    assert bench.history.malformed == {"image": 1, "joint_states": 1} and bench.history.drops == 2
+    assert bench.buffer.malformed == {"image": 1, "joint_states": 1} and bench.buffer.drops == 2
 
 
 def test_a_frame_that_fails_to_decode_gives_way_to_its_neighbour():
     bench = Bench().run(0.79)
     damaged = cv2.imencode(".png", np.zeros((32, 32), np.uint8))[1].tobytes()[:40]
     bench.now += 20 * MILLISECOND
-    bench.history.add_frame("camera", bench.now, lambda: CompressedFrame(damaged), bench.now)
+    bench.buffer.add_frame("camera", bench.now, lambda: CompressedFrame(damaged), bench.now)
     bench.run(0.1)
-    assert bench.history.malformed == {"image": 1} and len(bench.sent) == 2 and not bench.cause
+    assert bench.buffer.malformed == {"image": 1} and len(bench.sent) == 2 and not bench.cause
 
 
 def test_fit_exact_refuses_another_resolution():
     bench = Bench(**{"inputs.camera.fit": "exact"})
-    bench.history.add_frame("camera", bench.now, lambda: flat_frame(0, (48, 64)), bench.now)
+    bench.buffer.add_frame("camera", bench.now, lambda: flat_frame(0, (48, 64)), bench.now)
     assert "64x48" in bench.loop.waiting_for()
 
 

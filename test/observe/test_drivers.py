@@ -7,7 +7,7 @@ import pytest
 from robots import JOINTS, START, arm_spec, flat_frame, make_arm
 
 from dpa_ros.check import findings
-from dpa_ros.observe.buffer import History
+from dpa_ros.observe.buffer import ObservationBuffer
 from dpa_ros.spec import VectorInput
 from dpa_ros.util.clock import MILLISECOND, SECOND
 
@@ -16,17 +16,17 @@ WHEEL = {"inputs.state.joints": ["shoulder", "elbow", "wheel"]}
 
 
 class Driver:
-    """Feeds a history in ticks of 10 ms, and keeps every problem that it had."""
+    """Feeds a buffer in ticks of 10 ms, and keeps every problem that it had."""
 
     def __init__(self, spec=None, **changes):
         self.robot = make_arm(spec, **changes)
-        self.history, self.now, self.problems = History(self.robot), START, []
+        self.buffer, self.now, self.problems = ObservationBuffer(self.robot), START, []
 
     def joint(self, position, name="elbow", topic="joint_states", stamp=None):
-        self.history.add_joints(topic, self.now if stamp is None else stamp, [name], [position], self.now)
+        self.buffer.add_joints(topic, self.now if stamp is None else stamp, [name], [position], self.now)
 
     def frame(self, stamp=None, grey=0):
-        self.history.add_frame("camera", self.now if stamp is None else stamp, lambda: flat_frame(grey), self.now)
+        self.buffer.add_frame("camera", self.now if stamp is None else stamp, lambda: flat_frame(grey), self.now)
 
     def run(self, ticks, each_tick, *, leaving="elbow"):
         """`each_tick` speaks for the joint or the camera that this is `leaving` out."""
@@ -38,7 +38,7 @@ class Driver:
             if leaving != "camera":
                 self.frame()
             each_tick(tick)
-            self.problems += self.history.problems(self.now)
+            self.problems += self.buffer.problems(self.now)
         return self
 
 
@@ -56,9 +56,9 @@ def test_no_value_lies_between_the_sides_of_a_wrap(turn, low, marked):
     def send(tick):
         angle = wrapped(low + random.normal(0, turn / 500), turn, low)
         driver.joint(angle, "wheel")
-        driver.history.add_array("tool", [angle, 0.01 * tick], driver.now)
+        driver.buffer.add_array("tool", [angle, 0.01 * tick], driver.now)
         if tick > 20:
-            vectors = driver.history.snapshot(driver.now - random.integers(TICK)).vectors
+            vectors = driver.buffer.snapshot(driver.now - random.integers(TICK)).vectors
             seen.append([vectors["state"][:, 2], vectors["tool"][:, 0]])
 
     assert not driver.run(200, send, leaving="wheel").problems
@@ -76,17 +76,17 @@ def test_no_value_lies_between_the_sides_of_a_wrap(turn, low, marked):
 )
 def test_a_vector_flips_as_a_whole(before, after, expected):
     spec = arm_spec(inputs=(VectorInput("tool", (1.0,) * 4, (0.0,) * 4),), encoders=())
-    history = History(make_arm(spec, **{"inputs.tool.topic": "tool"}))
+    buffer = ObservationBuffer(make_arm(spec, **{"inputs.tool.topic": "tool"}))
     for now, values in ((START, before), (START + 4 * TICK, after)):
-        history.add_array("tool", values, now)
-        history.add_joints("joint_states", now, JOINTS, [0.0] * 3, now)
-    np.testing.assert_allclose(history.snapshot(START + TICK).vectors["tool"][-1], expected)
+        buffer.add_array("tool", values, now)
+        buffer.add_joints("joint_states", now, JOINTS, [0.0] * 3, now)
+    np.testing.assert_allclose(buffer.snapshot(START + TICK).vectors["tool"][-1], expected)
 
 
 def test_a_continuous_joint_may_wrap_but_not_leap():
     driver = Driver(**{"per_joint.elbow.continuous": True})
     assert not driver.run(100, lambda tick: driver.joint(3.1414 if tick % 2 else -3.1415)).problems
-    assert driver.history.pose()[1] == 3.1414
+    assert driver.buffer.pose()[1] == 3.1414
     assert "leapt from 3.14 to -2" in driver.run(1, lambda _: driver.joint(-2.0)).problems[0]
 
 
@@ -115,20 +115,20 @@ def test_wrong_stamps_name_a_cure_that_works(source, name, fault, settings):
         return driver.run(100, lambda _: send(WRONG_STAMPS[fault](driver.now)), leaving=source)
 
     broken, cured = run(), run(**{f"inputs.{name}.stamp": "arrival"})
-    assert f"set inputs.{name}.stamp to arrival" in broken.history.problems(broken.now)[0]
-    assert not cured.problems and not cured.history.drops and cured.history.newest_stamp() == cured.now
+    assert f"set inputs.{name}.stamp to arrival" in broken.buffer.problems(broken.now)[0]
+    assert not cured.problems and not cured.buffer.drops and cured.buffer.newest_stamp() == cured.now
 
 
 def test_a_camera_too_late_to_be_matched_is_named_within_a_long_timeout():
     driver = Driver(input_timeout=5)
     driver.run(300, lambda _: driver.frame(driver.now - 2 * SECOND), leaving="camera")
-    assert "image (input camera) is stamped 2.00 s behind" in driver.history.problems(driver.now)[0]
+    assert "image (input camera) is stamped 2.00 s behind" in driver.buffer.problems(driver.now)[0]
 
 
 def test_check_warns_of_a_camera_that_is_late_but_within_the_timeout():
     driver = Driver()
     driver.run(100, lambda _: driver.frame(driver.now - 300 * MILLISECOND), leaving="camera")
-    found = findings.inputs(driver.robot, driver.history, dict.fromkeys(driver.history.series, 100), driver.now)
+    found = findings.inputs(driver.robot, driver.buffer, dict.fromkeys(driver.buffer.series, 100), driver.now)
     (warning,) = (finding for finding in found if finding.level != findings.OK)
     assert "0.30 s behind" in warning.text and "inputs.camera.stamp" in warning.text
 
@@ -136,14 +136,14 @@ def test_check_warns_of_a_camera_that_is_late_but_within_the_timeout():
 def test_delay_brings_stamps_back_from_the_future_and_hides_no_silence():
     driver = Driver(**{"inputs.camera.delay": 2})
     assert not driver.run(50, lambda _: driver.frame(driver.now + 2 * SECOND), leaving="camera").problems
-    assert driver.history.newest_stamp() == driver.now
+    assert driver.buffer.newest_stamp() == driver.now
     assert "silent" in driver.run(65, lambda _: None, leaving="camera").problems[0]
 
 
 def test_of_frames_that_arrive_in_one_tick_of_the_clock_the_last_counts():
     driver = Driver(**{"inputs.camera.stamp": "arrival"})
     driver.run(1, lambda _: [driver.frame(0, grey) for grey in (1, 2, 3)], leaving="camera")
-    assert driver.history.snapshot(driver.now).decode()["camera"][-1, 0, 0, 0] == 3 and not driver.history.drops
+    assert driver.buffer.snapshot(driver.now).decode()["camera"][-1, 0, 0, 0] == 3 and not driver.buffer.drops
 
 
 @pytest.mark.parametrize("before", ["nothing", "NaN", "clear", "gap"])
@@ -153,17 +153,17 @@ def test_a_wrong_reading_is_caught_whatever_came_before(before):
     if before == "NaN":
         driver.joint(math.nan)
     elif before == "clear":
-        driver.history.joints["elbow"].clear()
+        driver.buffer.joints["elbow"].clear()
     elif before == "gap":
         driver.run(200, lambda _: None)
     assert "(joint elbow) leapt from 0.1 to 1 " in driver.run(1, lambda _: driver.joint(1.0)).problems[-1]
-    assert not driver.history.believes_joints(driver.now)
+    assert not driver.buffer.believes_joints(driver.now)
 
 
 def test_an_arm_that_was_moved_during_an_outage_is_soon_believed():
     driver = Driver()
     driver.run(1, lambda _: driver.joint(0.1)).run(200, lambda _: None).run(25, lambda _: driver.joint(1.0))
-    assert not driver.history.problems(driver.now)
+    assert not driver.buffer.problems(driver.now)
 
 
 @pytest.mark.parametrize("topic", ["joint_states", "other"])
@@ -182,7 +182,7 @@ def test_two_sources_that_disagree_by_less_than_a_leap(topic, every, shift, spee
     assert len(driver.run(150, send).problems) == 150
     assert all(word in driver.problems[0] for word in ("disagree about the joint elbow", "joint_states", topic))
     driver.run(160, lambda _: driver.joint(0.06))
-    assert not driver.history.problems(driver.now)
+    assert not driver.buffer.problems(driver.now)
 
 
 @pytest.mark.parametrize("seed", range(40))
@@ -212,6 +212,6 @@ def test_one_stray_reading_is_no_second_source():
 @pytest.mark.parametrize("publishers", [1, 2])
 def test_a_joint_in_unknown_units_may_flicker_if_it_has_one_publisher(publishers):
     driver = Driver(**WHEEL)
-    driver.history.publishers["joint_states"] = publishers
+    driver.buffer.publishers["joint_states"] = publishers
     driver.run(100, lambda tick: driver.joint(50 + tick % 2, "wheel"), leaving="wheel")
     assert bool(driver.problems) == (publishers == 2)

@@ -7,18 +7,18 @@ from robots import JOINTS, PERIOD, START, flat_frame, make_arm
 
 from dpa_ros.config.config_file import read_config
 from dpa_ros.errors import InputError
-from dpa_ros.observe.buffer import History
+from dpa_ros.observe.buffer import ObservationBuffer
 
 
 def seen_through(folder, picture, name="mask.png", size=(32, 32)):
     if picture is not None:
         assert cv2.imwrite(str(folder / name), picture)
     (folder / "robot.yaml").write_text(f"inputs: {{camera: {{mask: {name}}}}}")
-    history = History(make_arm(**read_config(folder / "robot.yaml")))
+    buffer = ObservationBuffer(make_arm(**read_config(folder / "robot.yaml")))
     for now in (START, START + PERIOD):
-        history.add_frame("camera", now, lambda: flat_frame(200, size), now)
-        history.add_joints("joint_states", now, JOINTS, [0.0] * 3, now)
-    snapshot = history.snapshot(now)
+        buffer.add_frame("camera", now, lambda: flat_frame(200, size), now)
+        buffer.add_joints("joint_states", now, JOINTS, [0.0] * 3, now)
+    snapshot = buffer.snapshot(now)
     return snapshot.decode() and snapshot.decode()["camera"]  # a second time must not paint twice
 
 

@@ -22,7 +22,7 @@ from scipy.spatial.transform import Rotation
 
 from dpa_ros.control.action_space import ActionSpace, Origin
 from dpa_ros.mock.start import Start
-from dpa_ros.observe.buffer import History
+from dpa_ros.observe.buffer import ObservationBuffer
 from dpa_ros.util.clock import MILLISECOND, SECOND
 
 TICK = 10 * MILLISECOND
@@ -30,13 +30,13 @@ STILL = [0.4, 0.0, 0.3, 1.0, 0.0, 0.0, 0.0]
 FREE = {"poses.hand.max_first_move": math.inf, "poses.hand.max_first_turn": math.inf}
 
 
-def hear(history, now, pose=STILL, frame_id="base"):
-    history.add_pose("hand", now, frame_id, list(pose), now)
-    history.add_joints("joint_states", now, ["finger"], [0.04], now)
+def hear(buffer, now, pose=STILL, frame_id="base"):
+    buffer.add_pose("hand", now, frame_id, list(pose), now)
+    buffer.add_joints("joint_states", now, ["finger"], [0.04], now)
 
 
 def test_a_rotation_is_interpolated_as_one_through_pi_whatever_its_sign():
-    history = History(make_hand(pose_spec(state=10), **FREE))
+    buffer = ObservationBuffer(make_hand(pose_spec(state=10), **FREE))
 
     def truth(time):
         seconds = (time - START) / SECOND
@@ -44,10 +44,10 @@ def test_a_rotation_is_interpolated_as_one_through_pi_whatever_its_sign():
 
     for step in range(5):
         now = START + step * 70 * MILLISECOND
-        hear(history, now, as_pose(truth(now)) * np.repeat([1, (-1.01) ** (step % 2)], [3, 4]))
+        hear(buffer, now, as_pose(truth(now)) * np.repeat([1, (-1.01) ** (step % 2)], [3, 4]))
     stamp = START + 255 * MILLISECOND
     expected = [[*as_nine(truth(time)), 0.04] for time in (stamp - PERIOD, stamp)]
-    snapshot = history.snapshot(stamp)
+    snapshot = buffer.snapshot(stamp)
     np.testing.assert_allclose(snapshot.vectors["state"], expected, atol=1e-9)
     np.testing.assert_allclose(as_matrix(snapshot.observed[1:]), truth(stamp), atol=1e-9)
 
@@ -66,24 +66,22 @@ def test_each_source_goes_by_its_own_stamps_and_delay():
         "per_joint.finger.scale": -2,
         "per_joint.finger.offset": 1,
     }
-    history = History(make_hand(pose_spec(state=14), **changes))
+    buffer = ObservationBuffer(make_hand(pose_spec(state=14), **changes))
     for tick in range(31):
         now, time = START + tick * TICK, tick / 100
-        history.add_pose("hand", now, "base", [0.1 * (time - 0.02), *STILL[1:]], now)
-        history.add_wrench("wrist", now, (time - 0.03) * np.arange(1, 7), now)
-        history.add_part_array("skin", [time - 0.05, 7], now)
-        history.add_joints("joint_states", now, ["other", "finger"], [9, time], now)
-        history.add_rates(
-            "joint_states", now, ["other", "finger"], {"velocity": [9, 0.5], "effort": [9, 3 * time]}, now
-        )
-    assert history.problems(now) == [] and history.newest_stamp() == START + 250 * MILLISECOND
-    newest = history.snapshot(history.newest_stamp()).vectors["state"][-1]
+        buffer.add_pose("hand", now, "base", [0.1 * (time - 0.02), *STILL[1:]], now)
+        buffer.add_wrench("wrist", now, (time - 0.03) * np.arange(1, 7), now)
+        buffer.add_part_array("skin", [time - 0.05, 7], now)
+        buffer.add_joints("joint_states", now, ["other", "finger"], [9, time], now)
+        buffer.add_rates("joint_states", now, ["other", "finger"], {"velocity": [9, 0.5], "effort": [9, 3 * time]}, now)
+    assert buffer.problems(now) == [] and buffer.newest_stamp() == START + 250 * MILLISECOND
+    newest = buffer.snapshot(buffer.newest_stamp()).vectors["state"][-1]
     np.testing.assert_allclose(newest, [1, 1.25, 1.5, -1, 0.25, 7, 25, 0, 300, 0.75, 0.25, 0.5, 0.75, 0.5], atol=1e-9)
 
     later = now + SECOND
-    hear(history, later)
-    history.add_rates("joint_states", later, ["finger"], {"velocity": [0], "effort": []}, later)
-    assert history.problems(later) == [
+    hear(buffer, later)
+    buffer.add_rates("joint_states", later, ["finger"], {"velocity": [0], "effort": []}, later)
+    assert buffer.problems(later) == [
         "wrench (wrench wrist) has been silent for 1.00 s",
         "skin (array skin) has been silent for 1.00 s",
         "joint_states (joint finger.effort) has 1 names and 0 values of effort",
@@ -93,12 +91,12 @@ def test_each_source_goes_by_its_own_stamps_and_delay():
 @pytest.mark.parametrize("reference", ["absolute", "relative", "relative_base", "start"])
 def test_the_tool_is_measured_from_its_reference(reference):
     random = np.random.default_rng(0)
-    history = History(make_hand(**TOOL, **FREE, **{"inputs.state.reference": reference}))
+    buffer = ObservationBuffer(make_hand(**TOOL, **FREE, **{"inputs.state.reference": reference}))
     links = [random_matrix(random) for _ in range(6)]
     tools = [link @ TOOL_MATRIX for link in links]
     for step, link in enumerate(links):
-        hear(history, START + step * PERIOD, as_pose(link))
-        seen = history.snapshot(START + step * PERIOD, starts_episode=step == 2).vectors["state"]
+        hear(buffer, START + step * PERIOD, as_pose(link))
+        seen = buffer.snapshot(START + step * PERIOD, starts_episode=step == 2).vectors["state"]
     origin = {"absolute": np.eye(4), "start": tools[2]}.get(reference, tools[-1])
     expected = [as_nine(step_to(origin, tool, reference != "relative_base")) for tool in tools[-2:]]
     np.testing.assert_allclose(seen[:, :9], expected, atol=1e-9)
@@ -111,21 +109,21 @@ def test_an_arm_is_seen_from_another_arms_newest_pose():
     for name, base in bases.items():
         changes[f"poses.{name}.base_xyz"] = base[:3, 3].tolist()
         changes[f"poses.{name}.base_rpy"] = Rotation.from_matrix(base[:3, :3]).as_euler("xyz").tolist()
-    history = History(make_hand(**TOOL, **changes))
+    buffer = ObservationBuffer(make_hand(**TOOL, **changes))
     own, other = [random_matrix(random) for _ in range(2)], [random_matrix(random) for _ in range(2)]
     for step in range(2):
         now = START + step * PERIOD
-        hear(history, now, as_pose(own[step]))
-        history.add_pose("other", now, "other_base", as_pose(other[step]), now)
+        hear(buffer, now, as_pose(own[step]))
+        buffer.add_pose("other", now, "other_base", as_pose(other[step]), now)
     expected = [as_nine(np.linalg.inv(bases["other"] @ other[1]) @ bases["hand"] @ link @ TOOL_MATRIX) for link in own]
-    np.testing.assert_allclose(history.snapshot(now).vectors["state"][:, :9], expected, atol=1e-9)
+    np.testing.assert_allclose(buffer.snapshot(now).vectors["state"][:, :9], expected, atol=1e-9)
 
 
 def test_a_quaternion_takes_the_sign_that_it_had_in_training():
     spec = pose_spec(state=([-0.1, -1, -0.1, -0.1], [0.1, -0.9, 0.1, 0.1]))
-    history = History(make_hand(spec, **{"inputs.state.parts": ["hand.quaternion_wxyz"]}))
-    hear(history, START)
-    np.testing.assert_allclose(history.snapshot(START).vectors["state"], [[0, -1, 0, 0]] * 2)
+    buffer = ObservationBuffer(make_hand(spec, **{"inputs.state.parts": ["hand.quaternion_wxyz"]}))
+    hear(buffer, START)
+    np.testing.assert_allclose(buffer.snapshot(START).vectors["state"], [[0, -1, 0, 0]] * 2)
 
 
 @pytest.mark.parametrize(
@@ -139,45 +137,45 @@ def test_a_quaternion_takes_the_sign_that_it_had_in_training():
     ],
 )
 def test_one_unsound_reading_is_a_problem_for_a_second(pose, frame_id, words):
-    history = History(make_hand())
-    hear(history, START)
-    hear(history, START + TICK, pose, frame_id)
-    assert words in history.problems(START + TICK)[0]
+    buffer = ObservationBuffer(make_hand())
+    hear(buffer, START)
+    hear(buffer, START + TICK, pose, frame_id)
+    assert words in buffer.problems(START + TICK)[0]
     for tick in range(2, 110):
-        hear(history, START + tick * TICK)
-        assert tick > 100 or history.problems(START + tick * TICK)
-    assert history.problems(START + tick * TICK) == [] and history.poses["hand"].frame_id == "base"
+        hear(buffer, START + tick * TICK)
+        assert tick > 100 or buffer.problems(START + tick * TICK)
+    assert buffer.problems(START + tick * TICK) == [] and buffer.poses["hand"].frame_id == "base"
 
 
 def test_a_new_frame_is_taken_only_by_a_new_episode():
-    history = History(make_hand())
-    hear(history, START)
-    hear(history, START + TICK, frame_id="/base")
-    assert history.problems(START + TICK) == []
-    hear(history, START + 9 * SECOND, frame_id="world")
-    assert "changed its frame_id" in history.problems(START + 9 * SECOND)[0]
-    history.clear()
-    hear(history, START + 9 * SECOND + TICK, frame_id="world")
-    assert history.problems(START + 9 * SECOND + TICK) == [] and history.poses["hand"].frame_id == "world"
+    buffer = ObservationBuffer(make_hand())
+    hear(buffer, START)
+    hear(buffer, START + TICK, frame_id="/base")
+    assert buffer.problems(START + TICK) == []
+    hear(buffer, START + 9 * SECOND, frame_id="world")
+    assert "changed its frame_id" in buffer.problems(START + 9 * SECOND)[0]
+    buffer.clear()
+    hear(buffer, START + 9 * SECOND + TICK, frame_id="world")
+    assert buffer.problems(START + 9 * SECOND + TICK) == [] and buffer.poses["hand"].frame_id == "world"
 
 
 @pytest.mark.parametrize("column", [0, 6])
 def test_a_pose_that_is_not_finite_is_never_observed(column):
-    history = History(make_hand(action_parts=PARTS))
-    hear(history, START)
-    hear(history, START + TICK, np.where(np.arange(7) == column, math.nan, STILL))
-    assert history.take_not_finite() == "pose (pose hand) sent NaN or infinity"
-    assert history.newest_stamp() is None and np.isnan(history.pose()[1:]).all()
+    buffer = ObservationBuffer(make_hand(action_parts=PARTS))
+    hear(buffer, START)
+    hear(buffer, START + TICK, np.where(np.arange(7) == column, math.nan, STILL))
+    assert buffer.take_not_finite() == "pose (pose hand) sent NaN or infinity"
+    assert buffer.newest_stamp() is None and np.isnan(buffer.pose()[1:]).all()
 
 
 def test_efforts_may_come_alone_on_a_topic_of_their_own():
     changes = {"joints": ["elbow", "finger"], "inputs.state.parts": ["elbow.effort", "finger.effort"]}
-    history = History(make_hand(pose_spec(state=2), **changes))
-    hear(history, START)
-    history.add_joints("torques", START, ["elbow", "finger"], [], START)
-    history.add_rates("torques", START, ["elbow", "finger"], {"effort": [2, 3]}, START)
-    assert history.problems(START) == [] and history.drops == 0
-    assert history.snapshot(START).vectors["state"][-1].tolist() == [2, 3]
+    buffer = ObservationBuffer(make_hand(pose_spec(state=2), **changes))
+    hear(buffer, START)
+    buffer.add_joints("torques", START, ["elbow", "finger"], [], START)
+    buffer.add_rates("torques", START, ["elbow", "finger"], {"effort": [2, 3]}, START)
+    assert buffer.problems(START) == [] and buffer.drops == 0
+    assert buffer.snapshot(START).vectors["state"][-1].tolist() == [2, 3]
 
 
 def test_a_gripper_may_be_read_in_other_units_than_it_is_commanded_in():
@@ -185,10 +183,10 @@ def test_a_gripper_may_be_read_in_other_units_than_it_is_commanded_in():
     changes = {"per_joint.finger.scale": 20, "per_joint.finger.input_scale": -20, "per_joint.finger.input_offset": 1}
     changes |= {"inputs.state.parts": ["finger", "finger.velocity"]}
     robot = make_hand(pose_spec(state=([0, -1], [0.4, 1])), **changes)
-    history = History(robot)
-    hear(history, START)
-    history.add_rates("joint_states", START, ["finger"], {"velocity": [0.01]}, START)
-    snapshot = history.snapshot(START)
+    buffer = ObservationBuffer(robot)
+    hear(buffer, START)
+    buffer.add_rates("joint_states", START, ["finger"], {"velocity": [0.01]}, START)
+    snapshot = buffer.snapshot(START)
     assert snapshot.vectors["state"][-1] == pytest.approx([0.2, -0.2])
     origin, action = Origin(snapshot.observed, snapshot.observed), np.array([[*as_nine(as_matrix(STILL)), 0.8]])
     assert ActionSpace(robot).decode(action, origin)[0, 0] == pytest.approx(0.04)

@@ -16,8 +16,8 @@ from sensor_msgs.msg import Image
 from trajectory_msgs.msg import JointTrajectory
 
 from dpa_ros.config.config_file import read_config
-from dpa_ros.pusht.robot import make_robot
-from dpa_ros.ros.mock.node import StandInNode
+from dpa_ros.pusht.robot import make_robot_config
+from dpa_ros.ros.mock.node import MockRobotNode
 
 PATIENT = {"input_timeout": 20}  # these run on real time, perhaps on a busy machine
 
@@ -27,7 +27,9 @@ def test_the_example_config_moves_the_stand_in_and_a_signal_brakes_it(rig, check
     chunks = rig.listen(JointTrajectory, "arm_controller/joint_trajectory")
     node = rig.spawn("policy_node", config=EXAMPLE, checkpoint=checkpoint, accelerated=False, seed=0, **PATIENT)
     rig.until_status("waiting: no message from top_camera/image_raw")
-    robot = rig.add(StandInNode(make_robot(read_config(EXAMPLE), example_spec()), cameras_apart=True, **rig.options))
+    robot = rig.add(
+        MockRobotNode(make_robot_config(read_config(EXAMPLE), example_spec()), cameras_apart=True, **rig.options)
+    )
     starts = [controller.arm.pose.copy() for controller in robot.controllers]
 
     def resume_if_starved():
@@ -59,7 +61,9 @@ def test_under_nohup_the_node_outlives_its_terminal(rig, checkpoint):
 def test_ros2_launch_in_shadow_mode(rig, checkpoint):
     require_ros2_launch()
     shadow = rig.listen(JointTrajectory, "policy_node/shadow_chunk")
-    robot = rig.add(StandInNode(make_robot(read_config(EXAMPLE), example_spec()), camera_size=(48, 64), **rig.options))
+    robot = rig.add(
+        MockRobotNode(make_robot_config(read_config(EXAMPLE), example_spec()), camera_size=(48, 64), **rig.options)
+    )
     arguments = (f"config:={EXAMPLE}", f"checkpoint:={checkpoint}", f"namespace:={rig.namespace}", "shadow:=true")
     with running("ros2", "launch", "dpa_ros", "policy.launch.py", *arguments) as launch:
         rig.until(lambda: shadow)

@@ -22,7 +22,7 @@ from dpa_ros.check import findings
 from dpa_ros.cli.main import main
 from dpa_ros.mock.arm import Rules
 from dpa_ros.ros.mock.controller import Behaviour
-from dpa_ros.ros.mock.node import StandInNode
+from dpa_ros.ros.mock.node import MockRobotNode
 from dpa_ros.ros.tools.checker import Checker
 
 WIRING = {"controllers.arm.topic": "arm/joint_trajectory"}
@@ -34,7 +34,7 @@ def check(rig, policy=None, seconds=0.4, **changes):
 
 
 def stand_in(rig, behaviour=None, **changes):
-    node = rig.add(StandInNode(make_arm(**changes), camera_size=(24, 32), behaviour=behaviour, **rig.options))
+    node = rig.add(MockRobotNode(make_arm(**changes), camera_size=(24, 32), behaviour=behaviour, **rig.options))
     frames = rig.listen(Image, "image")
     rig.until(lambda: frames)
     return node

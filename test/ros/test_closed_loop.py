@@ -18,8 +18,8 @@ from dpa_ros.control.port import Joining
 from dpa_ros.mock.arm import Rules
 from dpa_ros.ros.messages import time_message
 from dpa_ros.ros.mock.controller import Behaviour
-from dpa_ros.ros.mock.node import StandInNode
-from dpa_ros.ros.policy import controller, driver
+from dpa_ros.ros.mock.node import MockRobotNode
+from dpa_ros.ros.policy import controller, runner
 from dpa_ros.util.clock import MILLISECOND
 
 TOPIC = "arm/joint_trajectory"
@@ -31,10 +31,10 @@ class Loop:
     def __init__(self, rig, wiring=TRAJECTORY, policy=None, **behaviour):
         self.rig, self.path = rig, []
         options = rig.options | {"parameter_overrides": [Parameter("use_sim_time", value=True)]}
-        robot = StandInNode(make_arm(**wiring), camera_size=(8, 8), behaviour=Behaviour(**behaviour), **options)
+        robot = MockRobotNode(make_arm(**wiring), camera_size=(8, 8), behaviour=Behaviour(**behaviour), **options)
         self.robot, self.controller = rig.add(robot), robot.controllers[0]
         assert rig.start(policy or Scripted(speed=0.6), **wiring)
-        self.loop, self.port = rig.node.driver.loop, rig.node.driver.outputs.ports[0]
+        self.loop, self.port = rig.node.runner.loop, rig.node.runner.outputs.ports[0]
         rig.set_clock(rig.now)
         rig.until(lambda: self.port.peer.listens)
 
@@ -128,7 +128,7 @@ def test_the_last_brake_of_a_stream_goes_by_the_simulated_clock(rig, monkeypatch
         rig.publish("clock", Clock(clock=time_message(rig.now)))
         wall[0] += seconds
 
-    monkeypatch.setattr(driver, "time", SimpleNamespace(monotonic=lambda: wall[0], sleep=simulate))
+    monkeypatch.setattr(runner, "time", SimpleNamespace(monotonic=lambda: wall[0], sleep=simulate))
     rig.node.release()
     steps = np.diff(points, axis=0)[:, 0] if points else []
     assert len(steps) > 5 and steps[0] > 0.003 and steps[-1] < 0.0005

@@ -23,11 +23,11 @@ from dpa_ros.control.loop import State
 from dpa_ros.control.port import Answer
 from dpa_ros.errors import InputError
 from dpa_ros.mock.arm import RejectedError
-from dpa_ros.pusht.robot import make_robot
+from dpa_ros.pusht.robot import make_robot_config
 from dpa_ros.ros.messages import pose_message, read_time
 from dpa_ros.ros.mock import node as mock_node
 from dpa_ros.ros.mock.controller import Behaviour
-from dpa_ros.ros.mock.node import StandInNode
+from dpa_ros.ros.mock.node import MockRobotNode
 from dpa_ros.ros.policy import gripper_port
 from dpa_ros.ros.process import ros_session
 from dpa_ros.spec import ActionSpec, VectorInput
@@ -38,7 +38,7 @@ SIMULATED = {"parameter_overrides": [Parameter("use_sim_time", value=True)]}
 
 def start(rig, policy=None, changes=HAND, **behaviour):
     policy = policy or Reaching()
-    robot = StandInNode(
+    robot = MockRobotNode(
         make_arm(policy.spec, **changes),
         lag=0.02,
         camera_size=(8, 8),
@@ -68,7 +68,7 @@ def test_a_pose_policy_moves_the_hand_and_grips_and_a_stop_keeps_the_grip(rig, k
     policy, paths = Reaching(), rig.listen(PoseArray, "policy_node/path/hand")
     policy.finger = 0.01
     robot = start(rig, policy, HAND | {"controllers.gripper.effort": 20}, gripper=kind)
-    (hand, gripper), loop = robot.controllers, rig.node.driver.loop
+    (hand, gripper), loop = robot.controllers, rig.node.runner.loop
     gripper.held = 0.03
     sent = rig.listen(PoseStamped, "arm/target_frame")
     play_until(rig, robot, lambda: hand.arm.pose[0] > HOME[0] + 0.04 and paths)
@@ -76,7 +76,7 @@ def test_a_pose_policy_moves_the_hand_and_grips_and_a_stop_keeps_the_grip(rig, k
     assert (gripper.goal, gripper.effort, gripper.arm.pose[0]) == approx((0.01, 20, 0.03))
     assert paths[-1].header.frame_id == sent[-1].header.frame_id == "base_link"
     assert paths[-1].poses[-1].position.x > sent[-1].pose.position.x and read_time(sent[-1].header.stamp) > START
-    rig.node.driver.deactivate()
+    rig.node.runner.deactivate()
     play_until(rig, robot, lambda: loop.links.are_at_rest)
     assert gripper.goal == approx(0.01) and robot.ports[0].peaks.speed.max() < 1
 
@@ -84,7 +84,9 @@ def test_a_pose_policy_moves_the_hand_and_grips_and_a_stop_keeps_the_grip(rig, k
 def test_a_umi_checkpoint_moves_the_hand_and_the_gripper_from_the_config_of_dpa_init(rig, tmp_path):
     policy = load_policy(write_umi(tmp_path / "latest.ckpt"), accelerated=False, device="cpu", seed=0)
     config = initial_config(tmp_path / "latest.ckpt", tmp_path)
-    robot = StandInNode(make_robot(config, policy.spec), lag=0.02, camera_size=(8, 8), **rig.options | SIMULATED)
+    robot = MockRobotNode(
+        make_robot_config(config, policy.spec), lag=0.02, camera_size=(8, 8), **rig.options | SIMULATED
+    )
     rig.add(robot)
     assert rig.start(policy, {"config": str(tmp_path / "robot.yaml")}, input_timeout=5.0)
     rig.set_clock(START)
@@ -93,7 +95,7 @@ def test_a_umi_checkpoint_moves_the_hand_and_the_gripper_from_the_config_of_dpa_
     play_until(
         rig, robot, lambda: abs(hand.arm.pose - home)[:3].max() > 0.01 and abs(gripper.arm.pose[0] - width) > 5e-3
     )
-    assert rig.node.driver.loop.state is State.RUNNING
+    assert rig.node.runner.loop.state is State.RUNNING
 
 
 def test_a_joint_state_stream_names_its_joints(rig):
@@ -105,7 +107,7 @@ def test_a_joint_state_stream_names_its_joints(rig):
 
 def test_the_gripper_is_waited_for_and_each_trouble_with_it_is_named(rig, monkeypatch):
     robot = start(rig, inactive=np.inf)
-    (hand, gripper), loop, server = robot.controllers, rig.node.driver.loop, robot.ports[1]
+    (hand, gripper), loop, server = robot.controllers, rig.node.runner.loop, robot.ports[1]
     play_until(rig, robot, lambda: loop.waiting_for() == "no gripper's action server is at gripper/gripper_cmd")
     assert not robot.accepted
 
@@ -119,14 +121,14 @@ def test_the_gripper_is_waited_for_and_each_trouble_with_it_is_named(rig, monkey
     play_until(rig, robot, lambda: "rejected a goal" in str(loop.stop))
     monkeypatch.undo()
     play_until(rig, robot, lambda: loop.state is State.RUNNING or (loop.resume() and False))
-    play_until(rig, robot, lambda: rig.node.driver.outputs.ports[1].peer.answer is Answer.ACCEPTED)
+    play_until(rig, robot, lambda: rig.node.runner.outputs.ports[1].peer.answer is Answer.ACCEPTED)
     gripper.deactivate(), server.close()
     play_until(rig, robot, lambda: "gripper/gripper_cmd has gone" in str(loop.stop))
 
 
 def test_a_goal_that_never_ends_is_a_warning_and_one_never_answered_is_overdue(rig, monkeypatch, caplog):
     robot = make_arm(hand_spec(), **HAND)
-    stand_in = rig.add(StandInNode(robot, camera_size=(8, 8), **rig.options))
+    stand_in = rig.add(MockRobotNode(robot, camera_size=(8, 8), **rig.options))
     port = gripper_port.GripperPort(rig.probe, robot, robot.controllers[1])
     rig.callback(port.close)
     rig.until(lambda: port.peer.listens, port.poll)
@@ -147,7 +149,7 @@ def test_a_goal_that_never_ends_is_a_warning_and_one_never_answered_is_overdue(r
 
 def test_answers_that_come_seconds_late_are_no_trouble_unless_one_is_a_rejection(rig, monkeypatch):
     robot = make_arm(hand_spec(), **HAND)
-    stand_in = rig.add(StandInNode(robot, camera_size=(8, 8), **rig.options))
+    stand_in = rig.add(MockRobotNode(robot, camera_size=(8, 8), **rig.options))
     port = gripper_port.GripperPort(rig.probe, robot, robot.controllers[1])
     rig.callback(port.close)
     rig.until(lambda: port.peer.listens, port.poll)
@@ -174,7 +176,7 @@ def test_answers_that_come_seconds_late_are_no_trouble_unless_one_is_a_rejection
 def test_another_publisher_of_poses_is_a_stop(rig):
     robot = start(rig)
     rig.publisher(PoseStamped, "arm/target_frame")
-    play_until(rig, robot, lambda: "probe publishes on arm/target_frame too" in str(rig.node.driver.loop.stop))
+    play_until(rig, robot, lambda: "probe publishes on arm/target_frame too" in str(rig.node.runner.loop.stop))
 
 
 @pytest.mark.parametrize("has_gripper", [True, False])
@@ -199,16 +201,16 @@ def test_without_control_msgs_a_gripper_action_is_refused_with_the_cure(rig, wit
 
 def test_without_control_msgs_the_stand_in_says_so(without_control_msgs):
     with pytest.raises(InputError, match="needs control_msgs"), ros_session():
-        StandInNode(make_arm(hand_spec(), **HAND), camera_size=(8, 8))
+        MockRobotNode(make_arm(hand_spec(), **HAND), camera_size=(8, 8))
 
 
 def test_the_stand_in_rejects_a_pose_in_another_frame(rig):
-    robot = rig.add(StandInNode(make_arm(hand_spec(), **HAND), camera_size=(8, 8), **rig.options))
+    robot = rig.add(MockRobotNode(make_arm(hand_spec(), **HAND), camera_size=(8, 8), **rig.options))
     rig.until(lambda: robot.rejected, lambda: rig.publish("arm/target_frame", pose_message(np.array(HOME), "map", 1)))
 
 
 def test_the_stand_ins_cameras_can_have_a_participant_and_so_a_memory_segment_of_their_own(rig):
-    rig.add(StandInNode(make_arm(hand_spec(), **HAND), camera_size=(8, 8), cameras_apart=True, **rig.options))
+    rig.add(MockRobotNode(make_arm(hand_spec(), **HAND), camera_size=(8, 8), cameras_apart=True, **rig.options))
     frames, poses = rig.listen(Image, "image"), rig.listen(PoseStamped, "pose")
     rig.until(lambda: frames and poses)
     (camera,), (hand,) = (rig.probe.get_publishers_info_by_topic(f"{rig.namespace}/{t}") for t in ("image", "pose"))
@@ -225,7 +227,7 @@ def test_check_passes_a_sound_hand_with_every_kind_of_source_and_moves_nothing(r
     }
     bounds = {"low": (1.0,) * 7 + (-1.0,) * 2, "high": (2.0,) * 9}
     spec = hand_spec(VectorInput("more", (1.0,) * 9, (0.0,) * 9, **bounds))
-    robot = rig.add(StandInNode(make_arm(spec, **HAND | more), camera_size=(8, 8), **rig.options))
+    robot = rig.add(MockRobotNode(make_arm(spec, **HAND | more), camera_size=(8, 8), **rig.options))
     rig.until(lambda: rig.probe.count_publishers(f"{rig.namespace}/gripper/gripper_cmd/_action/feedback"))
     report = check(rig, spec, **more)
     assert "FAIL" not in report and "ok   more: within the training range" in report and not robot.accepted, report
@@ -233,7 +235,7 @@ def test_check_passes_a_sound_hand_with_every_kind_of_source_and_moves_nothing(r
 
 
 def test_check_finds_a_wrong_frame_and_a_misspelt_action(rig, monkeypatch):
-    rig.add(StandInNode(make_arm(hand_spec(), **HAND), camera_size=(8, 8), **rig.options))
+    rig.add(MockRobotNode(make_arm(hand_spec(), **HAND), camera_size=(8, 8), **rig.options))
     monkeypatch.setattr(mock_node, "FRAME", "world")
     rig.until(lambda: rig.probe.count_publishers(f"{rig.namespace}/gripper/gripper_cmd/_action/feedback"))
     report = check(rig, **{"controllers.gripper.topic": "gripper/griper_cmd"})

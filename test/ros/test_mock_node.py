@@ -23,7 +23,7 @@ from dpa_ros.config.config_file import read_config
 from dpa_ros.mock.arm import Rules
 from dpa_ros.ros.messages import read_time
 from dpa_ros.ros.mock.controller import Behaviour
-from dpa_ros.ros.mock.node import StandInNode
+from dpa_ros.ros.mock.node import MockRobotNode
 from dpa_ros.util.clock import MILLISECOND, SECOND
 
 TOPIC = "arm/joint_trajectory"
@@ -33,7 +33,7 @@ WIRING = {"controllers.arm.topic": TOPIC}
 def start(rig, changes=WIRING, **behaviour):
     """On the rig's clock, with joints that follow at once."""
     options = rig.options | {"parameter_overrides": [Parameter("use_sim_time", value=True)]}
-    robot = StandInNode(make_arm(**changes), lag=0, camera_size=(8, 8), behaviour=Behaviour(**behaviour), **options)
+    robot = MockRobotNode(make_arm(**changes), lag=0, camera_size=(8, 8), behaviour=Behaviour(**behaviour), **options)
     rig.node = rig.add(robot)
     rig.set_clock(START)
     return robot

@@ -20,8 +20,8 @@ from ros_rig import PATIENCE, Rig, running
 
 from dpa_ros.checkpoint.native import save_native
 from dpa_ros.config.config_file import read_config
-from dpa_ros.pusht.robot import make_robot
-from dpa_ros.ros.mock.node import StandInNode
+from dpa_ros.pusht.robot import make_robot_config
+from dpa_ros.ros.mock.node import MockRobotNode
 
 ISOLATED = ("unshare", "--map-root-user", "--net")
 UDP_ONLY = """<profiles xmlns="http://www.eprosima.com/XMLSchemas/fastRTPS_Profiles">
@@ -77,7 +77,7 @@ def scenario(folder, policy_host, rig):
     values = read_config(EXAMPLE) | {"checkpoint": str(folder / "policy"), "accelerated": False, "seed": 0}
     values |= {name: f"{topic}/compressed" for name, topic in values.items() if name.startswith("inputs.")}
     (folder / "robot.yaml").write_text(yaml.safe_dump(values))
-    robot = rig.add(StandInNode(make_robot(values, example_spec()), **rig.options))
+    robot = rig.add(MockRobotNode(make_robot_config(values, example_spec()), **rig.options))
     rig.spawn("policy_node", host=policy_host, config=folder / "robot.yaml")
     drive(rig, arm := robot.controllers[0])
 

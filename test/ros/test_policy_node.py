@@ -129,7 +129,7 @@ def test_the_watchdog_runs_while_inference_hangs(rig):
     rig.set_clock(rig.now + PERIOD)
     rig.publish("image", image_message(PICTURE, rig.now))
     rig.publish("joint_states", joint_state_message(JOINTS, [0, 0, 0], rig.now))
-    rig.until(lambda: rig.node.driver._pending)
+    rig.until(lambda: rig.node.runner._pending)
     rig.set_clock(rig.now + 8 * PERIOD)
     rig.until_status("inference outlasted its chunk")
     assert not any(chunks[-1].points[-1].velocities)
@@ -161,7 +161,7 @@ def test_the_gripper_streams_to_its_own_controller(rig):
     arm, gripper = rig.listen(JointTrajectory, "arm"), rig.listen(Float64MultiArray, "hand")
     hand = {"controllers.hand.topic": "hand", "controllers.hand.type": "stream", "controllers.hand.joints": "gripper"}
     assert rig.start(ramp_time=0, stream_rate=20, **hand, **{"controllers.arm.topic": "arm"})
-    rig.until(lambda: all(port.peer.listens for port in rig.node.driver.outputs.ports))
+    rig.until(lambda: all(port.peer.listens for port in rig.node.runner.outputs.ports))
     rig.step(3)
     rig.until(lambda: arm and gripper and gripper[-1].data[0] > 0.2)
     assert arm[0].joint_names == ["shoulder", "elbow"] and list(arm[0].points[0].positions) == [0, 0.1]

@@ -44,7 +44,7 @@ def test_a_run_with_a_stop_in_it_replays_to_the_same_bits(rig, tmp_path):
     heard = rig.listen(JointTrajectory, "action_chunk")
     policy = load_policy(tmp_path / "policy", accelerated=False, sampler="ddpm", steps=3, seed=7)
     assert rig.start(policy, record=str(tmp_path / "runs"), replan_steps=3, max_first_move=1)
-    loop = rig.node.driver.loop
+    loop = rig.node.runner.loop
     rig.step(8)
     rig.step(7, camera=False)
     rig.until_status("stopped")
@@ -74,7 +74,7 @@ def test_after_a_switch_of_skill_each_checkpoint_replays_its_own_chunks(rig, tmp
     assert rig.start(rig.checkpoints[paths["default"]], record=str(tmp_path / "runs"), replan_steps=2, **skills)
     for skill in ("default", "wipe", "default"):
         assert rig.node.set_parameters([Parameter("skill", value=skill)])[0].successful
-        rig.until(lambda skill=skill: rig.node.driver.loop.robot.settings.skill == skill)
+        rig.until(lambda skill=skill: rig.node.runner.loop.robot.settings.skill == skill)
         rig.step(5)
     rig.node.release()
 

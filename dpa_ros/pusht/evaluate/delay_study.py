@@ -15,7 +15,7 @@ from dpa_ros.control.loop import ControlLoop
 from dpa_ros.control.port import Command, Peer
 from dpa_ros.errors import DpaError
 from dpa_ros.policy import Policy
-from dpa_ros.pusht.robot import BLOCK_JOINTS, PUSHER_JOINTS, block_positions, make_robot
+from dpa_ros.pusht.robot import BLOCK_JOINTS, PUSHER_JOINTS, block_positions, make_robot_config
 from dpa_ros.pusht.sim.drawing import draw_image
 from dpa_ros.pusht.sim.pusht import PushT
 from dpa_ros.pusht.sim.score import MAX_STEPS, EpisodeResult
@@ -37,7 +37,7 @@ def play_delayed(
 ) -> DelayedEpisode:
     """One episode in which each chunk takes `delay` seconds. `settings` are the node's parameters, such as `seam`."""
     now = SECOND
-    robot = make_robot(settings, policy.spec)
+    robot = make_robot_config(settings, policy.spec)
     loop = ControlLoop(robot, lambda: now, [_Unsent()])
     loop.activate()
     world = PushT(seed, max_steps)
@@ -48,9 +48,9 @@ def play_delayed(
     jumps: dict[bool, list[float]] = {True: [], False: []}
     while not world.done:
         state, next_step = world.state, now + robot.period
-        loop.history.add_joints("", now, PUSHER_JOINTS + BLOCK_JOINTS, [*state[:2], *block_positions(state)], now)
+        loop.buffer.add_joints("", now, PUSHER_JOINTS + BLOCK_JOINTS, [*state[:2], *block_positions(state)], now)
         for camera in policy.spec.cameras:
-            loop.history.add_frame(camera.name, now, partial(_Drawing, state, camera.size), now)
+            loop.buffer.add_frame(camera.name, now, partial(_Drawing, state, camera.size), now)
         loop.watch()
         if loop.stop:
             raise DpaError(f"the control loop stopped: {loop.stop}")

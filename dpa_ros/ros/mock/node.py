@@ -19,7 +19,7 @@ from sensor_msgs.msg import CompressedImage, Image, JointState
 from std_msgs.msg import Float64MultiArray
 
 from dpa_ros.config.joint_names import JointNames, spellings
-from dpa_ros.config.robot import Robot
+from dpa_ros.config.robot import RobotConfig
 from dpa_ros.config.settings import ControllerSettings
 from dpa_ros.mock.arm import Arm, Controller, RejectedError
 from dpa_ros.mock.hand import CartesianController, GripperController, Hand
@@ -38,10 +38,10 @@ _STROKES_A_SECOND = 2
 _STATE_RATE = 100  # each time, the controllers run the 2 ms cycles that are due
 
 
-class StandInNode(Node):
+class MockRobotNode(Node):
     def __init__(
         self,
-        robot: Robot,
+        robot: RobotConfig,
         *,
         lag: float = 0.1,
         camera_size: tuple[int, int] = (480, 640),
@@ -116,7 +116,7 @@ class StandInNode(Node):
             cameras.context.try_shutdown()
         super().destroy_node()
 
-    def _port(self, robot: Robot, wiring: ControllerSettings, names: Sequence[str], lag: float) -> ControllerPort:
+    def _port(self, robot: RobotConfig, wiring: ControllerSettings, names: Sequence[str], lag: float) -> ControllerPort:
         topic, now = resolved(self, wiring.topic), self._time()
         is_continuous = [joint in robot.continuous_joints for joint in wiring.joints]
         wraps = list(compress(names, is_continuous))
@@ -202,7 +202,7 @@ class StandInNode(Node):
         return True
 
 
-def _joints_by_topic(robot: Robot, joints: Sequence[str]) -> dict[str, dict[str, str]]:
+def _joints_by_topic(robot: RobotConfig, joints: Sequence[str]) -> dict[str, dict[str, str]]:
     """With the name that each has there: `left/waist` is `waist` on a topic in `left`. Others go to the first topic."""
     topics = robot.settings.joint_state_topics or ("joint_states",)
     found: dict[str, dict[str, str]] = {}
@@ -231,7 +231,7 @@ def _camera_messages(seed: int, size: tuple[int, int], compressed: bool) -> list
     return [compressed_message(cv2.imencode(".jpg", picture, quality)[1].tobytes(), 0) for picture in pictures]
 
 
-def run(make_node: Callable[[], StandInNode]) -> int:
+def run(make_node: Callable[[], MockRobotNode]) -> int:
     """Until a signal. Fails if any command was rejected."""
     with ros_session():
         node = make_node()

@@ -11,7 +11,7 @@ import numpy as np
 from rclpy.action import ActionClient
 from rclpy.node import Node
 
-from dpa_ros.config.robot import Robot
+from dpa_ros.config.robot import RobotConfig
 from dpa_ros.config.settings import ControllerSettings
 from dpa_ros.control.port import Answer, Command, Peer
 from dpa_ros.errors import InputError
@@ -47,7 +47,7 @@ def served_types(node: Node, action: str) -> list[str]:
 class GripperPort:
     """Any result will do: a gripper that stalls on what it holds aborts its goal, and that is as it should be."""
 
-    def __init__(self, node: Node, robot: Robot, output: ControllerSettings) -> None:
+    def __init__(self, node: Node, robot: RobotConfig, output: ControllerSettings) -> None:
         self._node, self._output, self._robot = node, output, robot
         self._action, self._kinds = resolved(node, output.topic), gripper_actions()
         self._kind = ""

@@ -1,4 +1,4 @@
-"""The subscriptions that fill a history."""
+"""The subscriptions that fill an observation buffer."""
 
 from __future__ import annotations
 
@@ -13,9 +13,9 @@ from rclpy.qos import QoSProfile, ReliabilityPolicy
 from sensor_msgs.msg import CompressedImage, Image, JointState
 from std_msgs.msg import Float64MultiArray
 
-from dpa_ros.config.robot import Robot
+from dpa_ros.config.robot import RobotConfig
 from dpa_ros.observe import feeds
-from dpa_ros.observe.buffer import History
+from dpa_ros.observe.buffer import ObservationBuffer
 from dpa_ros.ros.compat import QuietGroup, take_message
 from dpa_ros.ros.process import steady_timer
 from dpa_ros.ros.topics import resolved
@@ -39,11 +39,16 @@ class Listener:
     """Its owner must call `drain` every few tens of milliseconds."""
 
     def __init__(
-        self, node: Node, robot: Robot, history: History, clock: Callable[[], int], on_news: Callable[[], None]
+        self,
+        node: Node,
+        robot: RobotConfig,
+        buffer: ObservationBuffer,
+        clock: Callable[[], int],
+        on_news: Callable[[], None],
     ) -> None:
-        self._node, self._history, self._clock, self._on_news = node, history, clock, on_news
+        self._node, self._buffer, self._clock, self._on_news = node, buffer, clock, on_news
         # A turn of the executor costs ten times as much as a JointState, and arms send up to a thousand a second.
-        self._joint_gate = QuietGroup(history.awaits_joints)
+        self._joint_gate = QuietGroup(buffer.awaits_joints)
         frames = robot.spec.obs_steps + 3
         kinds = {
             feeds.IMAGE: (Image, frames),
@@ -53,7 +58,7 @@ class Listener:
             feeds.WRENCH: (WrenchStamped, _STATE_DEPTH),
             feeds.JOINT_STATE: (JointState, _STATE_DEPTH + frames),
         }
-        self.feeds = [Subscribed(feed.topic, *kinds[feed.type], feed.add) for feed in feeds.feeds_of(robot, history)]
+        self.feeds = [Subscribed(feed.topic, *kinds[feed.type], feed.add) for feed in feeds.feeds_of(robot, buffer)]
         for feed in self.feeds:
             resolved(node, feed.topic)
         self._match_publishers()
@@ -63,7 +68,7 @@ class Listener:
         """Subscribes reliably, which loses no large frames, unless a best-effort publisher would then go unheard."""
         for feed in self.feeds:
             publishers = self._node.get_publishers_info_by_topic(resolved(self._node, feed.topic))
-            self._history.publishers[feed.topic] = len(publishers)
+            self._buffer.publishers[feed.topic] = len(publishers)
             offered = [publisher.qos_profile.reliability for publisher in publishers]
             reliable = ReliabilityPolicy.BEST_EFFORT not in offered if offered else feed.reliable
             if feed.subscription is None or reliable != feed.reliable:

@@ -12,14 +12,14 @@ from rclpy.lifecycle import LifecycleNode, TransitionCallbackReturn
 from dpa_ros.check.findings import units_problem
 from dpa_ros.config.config_file import read_config
 from dpa_ros.config.fields import parse
-from dpa_ros.config.robot import Robot
+from dpa_ros.config.robot import RobotConfig
 from dpa_ros.config.settings import NodeSettings
 from dpa_ros.errors import DpaError, InputError
 from dpa_ros.policy import Policy, load_policy
-from dpa_ros.pusht.robot import make_robot
+from dpa_ros.pusht.robot import make_robot_config
 from dpa_ros.ros.compat import survive_refused_transitions
 from dpa_ros.ros.parameters import Parameters
-from dpa_ros.ros.policy.runner import Driver
+from dpa_ros.ros.policy.runner import PolicyRunner
 from dpa_ros.ros.policy.services import Services
 from dpa_ros.ros.policy.skills import Loader
 from dpa_ros.ros.process import Spinner, logging_to, ros_session
@@ -27,7 +27,7 @@ from dpa_ros.ros.process import Spinner, logging_to, ros_session
 logger = logging.getLogger(__name__)
 
 
-def load(values: Mapping[str, object]) -> tuple[Robot, Policy]:
+def load(values: Mapping[str, object]) -> tuple[RobotConfig, Policy]:
     """The policy that flat parameters name, and the robot that they describe."""
     settings = parse(NodeSettings, values)
     policy = load_policy(
@@ -41,7 +41,7 @@ def load(values: Mapping[str, object]) -> tuple[Robot, Policy]:
         threads=settings.threads or None,
         precision=settings.precision,
     )
-    return make_robot(values, policy.spec), policy
+    return make_robot_config(values, policy.spec), policy
 
 
 class PolicyNode(LifecycleNode):
@@ -52,7 +52,7 @@ class PolicyNode(LifecycleNode):
         self._load = loader
         self._settings = Parameters(self, NodeSettings)
         self._operator = Services(self)
-        self.driver: Driver | None = None
+        self.runner: PolicyRunner | None = None
         survive_refused_transitions(self)
 
     def start(self) -> bool:
@@ -72,18 +72,18 @@ class PolicyNode(LifecycleNode):
             self._settings.declare(robot.settings)
             if problem := units_problem(robot):
                 logger.warning("Check the units: %s", problem)
-            self.driver = Driver(self, self._operator, values, policy, self._load)
-            self._settings.apply = self.driver.change
+            self.runner = PolicyRunner(self, self._operator, values, policy, self._load)
+            self._settings.apply = self.runner.change
         except (DpaError, OSError) as error:
             logger.error("Cannot configure: %s", error)
         except Exception:
             logger.exception("Cannot configure")
-        return TransitionCallbackReturn.FAILURE if self.driver is None else TransitionCallbackReturn.SUCCESS
+        return TransitionCallbackReturn.FAILURE if self.runner is None else TransitionCallbackReturn.SUCCESS
 
     def on_activate(self, _: object) -> TransitionCallbackReturn:
-        assert self.driver is not None
-        settings = self.driver.loop.robot.settings
-        if refusal := self.driver.loop.activate():
+        assert self.runner is not None
+        settings = self.runner.loop.robot.settings
+        if refusal := self.runner.loop.activate():
             logger.error("Cannot activate: %s", refusal)
             return TransitionCallbackReturn.FAILURE
         mode = ", in shadow mode: nothing is commanded" if settings.shadow else ""
@@ -91,8 +91,8 @@ class PolicyNode(LifecycleNode):
         return TransitionCallbackReturn.SUCCESS
 
     def on_deactivate(self, _: object) -> TransitionCallbackReturn:
-        assert self.driver is not None
-        self.driver.deactivate()
+        assert self.runner is not None
+        self.runner.deactivate()
         return TransitionCallbackReturn.SUCCESS
 
     def on_cleanup(self, _: object) -> TransitionCallbackReturn:
@@ -107,11 +107,11 @@ class PolicyNode(LifecycleNode):
 
     def release(self) -> None:
         """Brakes the robot if it is moving, and frees the policy."""
-        driver, self.driver = self.driver, None
+        runner, self.runner = self.runner, None
         self._settings.apply = None
-        if driver is not None:
-            driver.finish_braking()
-            driver.close()
+        if runner is not None:
+            runner.finish_braking()
+            runner.close()
 
     def _values(self) -> dict[str, object]:
         given = self._settings.given

@@ -7,7 +7,7 @@ from contextlib import ExitStack
 
 from rclpy.node import Node
 
-from dpa_ros.config.robot import Robot
+from dpa_ros.config.robot import RobotConfig
 from dpa_ros.ros.policy.gripper_port import GripperPort, gripper_actions
 from dpa_ros.ros.policy.ports import RosPort
 from dpa_ros.ros.process import steady_timer
@@ -23,14 +23,14 @@ class Outputs:
         self._stack = ExitStack()
         self.ports: list[RosPort | GripperPort] = []
 
-    def check(self, robot: Robot) -> None:
+    def check(self, robot: RobotConfig) -> None:
         """Raises `InputError` if `open` would."""
         for controller in robot.controllers:
             resolved(self._node, controller.topic)
         if any(output.type == "gripper_action" for output in robot.outputs):
             gripper_actions()
 
-    def open(self, robot: Robot) -> list[RosPort | GripperPort]:
+    def open(self, robot: RobotConfig) -> list[RosPort | GripperPort]:
         """One for each of `robot.outputs`, in place of those that were open."""
         self.close()
         node, stack = self._node, self._stack

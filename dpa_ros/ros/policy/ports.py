@@ -17,7 +17,7 @@ from sensor_msgs.msg import JointState
 from std_msgs.msg import Float64MultiArray
 from trajectory_msgs.msg import JointTrajectory
 
-from dpa_ros.config.robot import RAW_CHUNK, RAW_CHUNK_STAMPED, Robot
+from dpa_ros.config.robot import RAW_CHUNK, RAW_CHUNK_STAMPED, RobotConfig
 from dpa_ros.config.settings import ControllerSettings
 from dpa_ros.control.port import Command, Peer, Report
 from dpa_ros.ros.messages import (
@@ -43,7 +43,9 @@ MESSAGE_TYPES = {
 class RosPort:
     """One of `robot.outputs`. In shadow mode those hold no command topic, so nothing can reach the robot."""
 
-    def __init__(self, node: Node, robot: Robot, output: ControllerSettings, frame_id: Callable[[str], str]) -> None:
+    def __init__(
+        self, node: Node, robot: RobotConfig, output: ControllerSettings, frame_id: Callable[[str], str]
+    ) -> None:
         """`frame_id` gives the frame that a pose is measured in."""
         self._frame_id = frame_id
         self._node, self._output, self._names = node, output, partial(robot.joint_names.at, output)

@@ -60,9 +60,9 @@ class Reporter:
         if loop.state is State.WAITING and wall >= self._next_reminder:
             self._next_reminder = wall + _REMINDER_SECONDS
             logger.warning("Waiting: %s", loop.waiting_for())
-        if wall >= self._next_warning and (malformed := loop.history.malformed.total()) > self._malformed:
+        if wall >= self._next_warning and (malformed := loop.buffer.malformed.total()) > self._malformed:
             self._malformed, self._next_warning = malformed, wall + _REMINDER_SECONDS
-            logger.warning("Dropped a malformed message (%d so far) on %s", malformed, loop.history.last_malformed)
+            logger.warning("Dropped a malformed message (%d so far) on %s", malformed, loop.buffer.last_malformed)
         if wall >= self._next_diagnostics:
             self._next_diagnostics = wall + _DIAGNOSTICS_SECONDS
             level, text = self._summary()
@@ -85,7 +85,7 @@ class Reporter:
         for name, publisher in self._paths.items():
             if targets is not None and publisher.get_subscription_count():
                 path = loop.links.planned(targets.times, targets.positions)[:, loop.robot.pose_columns(name)]
-                publisher.publish(path_message(path, loop.history.poses[name].frame_id, loop.now()))
+                publisher.publish(path_message(path, loop.buffer.poses[name].frame_id, loop.now()))
 
     def close(self) -> None:
         for publisher in (self._status, self._diagnostics, *self._seen.values(), *self._paths.values()):
@@ -122,7 +122,7 @@ class Reporter:
         } | {f"skill {name}": skill.state.value for name, skill in self._skills.all.items()}
 
     def _diagnosis(self) -> DiagnosticArray:
-        loop, history, now = self._loop, self._loop.history, self._loop.now()
+        loop, buffer, now = self._loop, self._loop.buffer, self._loop.now()
         values = self._facts() | {
             "engine": self._skills.policy(loop.robot.settings.skill).engine_name,
             "use_sim_time": str(loop.robot.settings.use_sim_time).lower(),
@@ -130,13 +130,13 @@ class Reporter:
             "image_sizes": " ".join(f"{item.size[1]}x{item.size[0]}" for item in loop.robot.spec.cameras),
             "chunks": str(loop.chunks.count),
             "clamps": str(loop.chunks.clamps.count if loop.chunks.clamps else 0),
-            "drops": str(history.drops),
-            "last_malformed": history.last_malformed,
+            "drops": str(buffer.drops),
+            "last_malformed": buffer.last_malformed,
         }
         for name, seconds in (("stamp_to_command", loop.chunks.latencies), ("predict", loop.chunks.predict_times)):
             for percent in (50, 99):
                 values[f"{name}_p{percent}_ms"] = f"{1e3 * np.percentile(seconds, percent):.2f}" if seconds else ""
-        for series in history.series:
+        for series in buffer.series:
             age = series.age(now)
             values[f"age_ms {series.label}"] = "" if age is None else f"{age / MILLISECOND:.0f}"
         return diagnostics_message(self._name(), *self._summary(), values, now)

@@ -13,7 +13,7 @@ from functools import partial
 from rclpy.node import Node
 
 from dpa_ros.config.changes import check_change, check_live
-from dpa_ros.config.robot import Robot
+from dpa_ros.config.robot import RobotConfig
 from dpa_ros.control.inference import ChunkRequest, ChunkResult, InferenceThread
 from dpa_ros.control.loop import ControlLoop, State
 from dpa_ros.control.port import Port
@@ -36,7 +36,7 @@ _LAST_BRAKE_SECONDS = 3.0
 _LAST_MESSAGE_SECONDS = 0.1
 
 
-class Driver:
+class PolicyRunner:
     def __init__(
         self, node: Node, services: Services, values: Mapping[str, object], policy: Policy, load: Loader
     ) -> None:
@@ -63,7 +63,7 @@ class Driver:
             self.loop = ControlLoop(robot, self._now, self._open_ports(robot), time.monotonic_ns)
             self._reporter = Reporter(node, self.loop, self._skills)
             stack.callback(self._reporter.close)
-            self._listener = Listener(node, robot, self.loop.history, self.loop.now, self._start_request)
+            self._listener = Listener(node, robot, self.loop.buffer, self.loop.now, self._start_request)
             stack.callback(self._listener.close)
             services.open(self.loop, self._catch_up, self._report)
             stack.callback(services.close)
@@ -136,11 +136,11 @@ class Driver:
     def _now(self) -> int:
         return self._clock.now().nanoseconds
 
-    def _open_ports(self, robot: Robot) -> Sequence[Port]:
+    def _open_ports(self, robot: RobotConfig) -> Sequence[Port]:
         return self._recorder.tapped(self.outputs.open(robot), robot)
 
     def _frame_id(self, pose: str) -> str:
-        return self.loop.history.poses[pose].frame_id
+        return self.loop.buffer.poses[pose].frame_id
 
     def _start_request(self) -> None:
         if (request := self.loop.next_request()) is None:

@@ -14,17 +14,17 @@ import numpy as np
 from dpa_ros.check.findings import units_problem
 from dpa_ros.config.changes import check_shared
 from dpa_ros.config.fields import check_known, parse
-from dpa_ros.config.robot import Robot
+from dpa_ros.config.robot import RobotConfig
 from dpa_ros.config.settings import DEFAULT_SKILL, NodeSettings
 from dpa_ros.control.inference import InferenceThread
 from dpa_ros.errors import DpaError, InputError
 from dpa_ros.policy import Policy
-from dpa_ros.pusht.robot import make_robot
+from dpa_ros.pusht.robot import make_robot_config
 from dpa_ros.util.clock import giving_way
 
 logger = logging.getLogger(__name__)
 
-Loader = Callable[[Mapping[str, object]], tuple[Robot, Policy]]  # from flat parameters
+Loader = Callable[[Mapping[str, object]], tuple[RobotConfig, Policy]]  # from flat parameters
 
 
 class SkillState(Enum):
@@ -74,11 +74,11 @@ class Skills:
             raise InputError(f"the skill {name!r} could not be loaded: {error}")
         return skill.loading.result()
 
-    def robot(self, values: Mapping[str, object]) -> Robot:
+    def robot(self, values: Mapping[str, object]) -> RobotConfig:
         """For the skill that `values` choose."""
         name = parse(NodeSettings, values).skill
         spec = self.policy(name).spec
-        return make_robot({**values, "checkpoint": self.all[name].checkpoint}, spec)
+        return make_robot_config({**values, "checkpoint": self.all[name].checkpoint}, spec)
 
     def check_free(self, parameters: Collection[str], in_use: Collection[str]) -> None:
         for name in _named(parameters):
@@ -114,7 +114,7 @@ class Skills:
             reason = str(error)
         raise InputError(reason)  # afresh, since the first error's traceback holds the weights
 
-    def _checked(self, name: str, robot: Robot, policy: Policy) -> Policy:
+    def _checked(self, name: str, robot: RobotConfig, policy: Policy) -> Policy:
         check_shared(self._first.spec, policy.spec)
         warm_up(policy)
         if problem := units_problem(robot):

@@ -19,13 +19,13 @@ from dpa_ros.check import controllers, conventions, findings
 from dpa_ros.check.controllers import State
 from dpa_ros.check.demand import pace
 from dpa_ros.check.findings import FAIL, OK, Finding, Topic
-from dpa_ros.config.robot import RAW_CHUNK, Robot
+from dpa_ros.config.robot import RAW_CHUNK, RobotConfig
 from dpa_ros.config.settings import ControllerSettings
 from dpa_ros.control.action_space import ActionSpace, Origin
 from dpa_ros.control.inference import ChunkRequest
 from dpa_ros.control.port import Report
 from dpa_ros.errors import InputError
-from dpa_ros.observe.buffer import History
+from dpa_ros.observe.buffer import ObservationBuffer
 from dpa_ros.policy import Policy
 from dpa_ros.ros.policy.controller import Controller
 from dpa_ros.ros.policy.gripper_port import gripper_actions, served_types
@@ -40,21 +40,21 @@ _REPLY_SECONDS = 4.0
 
 
 class Checker(Node):
-    def __init__(self, robot: Robot, policy: Policy, **options: Any) -> None:
+    def __init__(self, robot: RobotConfig, policy: Policy, **options: Any) -> None:
         simulated = Parameter("use_sim_time", value=robot.settings.use_sim_time)
         super().__init__("dpa_check", parameter_overrides=[simulated], **options)
         self._robot, self._policy = robot, policy
-        self._history = History(robot)
+        self._buffer = ObservationBuffer(robot)
         self._ages: dict[int, int] = {}  # of each moment, when every input had reached it
-        self._listener = Listener(self, robot, self._history, self._time, self._note_age)
+        self._listener = Listener(self, robot, self._buffer, self._time, self._note_age)
 
     def check(self, spin: Callable[[float], None], seconds: float) -> Iterator[Finding]:
         """Waits up to `seconds` for every input, then listens for as long."""
-        robot, history, self._spin = self._robot, self._history, spin
+        robot, buffer, self._spin = self._robot, self._buffer, spin
         warm_up(self._policy)
-        self._spin_until(lambda: not history.problems(self._time()), seconds)
+        self._spin_until(lambda: not buffer.problems(self._time()), seconds)
         self._ages.clear()
-        start, before = self._time(), {series: series.received for series in history.series}
+        start, before = self._time(), {series: series.received for series in buffer.series}
         self._spin_until(lambda: False, seconds)
         now = self._time()
         if now <= start:
@@ -62,27 +62,27 @@ class Checker(Node):
             yield Finding(FAIL, "/clock", f"simulated time stands still; {cure}")
         rates = {series: (series.received - count) * SECOND / max(now - start, 1) for series, count in before.items()}
 
-        sizes = {robot.inputs[name].topic: s.values[-1].size for name, s in history.cameras.items() if s.values}
+        sizes = {robot.inputs[name].topic: s.values[-1].size for name, s in buffer.cameras.items() if s.values}
         for feed in self._listener.feeds:
             peers = self.get_publishers_info_by_topic(resolved(self, feed.topic))
             topic = self._topic(feed.topic, feed.message_type, peers, best_effort=not feed.reliable)
             yield findings.input_topic(topic, sizes.get(feed.topic))
-        yield from findings.inputs(robot, history, rates, now)
-        yield from conventions.live_poses(robot, history)
+        yield from findings.inputs(robot, buffer, rates, now)
+        yield from conventions.live_poses(robot, buffer)
         yield from findings.limits(robot)
         yield from self._try_policy(now)
         yield from self._outputs()
 
     def _try_policy(self, now: int) -> Iterator[Finding]:
-        robot, history = self._robot, self._history
-        stamp = history.newest_stamp()
-        if stamp is None or history.problems(now):
+        robot, buffer = self._robot, self._buffer
+        stamp = buffer.newest_stamp()
+        if stamp is None or buffer.problems(now):
             yield Finding(FAIL, "policy", "ranges, first move and latency were not checked; mend the inputs first")
             return
         chunks, seconds = [], []
         for trial in range(_TRIAL_CHUNKS):
             start = time.perf_counter()
-            outcome = ChunkRequest(stamp, history.snapshot(stamp), None, trial == 0).run(self._policy)
+            outcome = ChunkRequest(stamp, buffer.snapshot(stamp), None, trial == 0).run(self._policy)
             seconds.append(time.perf_counter() - start)
             if isinstance(outcome.actions, Exception) or not np.isfinite(outcome.actions).all():
                 cause = outcome.actions if isinstance(outcome.actions, Exception) else "it gave NaN or infinity"
@@ -91,7 +91,7 @@ class Checker(Node):
             chunks.append(outcome.actions)
         yield from findings.training_ranges(robot, outcome.observation)
         if robot.action_parts:
-            measured = history.pose()
+            measured = buffer.pose()
             yield from conventions.actions(robot, measured, chunks)
             targets = [ActionSpace(robot).decode(chunk, Origin(measured, measured)) for chunk in chunks]
             if np.isfinite(targets).all():
@@ -118,7 +118,7 @@ class Checker(Node):
                 guarded = [joint for joint, is_gripper in zip(wiring.joints, grips, strict=True) if not is_gripper]
                 yield from controllers.trajectory_controller(_observed(controller, report, guarded))
             if finding.level == OK and wiring.pose:
-                frame_id = self._history.poses[wiring.pose].frame_id
+                frame_id = self._buffer.poses[wiring.pose].frame_id
                 its_frame = controller.parameters.get(controllers.BASE_PARAMETER) or ""
                 yield controllers.pose_frame(topic.name, frame_id, its_frame)
             controller.close()
@@ -169,7 +169,7 @@ class Checker(Node):
         return self.get_clock().now().nanoseconds
 
     def _note_age(self) -> None:
-        if (stamp := self._history.newest_stamp()) is not None:
+        if (stamp := self._buffer.newest_stamp()) is not None:
             self._ages.setdefault(stamp, self._time() - stamp)
 
 
