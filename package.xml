@@ -24,13 +24,15 @@
   <exec_depend>std_srvs</exec_depend>
   <exec_depend>trajectory_msgs</exec_depend>
 
-  <!-- torch, pymunk, safetensors, gdown, huggingface_hub, mcap and rosbags come from pip: see docs/install.md. -->
+  <!-- torch, pymunk, safetensors, gdown, huggingface_hub, mcap, msgspec and rosbags come from pip: see docs/install.md. -->
   <!-- rosdep has no key for plain g++. On Ubuntu this one installs it. -->
   <exec_depend>g++-static</exec_depend>
   <exec_depend>ninja-build</exec_depend>
+  <exec_depend>python3-lxml</exec_depend>
   <exec_depend>python3-numpy</exec_depend>
   <exec_depend>python3-opencv</exec_depend>
   <exec_depend>python3-pil</exec_depend>
+  <exec_depend>python3-scipy</exec_depend>
   <exec_depend>python3-tqdm</exec_depend>
   <exec_depend>python3-venv</exec_depend>
   <exec_depend>python3-yaml</exec_depend>
