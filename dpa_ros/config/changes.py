@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import astuple
 
 import numpy as np
 
+from dpa_ros.config.fields import parse
 from dpa_ros.config.robot import RobotConfig
+from dpa_ros.config.settings import NodeSettings
 from dpa_ros.errors import InputError
 from dpa_ros.spec import PolicySpec
 
 _LIVE = re.compile(
-    r"shadow|skill|skills\..+|episode_duration|ramp_time|max_(speed|acceleration|jerk|first_move|tracking_error)"
+    r"shadow|speed|skill|skills\..+|episode_duration|ramp_time"
+    r"|max_(speed|acceleration|jerk|first_move|tracking_error)"
     r"|(per_joint|poses)\..+\.(min|max|max_\w+|start|start_\w+)"
 )
 
@@ -23,8 +26,15 @@ def check_live(names: Iterable[str]) -> None:
         if not _LIVE.fullmatch(name):
             raise InputError(
                 f"deactivate and clean up the node before changing {name}; only the limits, the start pose, "
-                "shadow, episode_duration and the skills can change while it is loaded"
+                "speed, shadow, episode_duration and the skills can change while it is loaded"
             )
+
+
+def capped_speeds(values: Mapping[str, object]) -> dict[str, object]:
+    """Each joint's own `max_speed` among flat `values`, lowered to the common one."""
+    settings = parse(NodeSettings, values)
+    own = {name: joint.max_speed for name, joint in settings.per_joint.items() if joint.max_speed}
+    return {f"per_joint.{name}.max_speed": min(speed, settings.max_speed) for name, speed in own.items()}
 
 
 def check_change(old: RobotConfig, new: RobotConfig) -> None:

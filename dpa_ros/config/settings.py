@@ -151,6 +151,9 @@ class ControllerSettings:
         "Begin each trajectory at the command of this moment, where there is evidence of what that is. Without it, "
         "a controller that starts each trajectory from the measured pose pulls a lagging arm back.",
     )
+    limited_by_driver: bool = setting(
+        False, "The driver limits its own commands, so the controller manager need not `enforce_command_limits`."
+    )
     pose: str = setting("", "For type `pose`: which of `poses` it moves.")
     threshold: float = setting(
         math.inf, "For a gripper: a target above this goes to the joint's `max`, and any other to its `min`."
@@ -209,6 +212,7 @@ class NodeSettings:
     joints: tuple[str, ...] = setting((), "The robot's joints, in the checkpoint's order. Required if any is used.")
     joint_state_topics: tuple[str, ...] = setting(("joint_states",), "The JointState topics that carry the joints.")
 
+    speed: float = setting(1.0, "The highest pace. 0.25 plays the policy at a quarter of its speed.", (1e-6, 1))
     seam: str = setting(
         "guide",
         "How a chunk takes over: `hold` keeps the committed actions inside the sampler, "
@@ -232,7 +236,12 @@ class NodeSettings:
     input_timeout: float = setting(0.5, "Stop when an input's newest stamp is this many seconds old.", (0.01, 600))
     max_clock_skew: float = setting(0.1, "Seconds by which a stamp may be ahead of this node's clock.", (0, 5))
     urdf: str = setting("", "A URDF file with position and speed limits. Of two limits, the tighter holds.")
-    max_speed: float = setting(1.0, "Joints' units a second. A URDF can lower it, not raise it.", _POSITIVE)
+    max_speed: float = setting(
+        1.0,
+        "Joints' units a second. A URDF can lower it, not raise it. "
+        "Set live, at launch or on the command line, it also caps the joints that have their own.",
+        _POSITIVE,
+    )
     max_acceleration: float = setting(
         0.0, f"Joints' units a second squared. 0 takes {ACCELERATION_PER_SPEED} times each `max_speed`.", (0, math.inf)
     )

@@ -30,7 +30,7 @@ def write_per_joint(text: ConfigText, spec: PolicySpec, shown: Demonstrations) -
     furthest = float(np.max([reach[joint] for joint in joints if joint not in gripping] or list(reach.values())))
     unit = 1.0 if furthest <= _MOST_RADIANS else DEGREES if furthest <= _MOST_RADIANS * DEGREES else None
     text.note("Units and limits of single joints: checkpoint value = joint value * scale + offset.")
-    text.note("A joint's own limit takes the place of the common one below, so lower both for a slow first run.")
+    text.note("A joint's own limit takes the place of the common one below. For a slow first run, set `speed`.")
     text.note(_reason_for(unit, furthest))
     if unit and shown.motion is None:
         text.note("The episodes were not read, so no speed limit is proposed.")

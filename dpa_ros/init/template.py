@@ -179,7 +179,7 @@ def _write_limits(
     if known:
         note("PushT's pusher has no limits. With any other joints these defaults hold, though they are left out.")
     text.defaults("max_speed", "max_acceleration", "max_jerk", "max_first_move", active=not known)
-    text.defaults("max_tracking_error")
+    text.defaults("max_tracking_error", active=False)
 
 
 def _ranges(statistics: ActionSpec | VectorInput) -> str:

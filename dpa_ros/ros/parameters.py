@@ -26,6 +26,7 @@ class Parameters:
         self._declared = [name for name in node.get_parameters_by_prefix("") if not name.startswith(OWN_PARAMETERS)]
         self._declared.remove("use_sim_time")
         self.given: dict[str, object] = {name: node.get_parameter(name).value for name in self._declared}
+        self.changed: set[str] = set()  # since the node started
         if was_given(node, "use_sim_time"):
             self.given["use_sim_time"] = node.get_parameter("use_sim_time").value
         node.add_on_set_parameters_callback(self._on_set)
@@ -64,6 +65,7 @@ class Parameters:
         except (InputError, OSError) as error:
             return SetParametersResult(successful=False, reason=str(error))
         self.given.update(changes)
+        self.changed = (self.changed | set(changes)) - deleted
         for name in deleted:
             self.given.pop(name, None)
             self._declared.remove(name)

@@ -5,11 +5,14 @@ from __future__ import annotations
 import gc
 import logging
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from itertools import pairwise
 from typing import Any
 
 from rclpy.lifecycle import LifecycleNode, TransitionCallbackReturn
 
 from dpa_ros.check.findings import units_problem
+from dpa_ros.config.changes import capped_speeds
 from dpa_ros.config.config_file import read_config
 from dpa_ros.config.fields import parse
 from dpa_ros.config.robot import RobotConfig
@@ -45,12 +48,15 @@ def load(values: Mapping[str, object]) -> tuple[RobotConfig, Policy]:
 
 
 class PolicyNode(LifecycleNode):
-    def __init__(self, loader: Loader = load, **options: Any) -> None:
+    def __init__(self, loader: Loader = load, arguments: Sequence[str] = (), **options: Any) -> None:
+        """`arguments` are those that ROS was started with."""
         # A new skill or a joint's first limit has not been declared. `Parameters` refuses every unknown name.
         options |= {"automatically_declare_parameters_from_overrides": True, "allow_undeclared_parameters": True}
         super().__init__("policy_node", **options)
         self._load = loader
         self._settings = Parameters(self, NodeSettings)
+        self._config: dict[str, object] = {}
+        self._caps_joints = "max_speed" in self._settings.given and not self._is_filed_with_joints(arguments)
         self._operator = Services(self)
         self.runner: PolicyRunner | None = None
         survive_refused_transitions(self)
@@ -73,7 +79,7 @@ class PolicyNode(LifecycleNode):
             if problem := units_problem(robot):
                 logger.warning("Check the units: %s", problem)
             self.runner = PolicyRunner(self, self._operator, values, policy, self._load)
-            self._settings.apply = self.runner.change
+            self._settings.apply = self._change
         except (DpaError, OSError) as error:
             logger.error("Cannot configure: %s", error)
         except Exception:
@@ -116,16 +122,37 @@ class PolicyNode(LifecycleNode):
     def _values(self) -> dict[str, object]:
         given = self._settings.given
         config = parse(NodeSettings, given).config
-        from_file = read_config(config, self.get_name()) if config else {}
-        if "config" in from_file:
+        self._config = read_config(config, self.get_name()) if config else {}
+        if "config" in self._config:
             raise InputError(f"{config} names another config; put all the parameters in one file")
-        return from_file | given
+        return self._config | given | self._caps({})
+
+    def _change(self, changes: Mapping[str, object]) -> None:
+        assert self.runner is not None
+        sets_speed = any(name.endswith("max_speed") for name in changes)
+        self.runner.change({**changes, **(self._caps(changes) if sets_speed else {})})
+
+    def _caps(self, changes: Mapping[str, object]) -> dict[str, object]:
+        """From the joints' stated limits each time, so that raising `max_speed` again gives them back."""
+        is_cap = self._caps_joints or "max_speed" in {*self._settings.changed, *changes}
+        return capped_speeds({**self._config, **self._settings.given, **changes}) if is_cap else {}
+
+    def _is_filed_with_joints(self, arguments: Sequence[str]) -> bool:
+        """Whether `max_speed` is that of a robot's config which came as a `--params-file`, beside the joints' own."""
+        stated: dict[str, object] = {}
+        for flag, value in pairwise(arguments):
+            if flag in ("-p", "--param") and value.partition(":=")[0].rpartition(":")[2] == "max_speed":
+                return False
+            with suppress(InputError):  # another node's file
+                if flag == "--params-file" and "max_speed" in (values := read_config(value, self.get_name())):
+                    stated = values
+        return any(name.startswith("per_joint.") for name in stated)
 
 
 def run(arguments: Sequence[str]) -> int:
     gc.freeze()  # or a full collection, as a skill's load may cause, walks all of torch while the robot waits
     with ros_session(arguments):
-        node = PolicyNode()
+        node = PolicyNode(arguments=arguments)
         try:
             with logging_to(node):
                 if not node.start():
