@@ -15,6 +15,8 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
+from filelock import FileLock
+
 from dpa_ros.errors import EngineBrokenError, EngineUnavailableError
 from dpa_ros.util.files import cache_folder
 
@@ -45,26 +47,28 @@ def build_library(recipe: Recipe) -> Path:
         def path_for(file: Path) -> Path:
             return cache / f"{stem}-{_checksum(file.read_bytes())}.so"
 
-        cached = sorted(cache.glob(f"{stem}-*.so"))
-        if whole := next((file for file in cached if file == path_for(file)), None):
-            return whole
-        if cached:
-            logger.warning("Building the %s kernels again: %s is damaged", recipe.name, cached[0])
-        else:
+        def whole() -> Path | None:
+            return next((file for file in cache.glob(f"{stem}-*.so") if file == path_for(file)), None)
+
+        if library := whole():
+            return library
+        for needed in (cache, locks := cache.with_name("locks")):
+            needed.mkdir(parents=True, exist_ok=True)
+        # Processes that start together share one build. It is made aside and renamed, so none loads half a file.
+        with FileLock(locks / stem), tempfile.TemporaryDirectory(dir=cache) as folder:
+            if library := whole():
+                return library
+            for damaged in cache.glob(f"{stem}-*.so"):
+                logger.warning("%s is damaged", damaged)
+                damaged.unlink()
             logger.info("Building the %s kernels; this happens once", recipe.name)
-        cache.mkdir(parents=True, exist_ok=True)
-        # Built aside and renamed, so that two processes may race and neither loads half a file.
-        with tempfile.TemporaryDirectory(dir=cache) as folder:
             built = _run_ninja(recipe, Path(folder), cache / f"{stem}.log")
-            library = built.replace(path_for(built))
-        for damaged in set(cached) - {library}:
-            damaged.unlink(missing_ok=True)
+            return built.replace(path_for(built))
     except OSError as error:
         raise EngineUnavailableError(
             f"the {recipe.name} kernels cannot be built: {error}; check the compiler, or point DPA_CACHE at a "
             "folder you can write to"
         ) from error
-    return library
 
 
 def load_library(path: Path) -> ctypes.CDLL:

@@ -1,7 +1,9 @@
 """The cache of built kernels."""
 
+import logging
 import os
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
@@ -42,6 +44,12 @@ def test_a_library_is_built_once_for_its_sources_headers_and_flags(recipe, tmp_p
         path.write_text(path.read_text() + "// changed")
         libraries.add(build_library(recipe))
     assert set(first.parent.iterdir()) == libraries and len(libraries) == 6
+
+
+def test_those_who_start_together_share_one_build(recipe, caplog):
+    with caplog.at_level(logging.INFO), ThreadPoolExecutor(3) as pool:
+        assert len(set(pool.map(build_library, [recipe] * 3))) == 1
+    assert caplog.text.count("Building") == 1
 
 
 def test_each_library_is_keyed_on_its_own_folder_and_the_shared_header():
