@@ -14,7 +14,17 @@ from dpa_ros.errors import EngineUnavailableError
 
 Release = tuple[int, int]
 
-NVCC_RELEASES = {80: (11, 7), 89: (11, 8), 90: (12, 0), 100: (12, 8)}  # the least, from that architecture on
+# The least, from that architecture up to the next. They did not come out in the order of their numbers.
+NVCC_RELEASES = {
+    80: (11, 7),
+    89: (11, 8),
+    90: (12, 0),
+    100: (12, 8),
+    103: (12, 9),
+    110: (13, 0),
+    120: (12, 8),
+    121: (12, 9),
+}
 SYSTEM_FOLDER = Path("/usr/local")  # NVIDIA's installers and JetPack put cuda and cuda-12.6 here
 # The `cuda` extra: its major release, the oldest driver that runs it, and where in site-packages its wheels go.
 PIP_MAJOR, PIP_DRIVER, PIP_FOLDER = 13, 580, "nvidia/cu13"
@@ -25,7 +35,7 @@ def find_nvcc(architecture: int, *, to_run_here: bool = True) -> str:
 
     A driver runs machine code from any toolkit up to its own major release, and we build nothing but machine code.
     """
-    needed = max(release for oldest, release in NVCC_RELEASES.items() if oldest <= architecture)
+    needed = NVCC_RELEASES[max(known for known in NVCC_RELEASES if known <= architecture)]
     driver = driver_major()
     found = {nvcc: _release(nvcc) for nvcc in _candidates()}
     new_enough = [nvcc for nvcc, release in found.items() if release >= needed]

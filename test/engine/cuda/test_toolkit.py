@@ -67,6 +67,13 @@ def test_when_none_suits_the_cure_is_named(machine, driver, releases, architectu
         library.build_cuda_library(architecture)
 
 
+@pytest.mark.parametrize(("architecture", "release"), [(100, 12.8), (103, 12.9), (110, 13.0), (120, 12.8), (121, 12.9)])
+def test_an_nvcc_that_does_not_know_the_architecture_is_passed_over(machine, tmp_path, architecture, release):
+    homes = {12.6: "home", 12.8: "path", 12.9: "local/cuda", 13.0: PIP}
+    machine(13, {home: number for number, home in homes.items()})
+    assert toolkit.find_nvcc(architecture) == f"{tmp_path}/{homes[release]}/bin/nvcc"
+
+
 def test_pips_nvcc_with_no_host_compiler_says_so(machine, tmp_path):
     machine(13, {PIP: "13.0"})
     (tmp_path / "path/bin/g++").unlink()
