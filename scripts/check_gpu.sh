@@ -6,9 +6,10 @@
 # With no names it runs every check. A failure does not stop the later ones.
 set -uo pipefail
 
-checks=(build tests sanitizer verify demo episodes steps latency arm umi transformer kernels scores)
+checks=(build tests sanitizer small_tests small_sanitizer verify demo episodes steps latency arm small_arm umi transformer kernels scores)
 engines=(cuda-graph cuda-persistent) # those with our kernels; torch-graph runs on any GPU, and is always checked
 read -ra engines <<<"${ENGINES:-${engines[*]}}"
+read -ra small <<<"${MULTIPROCESSORS:-16 24 48}" # the checks called small_ play cards with so many; the tests, the first
 timed=(--engines "${engines[@]}" torch-graph eager --precision fp16 int8 --baseline-seconds 2)
 
 dpa() { python3 -m dpa_ros "$@"; }
@@ -21,6 +22,8 @@ check_tests() {
         test/pusht/test_{train,improve}.py test/replay/test_recording.py::test_a_gpus_engine_repeats_its_recording
 }
 check_sanitizer() { python3 -m pytest -q -k sanitizer test/engine/cuda; }
+check_small_tests() { DPA_TEST_MULTIPROCESSORS=${small[0]} check_tests; }
+check_small_sanitizer() { DPA_TEST_MULTIPROCESSORS=${small[0]} check_sanitizer; }
 check_verify() { dpa verify pusht && dpa verify pusht --precision int8 --tolerance 0.02; }
 check_demo() {
     for engine in torch-graph "${engines[@]}"; do
@@ -30,7 +33,10 @@ check_demo() {
 check_episodes() { unet_bench --mode policy-eval --engines torch-graph "${engines[@]}" --precision fp16 int8; }
 check_steps() { unet_bench --model reference wide long --peers "${timed[@]}"; }
 check_latency() { unet_bench --mode latency-eval --evals 1000 "${timed[@]}"; }
-check_arm() { unet_bench --mode latency-eval --evals 1000 --model arm --sampler ddim --steps 10 --peers "${timed[@]}"; }
+check_arm() { unet_bench --mode latency-eval --evals 1000 --model arm --sampler ddim --steps 10 --peers "${timed[@]}" "$@"; }
+check_small_arm() {
+    for count in "${small[@]}"; do check_arm --evals 200 --multiprocessors "$count" || return; done
+}
 check_umi() { unet_bench --mode latency-eval --evals 1000 --model umi "${timed[@]}"; }
 check_transformer() {
     unet_bench --mode latency-eval --model transformer --engines torch-graph eager --baseline-seconds 2
@@ -42,7 +48,7 @@ check_scores() {
 }
 
 usage() {
-    echo "usage: [ENGINES=cuda-graph] bash $0 LOGS [NAME ...], with names from: ${checks[*]}" >&2
+    echo "usage: [ENGINES=cuda-graph] [MULTIPROCESSORS=16] bash $0 LOGS [NAME ...], with names from: ${checks[*]}" >&2
     exit 2
 }
 

@@ -29,6 +29,16 @@ def seeded_torch():
         torch.default_generator.manual_seed(0)
 
 
+@pytest.fixture(scope="session", autouse=bool(os.environ.get("DPA_TEST_MULTIPROCESSORS")))
+def small_gpu():
+    """With DPA_TEST_MULTIPROCESSORS set, the tests see the GPU as `unet_bench --multiprocessors` does."""
+    from dpa_ros.engine.cuda.small_gpu import confined
+    from dpa_ros.engine.select import resolve_device
+
+    with confined(resolve_device("cuda"), int(os.environ["DPA_TEST_MULTIPROCESSORS"])):
+        yield
+
+
 @pytest.fixture
 def without_control_msgs(monkeypatch, tmp_path_factory):
     """From here on its import fails, as with the wheels alone, in this process and in those that it starts."""

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from dpa_ros.engine.cpu.library import find_compiler, native_instruction_set
-from dpa_ros.engine.cuda.library import architecture_of
+from dpa_ros.engine.cuda.library import architecture_of, instruction_set_of
 from dpa_ros.engine.cuda.toolkit import find_nvcc
 from dpa_ros.engine.cuda.unet.persistent_loop import PersistentLoop
 from dpa_ros.engine.cuda.unet.staged_loop import StagedLoop
@@ -24,7 +24,7 @@ def need_engine(name):
             architecture_of(resolve_device("auto"))
         elif name in _OLDEST_ARCHITECTURES:
             architecture = architecture_of(resolve_device("auto"))
-            if architecture < _OLDEST_ARCHITECTURES[name]:
+            if instruction_set_of(resolve_device("auto")) < _OLDEST_ARCHITECTURES[name]:
                 pytest.skip(f"{name} needs a newer GPU")
             find_nvcc(architecture)
     except EngineUnavailableError as error:

@@ -18,6 +18,7 @@ from dpa_ros.bench.timing import describe_hardware, time_calls, warm_up
 from dpa_ros.engine.cuda.engine import CudaEngine
 from dpa_ros.engine.cuda.library import Kernels
 from dpa_ros.engine.cuda.pipeline import LoopType
+from dpa_ros.engine.cuda.small_gpu import new_stream
 from dpa_ros.engine.cuda.unet.persistent_loop import PersistentLoop
 from dpa_ros.engine.cuda.unet.staged_loop import StagedLoop
 from dpa_ros.engine.graph import capture, rehearse
@@ -45,7 +46,7 @@ _ERROR = Column("error", "mean relative error", "{:.1e}".format)
 
 def graph_seconds(calls: Sequence[Callable[[], object]]) -> float:
     """The GPU's time for one call, with Python out of the way: the calls are replayed in turn from a CUDA graph."""
-    stream = torch.cuda.Stream()
+    stream = new_stream(torch.cuda.current_stream().device)
 
     def call_each(repeats: int) -> None:
         for call in [*calls] * repeats:

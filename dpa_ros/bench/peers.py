@@ -20,6 +20,7 @@ from torch import Tensor, nn
 
 from dpa_ros.bench.models import seeded_observation
 from dpa_ros.engine.base import Engine
+from dpa_ros.engine.cuda.small_gpu import new_stream
 from dpa_ros.engine.eager import EagerEngine
 from dpa_ros.engine.graph import capture, rehearse
 from dpa_ros.engine.matrix_products import as_matrix_products
@@ -125,7 +126,7 @@ class _GraphedEngine:
             name: torch.tensor(each[None], device=device) for name, each in seeded_observation(spec).items()
         }
         self._noise = torch.zeros(1, 1 + schedule.draws, spec.horizon, spec.channels, device=device)
-        stream = torch.cuda.Stream(device)
+        stream = new_stream(device)
 
         @torch.no_grad()
         def chunk(steps: Schedule) -> None:

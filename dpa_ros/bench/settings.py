@@ -23,6 +23,7 @@ MODELS = (*MODEL_SIZES, "transformer")
 PEERS = {"cuda": ("torch-graph", "torch-compile"), "cpu": ("torch-compile", "onnxruntime")}
 PEER_NAMES = tuple(dict.fromkeys(name for names in PEERS.values() for name in names))
 COMPILED_PEERS = ("torch-compile", "onnxruntime")  # those that are no engine
+MULTIPROCESSORS = "play a small card: all keep to so many, and our kernels to sm_80 and 99 KB (default: the whole GPU)"
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,7 @@ class BenchSettings:
     seed: int = 0
     baseline_seconds: float = 20.0
     precisions: Sequence[str] = ("fp16",)
+    multiprocessors: int | None = None  # None takes the whole GPU
 
     def __post_init__(self) -> None:
         if self.mode not in DEFAULT_EVALS:

@@ -14,6 +14,7 @@ from typing import TypeVar
 import numpy as np
 import torch
 
+from dpa_ros.engine.cuda.small_gpu import small_gpu
 from dpa_ros.util.progress import progress_bar
 
 Result = TypeVar("Result")
@@ -90,7 +91,11 @@ def memory_bandwidth(device: torch.device) -> float:
 def describe_hardware(device: torch.device) -> str:
     """For example `NVIDIA H200, beside AMD EPYC (family 25, model 1, AVX2), torch 2.11.0`. Eager waits on the host."""
     if device.type == "cuda":
-        return f"{torch.cuda.get_device_name(device)}, beside {_processor()}, torch {torch.__version__}"
+        name = torch.cuda.get_device_name(device)
+        if part := small_gpu(device):
+            name += f" confined to {part.multiprocessors} multiprocessors"
+            name += f" (our kernels: sm_{part.architecture}, {part.shared_bytes >> 10} KB)"
+        return f"{name}, beside {_processor()}, torch {torch.__version__}"
     return f"{_processor()}, {torch.get_num_threads()} of {os.cpu_count()} threads, torch {torch.__version__}"
 
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 import argparse
 from functools import partial
 
-from dpa_ros.bench.settings import MODEL_SIZES
+from dpa_ros.bench.settings import MODEL_SIZES, MULTIPROCESSORS
 from dpa_ros.errors import EngineBrokenError, EngineUnavailableError
 
 
@@ -21,9 +21,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     unet.add_argument("--checkpoint", help="time this checkpoint in place of --model")
     parser.add_argument("--device", default="auto", help="cuda, cuda:N or cpu (default: the GPU)")
+    parser.add_argument("--multiprocessors", type=int, metavar="N", help=MULTIPROCESSORS)
 
 
 def run(args: argparse.Namespace) -> int:
+    from dpa_ros.engine.cuda.small_gpu import confined
+    from dpa_ros.engine.select import resolve_device
+
+    with confined(resolve_device(args.device), args.multiprocessors):
+        return _bench(args)
+
+
+def _bench(args: argparse.Namespace) -> int:
     import torch
 
     from dpa_ros.bench.encoders import encoder_report

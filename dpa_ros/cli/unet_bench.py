@@ -19,7 +19,7 @@ from dataclasses import fields
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from dpa_ros.bench.settings import COMPILED_PEERS, DEFAULT_EVALS, MODELS, BenchSettings
+from dpa_ros.bench.settings import COMPILED_PEERS, DEFAULT_EVALS, MODELS, MULTIPROCESSORS, BenchSettings
 from dpa_ros.cli import arguments
 from dpa_ros.cli.main import run_command
 from dpa_ros.cli.outputs import PLOT_SUFFIXES, output_files
@@ -52,6 +52,7 @@ def _make_parser() -> argparse.ArgumentParser:
     add("--peers", action="store_true", help="add the peers: torch.compile and, on a CPU, ONNX Runtime")
     add("--precision", dest="precisions", nargs="+", choices=PRECISIONS, help=arguments.PRECISION)
     add("--device", help=arguments.DEVICE)
+    add("--multiprocessors", type=int, metavar="N", help=MULTIPROCESSORS)
     add("--threads", type=int, metavar="N", help="CPU threads, the same for every engine (default: torch's)")
     add("--sampler", help="ddpm, ddim or dpm++ (default: by the mode, as docs/unet_bench.md says)")
     add("--steps", type=int, metavar="N", help="denoising steps in a chunk, the same for every engine")

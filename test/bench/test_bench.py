@@ -161,6 +161,13 @@ def test_torch_graph_is_still_a_baseline(bench):
     assert code == 0 and by_engine(results)["torch-graph"]["eager_difference"] < 0.05
 
 
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_a_confined_run_says_so_and_an_impossible_one_is_refused(bench, capsys):
+    assert bench("--multiprocessors", "1000") == (1, None) and "the GPU has only" in capsys.readouterr().err
+    code, results = bench("--multiprocessors", "8", "--steps", "3", spec=small_pusht_spec())
+    assert code == 0 and "confined to 8 multiprocessors" in results["hardware"]
+
+
 @pytest.mark.parametrize("peer", ["torch-compile", "onnxruntime"])
 def test_a_peer_makes_the_same_whole_chunk(bench, use_engines, monkeypatch, peer):
     if peer == "onnxruntime":
@@ -255,6 +262,8 @@ def test_policy_eval_plays_the_same_episodes_on_each_engine(bench, use_engines, 
     [
         (["--evals", "0"], "evals must be from 1"),
         (["--threads", "0"], "threads must be from 1"),
+        (["--multiprocessors", "0"], "multiprocessors must be 1 or more"),
+        (["--multiprocessors", "16", "--device", "cpu"], "use threads"),
         (["--model", "wide"], "choose one"),
         (["--engines", "cuda"], "'cuda' is unknown"),
         (["--no-accelerated", "--engines", "cpu"], "accelerated is false"),

@@ -13,9 +13,10 @@ import torch
 from dpa_ros.engine.backends import describe_placement, has_kernels, require_denoiser_kernels
 from dpa_ros.engine.cuda.base_pipeline import BasePipeline
 from dpa_ros.engine.cuda.driver import DriverStream
-from dpa_ros.engine.cuda.library import Kernels, architecture_of
+from dpa_ros.engine.cuda.library import Kernels, architecture_of, instruction_set_of
 from dpa_ros.engine.cuda.pipeline import LoopType, Pipeline
 from dpa_ros.engine.cuda.recording import record
+from dpa_ros.engine.cuda.small_gpu import new_stream
 from dpa_ros.engine.cuda.torch_pipeline import TorchPipeline
 from dpa_ros.engine.cuda.vision.features import Camera
 from dpa_ros.engine.gpu_faults import device_error, setting_up_on_gpu
@@ -48,10 +49,10 @@ class GraphEngine(Generic[AnyPipeline]):
     def __init__(self, make_pipeline: Callable[[], AnyPipeline], device: torch.device) -> None:
         self._device = device
         with setting_up_on_gpu():
-            self._stream = torch.cuda.Stream(device)
+            self._stream = new_stream(device)
             with torch.cuda.device(device), torch.cuda.stream(self._stream), torch.no_grad():
                 self.pipeline = pipeline = make_pipeline()
-                streams = [torch.cuda.Stream(device) for _ in pipeline.cameras]
+                streams = [new_stream(device) for _ in pipeline.cameras]
                 pieces = [(camera.enqueue, stream) for camera, stream in zip(pipeline.cameras, streams, strict=True)]
                 pieces += [(pipeline.enqueue_inputs, self._stream), (pipeline.enqueue_denoiser, self._stream)]
                 for piece in pieces:
@@ -101,7 +102,7 @@ class CudaEngine(GraphEngine[Pipeline]):
         precision: str = "fp16",
     ) -> None:
         self.name = loop.name
-        if (architecture := architecture_of(device)) < loop.oldest_architecture:
+        if (architecture := instruction_set_of(device)) < loop.oldest_architecture:
             raise EngineUnavailableError(f"it needs sm_{loop.oldest_architecture}, and this GPU is sm_{architecture}")
         require_denoiser_kernels(model)
         kernels = kernels or Kernels.for_device(device)

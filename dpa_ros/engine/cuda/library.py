@@ -9,6 +9,7 @@ import torch
 
 from dpa_ros.engine.build import CSRC, Recipe, build_library, load_library
 from dpa_ros.engine.cuda import abi
+from dpa_ros.engine.cuda.small_gpu import small_gpu
 from dpa_ros.engine.cuda.toolkit import find_nvcc, search_flags
 from dpa_ros.errors import EngineBrokenError, EngineUnavailableError
 
@@ -30,17 +31,19 @@ _MACHINE_ERRORS = {
 }
 
 
-def target_flag(architecture: int) -> str:
+def target_flag(architecture: int, instruction_set: int | None = None) -> str:
+    if instruction_set not in (None, architecture):
+        return f"-gencode=arch=compute_{instruction_set},code=sm_{architecture}"
     # Moving registers between warps is offered only to code built for exactly one architecture.
     exact = f"{architecture}a" if architecture >= 90 else architecture
     return f"-gencode=arch=compute_{exact},code=sm_{exact}"
 
 
-def build_cuda_library(architecture: int, *, to_run_here: bool = True) -> Path:
-    """Builds for one compute capability, written as 86 for 8.6. It needs no GPU."""
+def build_cuda_library(architecture: int, instruction_set: int | None = None, *, to_run_here: bool = True) -> Path:
+    """Builds for one compute capability, written as 86 for 8.6, or with only an older one's instructions."""
     if architecture < OLDEST_ARCHITECTURE:
         raise EngineUnavailableError(f"the kernels need sm_{OLDEST_ARCHITECTURE} or later, not sm_{architecture}")
-    nvcc, target = find_nvcc(architecture, to_run_here=to_run_here), target_flag(architecture)
+    nvcc, target = find_nvcc(architecture, to_run_here=to_run_here), target_flag(architecture, instruction_set)
     includes, libraries = search_flags(nvcc)
     return build_library(Recipe(f"sm_{architecture}", nvcc, SOURCES, (*FLAGS, target, *includes), (target, *libraries)))
 
@@ -50,6 +53,12 @@ def architecture_of(device: torch.device) -> int:
         raise EngineUnavailableError("the device is the CPU" if torch.cuda.is_available() else "torch sees no GPU")
     major, minor = torch.cuda.get_device_capability(device)
     return 10 * major + minor
+
+
+def instruction_set_of(device: torch.device) -> int:
+    """The newest architecture whose instructions the kernels may use."""
+    architecture, part = architecture_of(device), small_gpu(device)
+    return min(architecture, part.architecture) if part else architecture
 
 
 class Kernels:
@@ -64,9 +73,13 @@ class Kernels:
 
     @classmethod
     def for_device(cls, device: torch.device) -> Kernels:
-        library = build_cuda_library(architecture_of(device))
+        library = build_cuda_library(architecture_of(device), instruction_set_of(device))
         with torch.cuda.device(device):
-            return cls(library, device)
+            kernels = cls(library, device)
+        if part := small_gpu(device):
+            kernels.limits.multiprocessors = part.multiprocessors
+            kernels.limits.shared_bytes = min(kernels.limits.shared_bytes, part.shared_bytes)
+        return kernels
 
     def launch(self, kernel: str, arguments: abi.Struct) -> None:
         stream = torch.cuda.current_stream(self.device).cuda_stream if self.device.type == "cuda" else None

@@ -31,6 +31,7 @@ class BenchParameters:
     checkpoint: str = setting("", "A name, a path or a hub id, in place of the reference model.")
     device: str = setting(BenchSettings.device, "`auto`, `cpu`, `cuda` or `cuda:N`.")
     precision: str = setting("fp16", "How our engines store the UNet's large layers.", choices=PRECISIONS)
+    multiprocessors: int = setting(0, "Play a small card with so many of the GPU's; 0 takes it whole.", (0, 1024))
 
 
 class BenchNode(Node):
@@ -46,6 +47,8 @@ class BenchNode(Node):
         changes = {name: checked[name] for name in given}
         if "precision" in changes:
             changes["precisions"] = (changes.pop("precision"),)
+        if changes.get("multiprocessors") == 0:
+            changes["multiprocessors"] = None
         self.settings = replace(settings, **changes)
         latched = QoSProfile(depth=1, durability=DurabilityPolicy.TRANSIENT_LOCAL)
         self._diagnostics = self.create_publisher(DiagnosticArray, DIAGNOSTICS, latched)

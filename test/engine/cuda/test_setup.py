@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+from ctypes import byref, c_void_p
 from pathlib import Path
 from unittest.mock import Mock
 
@@ -15,7 +16,8 @@ from emulated import kernels_on
 from factories import random_model, random_noise, random_observation, small_spec
 
 from dpa_ros.cli.main import main
-from dpa_ros.engine.cuda import engine, library
+from dpa_ros.engine.cuda import driver, engine, library
+from dpa_ros.engine.cuda.small_gpu import confined, new_stream
 from dpa_ros.engine.cuda.unet.staged_loop import StagedLoop
 from dpa_ros.errors import DeviceError, EngineBrokenError, EngineUnavailableError
 from dpa_ros.policy import Policy
@@ -46,8 +48,8 @@ def test_a_failed_launch_blames_the_kernel_or_the_machine(code, kind):
     ],
 )
 def test_a_fault_in_set_up_blames_the_engine_or_the_machine(fault, kind, monkeypatch):
-    monkeypatch.setattr(engine, "architecture_of", lambda _: 90)
-    monkeypatch.setattr(torch.cuda, "Stream", Mock(side_effect=fault))
+    monkeypatch.setattr(engine, "instruction_set_of", lambda _: 90)
+    monkeypatch.setattr(engine, "new_stream", Mock(side_effect=fault))
     with pytest.raises(EngineUnavailableError, match=str(fault).splitlines()[0]) as caught:
         engine.CudaEngine(StagedLoop, random_model(small_spec()), None, torch.device("cuda", 0), kernels=Mock())
     assert caught.type is kind
@@ -77,7 +79,7 @@ def test_on_a_gpu_with_no_nvcc_it_runs_torch_graph_and_says_why_in_one_line(monk
 
 @needs_gpu
 def test_on_an_older_gpu_cuda_graph_takes_over_and_says_why(monkeypatch, caplog):
-    monkeypatch.setattr(engine, "architecture_of", lambda _: 86)
+    monkeypatch.setattr(engine, "instruction_set_of", lambda _: 86)
     assert Policy(random_model(small_spec())).engine_name == "cuda-graph"
     assert "not cuda-persistent: it needs sm_90" in caplog.text
 
@@ -89,6 +91,17 @@ def test_on_a_gpu_that_cannot_hold_all_blocks_cuda_graph_takes_over(monkeypatch,
     monkeypatch.setattr(library.Kernels, "for_device", lambda _: kernels)
     assert Policy(random_model(small_spec())).engine_name == "cuda-graph"
     assert "not cuda-persistent" in caplog.text and "is broken" not in caplog.text
+
+
+@needs_gpu
+def test_a_confined_gpu_has_a_small_cards_limits_and_green_streams():
+    device = torch.device("cuda", 0)
+    with confined(device, 8):
+        kernels = library.Kernels.for_device(device)
+        assert (kernels.limits.multiprocessors, kernels.limits.shared_bytes) == (8, 99 << 10)
+        stream = new_stream(device)
+    driver.call("cuStreamGetGreenCtx", c_void_p(stream.cuda_stream), byref(context := c_void_p()))
+    assert context.value
 
 
 @needs_gpu
