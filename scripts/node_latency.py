@@ -27,9 +27,8 @@ from diagnostic_msgs.msg import DiagnosticArray
 
 from dpa_ros.bench.timing import describe_hardware
 from dpa_ros.checkpoint.native import save_native
-from dpa_ros.config.robot import RobotConfig
+from dpa_ros.config.robot import RobotConfig, make_robot_config
 from dpa_ros.model.diffusion_policy import DiffusionPolicy
-from dpa_ros.pusht.robot import make_robot_config
 from dpa_ros.ros.mock.node import MockRobotNode
 from dpa_ros.ros.process import Spinner, ros_session
 from dpa_ros.spec import ActionSpec, EncoderSpec, ImageInput, PolicySpec, SamplerSpec, UnetSpec, VectorInput

@@ -22,7 +22,7 @@ from robots import ARM, JOINTS, PERIOD, ROOT, START, Scripted
 from rosgraph_msgs.msg import Clock
 from std_srvs.srv import Trigger
 
-from dpa_ros.pusht.robot import make_robot_config
+from dpa_ros.config.robot import make_robot_config
 from dpa_ros.ros.messages import image_message, joint_state_message, time_message
 from dpa_ros.ros.policy import controller
 from dpa_ros.ros.policy.node import PolicyNode

@@ -94,9 +94,15 @@ def test_the_light_parts_need_no_torch():
 
 
 def test_the_production_node_needs_no_tool():
-    tools = ("dpa_ros.pusht.evaluate", "dpa_ros.pusht.train", "dpa_ros.bench", "dpa_ros.ros.tools", "dpa_ros.ros.mock")
-    used = [name for path in (PACKAGE / "ros/policy").glob("*.py") for name in imports(path)]
-    assert [name for name in used if name.startswith(tools)] == []
+    tools = ("dpa_ros.pusht", "dpa_ros.bench", "dpa_ros.ros.tools", "dpa_ros.ros.mock")
+    reached, waiting = set(), ["dpa_ros.ros.policy.node"]
+    while waiting:
+        reached.add(name := waiting.pop())
+        stem = PACKAGE.parent.joinpath(*name.split("."))
+        files = [file for file in (stem.with_suffix(".py"), stem / "__init__.py") if file.exists()]
+        used = {module for file in files for full in imports(file) for module in (full, full.rpartition(".")[0])}
+        waiting += [module for module in used - reached if module.startswith("dpa_ros.")]
+    assert "dpa_ros.config.pusht" in reached and [name for name in reached if name.startswith(tools)] == []
 
 
 @pytest.mark.parametrize("library", ["torchvision", "diffusers", "pygame", "shapely", "cv_bridge", "lerobot", "dill"])

@@ -23,9 +23,8 @@ def run(args: argparse.Namespace) -> int:
     if output and output.exists() and not args.overwrite:
         raise InputError(f"{output} is already there; name another file, or pass --overwrite")
     from dpa_ros.checkpoint import load_checkpoint
+    from dpa_ros.config.pusht import is_pusht, moves_in_pixels, pusht_wiring
     from dpa_ros.init.template import config_template
-    from dpa_ros.pusht.robot import moves_in_pixels, pusht_wiring
-    from dpa_ros.pusht.sim.inputs import is_pusht
     from dpa_ros.replay.lerobot.training import find_demonstrations
 
     checkpoint = load_checkpoint(args.checkpoint)

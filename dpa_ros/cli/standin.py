@@ -54,9 +54,9 @@ def run(args: argparse.Namespace) -> int:
     from dpa_ros.checkpoint import load_model
     from dpa_ros.config.config_file import read_config
     from dpa_ros.config.fields import parse
+    from dpa_ros.config.robot import make_robot_config
     from dpa_ros.config.settings import NodeSettings
     from dpa_ros.mock.arm import Rules
-    from dpa_ros.pusht.robot import make_robot_config
     from dpa_ros.ros.mock import node as mock_node
     from dpa_ros.ros.mock.controller import Behaviour
 

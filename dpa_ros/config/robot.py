@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -12,7 +12,7 @@ import numpy as np
 
 from dpa_ros.config.actions import action_parts, check_scale, scale_of
 from dpa_ros.config.controllers import check_threshold, wire_controllers
-from dpa_ros.config.fields import check_known
+from dpa_ros.config.fields import check_known, parse
 from dpa_ros.config.frames import Frames
 from dpa_ros.config.inputs import input_parts, wire_inputs
 from dpa_ros.config.joint_names import JointNames
@@ -20,6 +20,7 @@ from dpa_ros.config.limits import Limits
 from dpa_ros.config.parts import Kind, Part, sources_of
 from dpa_ros.config.pose_columns import PoseColumns
 from dpa_ros.config.pose_limits import PoseLimits, check_common_limits
+from dpa_ros.config.pusht import pusht_defaults
 from dpa_ros.config.settings import ACTION_SPACES, JOINT_POSITION, ControllerSettings, NodeSettings
 from dpa_ros.config.start_pose import start_pose
 from dpa_ros.config.urdf import continuous_joints
@@ -163,6 +164,12 @@ class RobotConfig:
         else:  # values that are not normalised have a scale of 1, whatever their size
             room = 0 if (action.scale[column], action.offset[column]) == (1, 0) else 2 * action.scale[column]
         return abs(room * scale_of(self.settings, self.action_parts, part) / float(self.units([joint]).scale[0]))
+
+
+def make_robot_config(values: Mapping[str, object], spec: PolicySpec) -> RobotConfig:
+    """From flat parameters, over PushT's preset where that applies."""
+    preset = pusht_defaults(parse(NodeSettings, values), spec)
+    return RobotConfig(parse(NodeSettings, {**preset, **values}), spec)
 
 
 def _as_commanded(settings: NodeSettings, parts: Sequence[Part]) -> NodeSettings:

@@ -6,8 +6,8 @@ import logging
 from pathlib import Path
 
 from dpa_ros.config.config_file import read_config
+from dpa_ros.config.robot import make_robot_config
 from dpa_ros.errors import InputError
-from dpa_ros.pusht.robot import make_robot_config
 from dpa_ros.record.format import require_bag_libraries
 from dpa_ros.replay.lerobot.info import INFO, need_readers, read_info, reading, root_of
 from dpa_ros.replay.source import Source

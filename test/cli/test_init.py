@@ -7,8 +7,8 @@ from factories import random_model, small_pusht_spec, small_spec
 from dpa_ros.checkpoint.native import save_native
 from dpa_ros.cli.main import main
 from dpa_ros.config.config_file import read_config
+from dpa_ros.config.robot import make_robot_config
 from dpa_ros.errors import InputError
-from dpa_ros.pusht.robot import make_robot_config
 from dpa_ros.spec import ActionSpec
 
 PAN_AND_TILT = {"rate": 30, "action_space": "joint_position", "joints": ["pan", "tilt"]}
@@ -64,16 +64,3 @@ def test_a_config_that_names_another_robot_gets_nothing_of_pushts(values):
 def test_pusht_may_name_its_own_joints_and_topic():
     values = {"controllers.pusher.topic": "action_chunk", "per_joint.pusher_x.max": 400}
     assert np.isinf(motion_limits(make_robot_config(values, small_pusht_spec()))).all()
-
-
-@pytest.mark.parametrize(
-    ("values", "warns"),
-    [
-        ({}, False),
-        ({"controllers.arm.topic": "/arm"}, True),
-        ({"controllers.arm.topic": "/arm", "max_speed": 9}, False),
-    ],
-)
-def test_pushts_joints_on_another_topic_are_said_to_have_no_limits(values, warns, caplog):
-    make_robot_config({"joints": ["pusher_x", "pusher_y"]} | values, small_pusht_spec())
-    assert ("commands on /arm have no speed limit" in caplog.text) == warns == bool(caplog.records)

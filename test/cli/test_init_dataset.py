@@ -14,8 +14,8 @@ from factories import random_model
 from dpa_ros.checkpoint.native import save_native
 from dpa_ros.cli.main import main
 from dpa_ros.config.config_file import read_config
+from dpa_ros.config.robot import make_robot_config
 from dpa_ros.policy import Policy
-from dpa_ros.pusht.robot import make_robot_config
 
 SPEC = arm_spec(camera=False)
 JOINTS = ["pan", "lift", "gripper"]

@@ -9,8 +9,8 @@ from umi_writer import Umi, initial_config
 
 from dpa_ros.checkpoint import load_model
 from dpa_ros.cli.main import main
+from dpa_ros.config.robot import make_robot_config
 from dpa_ros.observe.buffer import ObservationBuffer
-from dpa_ros.pusht.robot import make_robot_config
 from dpa_ros.util.clock import MILLISECOND
 
 

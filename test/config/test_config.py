@@ -2,6 +2,7 @@
 
 import math
 import re
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -12,10 +13,10 @@ from dpa_ros.checkpoint.native import save_native
 from dpa_ros.cli.main import main
 from dpa_ros.config.config_file import read_config
 from dpa_ros.config.fields import parse
+from dpa_ros.config.robot import make_robot_config
 from dpa_ros.config.settings import NodeSettings
 from dpa_ros.errors import InputError
-from dpa_ros.pusht.robot import make_robot_config
-from dpa_ros.spec import ImageInput
+from dpa_ros.spec import ActionSpec, ImageInput
 
 BODY = "rate: 10  # Hz, café\njoints: [y, no, 01]\nmax_speed: 1e-1\nper_joint:\n  y: {max: .inf}\n"
 URDF = """
@@ -161,6 +162,14 @@ def test_pusht_needs_no_config_but_a_robot_of_its_shape_does():
     assert robot.settings.rate == 10 and np.isinf(robot.limits.speed).all() and np.isinf(robot.limits.low).all()
     with pytest.raises(InputError, match="must state rate"):
         make_robot_config({"joints": ["pan", "tilt"]}, small_pusht_spec())
+
+
+def test_a_robot_whose_joints_have_pushts_names_keeps_its_limits():
+    pusher = {"joints": ["pusher_x", "pusher_y"]}
+    gantry = make_robot_config(pusher | {"controllers.gantry.topic": "gantry/commands"}, small_pusht_spec())
+    in_metres = replace(small_pusht_spec(), action=ActionSpec((0.3, 0.3), (0.0, 0.0)))
+    for robot in (gantry, make_robot_config(pusher, in_metres)):
+        assert robot.limits.speed.tolist() == [1, 1] and robot.limits.first_move.tolist() == [0.5, 0.5]
 
 
 def test_limits_from_a_urdf_and_the_config(tmp_path):

@@ -16,7 +16,7 @@ from sensor_msgs.msg import Image
 from trajectory_msgs.msg import JointTrajectory
 
 from dpa_ros.config.config_file import read_config
-from dpa_ros.pusht.robot import make_robot_config
+from dpa_ros.config.robot import make_robot_config
 from dpa_ros.ros.mock.node import MockRobotNode
 
 PATIENT = {"input_timeout": 20}  # these run on real time, perhaps on a busy machine

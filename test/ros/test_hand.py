@@ -19,11 +19,11 @@ from sensor_msgs.msg import Image, JointState
 from umi_writer import initial_config, write_umi
 
 from dpa_ros import load_policy
+from dpa_ros.config.robot import make_robot_config
 from dpa_ros.control.loop import State
 from dpa_ros.control.port import Answer
 from dpa_ros.errors import InputError
 from dpa_ros.mock.arm import RejectedError
-from dpa_ros.pusht.robot import make_robot_config
 from dpa_ros.ros.messages import pose_message, read_time
 from dpa_ros.ros.mock import node as mock_node
 from dpa_ros.ros.mock.controller import Behaviour

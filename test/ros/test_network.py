@@ -20,7 +20,7 @@ from ros_rig import PATIENCE, Rig, running
 
 from dpa_ros.checkpoint.native import save_native
 from dpa_ros.config.config_file import read_config
-from dpa_ros.pusht.robot import make_robot_config
+from dpa_ros.config.robot import make_robot_config
 from dpa_ros.ros.mock.node import MockRobotNode
 
 ISOLATED = ("unshare", "--map-root-user", "--net")

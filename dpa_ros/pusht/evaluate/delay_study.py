@@ -10,13 +10,15 @@ from functools import partial
 
 import numpy as np
 
+from dpa_ros.config.pusht import BLOCK_JOINTS, PUSHER_JOINTS
+from dpa_ros.config.robot import make_robot_config
 from dpa_ros.control.inference import ChunkRequest
 from dpa_ros.control.loop import ControlLoop
 from dpa_ros.control.port import Command, Peer
 from dpa_ros.errors import DpaError
 from dpa_ros.policy import Policy
-from dpa_ros.pusht.robot import BLOCK_JOINTS, PUSHER_JOINTS, block_positions, make_robot_config
 from dpa_ros.pusht.sim.drawing import draw_image
+from dpa_ros.pusht.sim.inputs import block_positions
 from dpa_ros.pusht.sim.pusht import PushT
 from dpa_ros.pusht.sim.score import MAX_STEPS, EpisodeResult
 from dpa_ros.util.clock import MILLISECOND, SECOND, nanoseconds

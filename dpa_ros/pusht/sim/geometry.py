@@ -10,9 +10,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from dpa_ros.config.pusht import FIELD_SIZE
+
 Point = tuple[float, float]
 
-FIELD_SIZE = 512
 WALL_CORNERS = ((5, 506), (5, 5), (506, 5), (506, 506))
 WALL_RADIUS = 2
 PUSHER_RADIUS = 15

@@ -1,49 +1,13 @@
-"""Which of the simulator's quantities feeds each input of a policy. Shapes decide, since names differ by checkpoint."""
+"""What a policy observes of the simulator."""
 
 from __future__ import annotations
 
-from enum import Enum
-
 import numpy as np
 
-from dpa_ros.errors import InputError
+from dpa_ros.config.pusht import Quantity, match_inputs
 from dpa_ros.pusht.sim.drawing import draw_image
-from dpa_ros.pusht.sim.geometry import BLOCK_KEYPOINTS, BLOCK_RECTANGLES, FIELD_SIZE, to_field
-from dpa_ros.spec import ImageInput, PolicySpec, VectorInput
-
-
-class Quantity(Enum):
-    IMAGE = "image"
-    PUSHER = "pusher"  # x, y
-    STATE = "state"  # the pusher, then the block's x, y and angle
-    CORNERS = "corners"  # of the block's two rectangles: LeRobot's environment state
-    KEYPOINTS = "keypoints"  # nine points of the block, then the pusher
-
-
-_VECTORS = {2: Quantity.PUSHER, 5: Quantity.STATE, 16: Quantity.CORNERS, 20: Quantity.KEYPOINTS}
-
-
-def match_inputs(spec: PolicySpec) -> dict[str, Quantity]:
-    """Each input's name with the quantity that feeds it. Raises `InputError` if this is no PushT policy."""
-    if spec.action_dim != 2:
-        raise _not_pusht(f"its action has {spec.action_dim} values")
-    matched: dict[str, Quantity] = {}
-    for item in spec.inputs:
-        quantity = _quantity(item)
-        if quantity is None:
-            raise _not_pusht(f"its input {item.name!r} has shape {item.shape}")
-        if quantity in matched.values():
-            raise _not_pusht(f"its input {item.name!r} would be a second {quantity.value}")
-        matched[item.name] = quantity
-    return matched
-
-
-def is_pusht(spec: PolicySpec) -> bool:
-    try:
-        match_inputs(spec)
-    except InputError:
-        return False
-    return True
+from dpa_ros.pusht.sim.geometry import BLOCK_KEYPOINTS, BLOCK_RECTANGLES, to_field
+from dpa_ros.spec import PolicySpec
 
 
 def measure(quantity: Quantity, state: np.ndarray) -> np.ndarray:
@@ -64,16 +28,7 @@ def observe(spec: PolicySpec, state: np.ndarray) -> dict[str, np.ndarray]:
     }
 
 
-def _quantity(item: ImageInput | VectorInput) -> Quantity | None:
-    if isinstance(item, VectorInput):
-        return _VECTORS.get(item.size)
-    height, width = item.size
-    return Quantity.IMAGE if height == width <= FIELD_SIZE else None
-
-
-def _not_pusht(reason: str) -> InputError:
-    return InputError(
-        f"this is not a PushT policy: {reason}. The simulator takes an (x, y) target, and offers one square image, "
-        "the pusher (2 values), the state (5), the block's corners (16) and the keypoints (20); "
-        "use a checkpoint trained on PushT"
-    )
+def block_positions(state: np.ndarray) -> list[float]:
+    """The values of `BLOCK_JOINTS`."""
+    corners, keypoints = measure(Quantity.CORNERS, state), measure(Quantity.KEYPOINTS, state)
+    return np.concatenate([state[2:], corners, keypoints[:-2]]).tolist()

@@ -6,7 +6,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
-CONTROL_PERIOD = 0.1  # seconds
+from dpa_ros.config.pusht import RATE
+
+CONTROL_PERIOD = 1 / RATE  # seconds
 MAX_STEPS = 300
 SUCCESS_COVERAGE = 0.95
 

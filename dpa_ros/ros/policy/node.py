@@ -15,11 +15,10 @@ from dpa_ros.check.findings import units_problem
 from dpa_ros.config.changes import capped_speeds
 from dpa_ros.config.config_file import read_config
 from dpa_ros.config.fields import parse
-from dpa_ros.config.robot import RobotConfig
+from dpa_ros.config.robot import RobotConfig, make_robot_config
 from dpa_ros.config.settings import NodeSettings
 from dpa_ros.errors import DpaError, InputError
 from dpa_ros.policy import Policy, load_policy
-from dpa_ros.pusht.robot import make_robot_config
 from dpa_ros.ros.compat import survive_refused_transitions
 from dpa_ros.ros.parameters import Parameters
 from dpa_ros.ros.policy.runner import PolicyRunner

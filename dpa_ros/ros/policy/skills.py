@@ -14,12 +14,11 @@ import numpy as np
 from dpa_ros.check.findings import units_problem
 from dpa_ros.config.changes import check_shared
 from dpa_ros.config.fields import check_known, parse
-from dpa_ros.config.robot import RobotConfig
+from dpa_ros.config.robot import RobotConfig, make_robot_config
 from dpa_ros.config.settings import DEFAULT_SKILL, NodeSettings
 from dpa_ros.control.inference import InferenceThread
 from dpa_ros.errors import DpaError, InputError
 from dpa_ros.policy import Policy
-from dpa_ros.pusht.robot import make_robot_config
 from dpa_ros.util.clock import giving_way
 
 logger = logging.getLogger(__name__)

@@ -19,12 +19,13 @@ from std_srvs.srv import Trigger
 from trajectory_msgs.msg import JointTrajectory
 
 from dpa_ros.config.fields import parse, setting
+from dpa_ros.config.pusht import BLOCK_JOINTS, BLOCK_TOPIC, PUSHER_JOINTS
 from dpa_ros.config.settings import MAX_SEED
 from dpa_ros.errors import DpaError
 from dpa_ros.observe.feeds import read_time
-from dpa_ros.pusht.robot import BLOCK_JOINTS, BLOCK_TOPIC, PUSHER_JOINTS, block_positions
 from dpa_ros.pusht.sim.drawing import IMAGE_SIZE, draw_image, draw_picture
 from dpa_ros.pusht.sim.geometry import FIELD_SIZE
+from dpa_ros.pusht.sim.inputs import block_positions
 from dpa_ros.pusht.sim.pusht import PushT
 from dpa_ros.pusht.sim.score import CONTROL_PERIOD, MAX_STEPS, EpisodeResult, summary_line
 from dpa_ros.pusht.sim.video import open_video
