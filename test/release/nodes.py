@@ -26,6 +26,8 @@ NODES = {
     "init_arm_in_shadow": f"{_POLICY} -p config:=init_arm.yaml -p shadow:=true",
     "init_arm_with_raw_actions": f"{_POLICY} -p config:=init_arm.yaml -p action_space:=other",
     "example_arm": f"{_POLICY} -p config:=example_arm.yaml",
+    "init_hand": f"{_POLICY} -p config:=0.2.0/init_hand.yaml",
+    "two_skills": f"{_POLICY} -p config:=0.2.0/two_skills.yaml",
     "pusht_parameter_file": "policy_node --ros-args --params-file pusht.yaml -p accelerated:=false",
     "pusht_sim": "pusht_sim --ros-args --params-file pusht.yaml",
 }

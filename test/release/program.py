@@ -1,12 +1,13 @@
-"""A user's program, written against version 0.1.0. Never edit it to make a test pass."""
+"""A user's program, written against versions 0.1.0 and 0.2.0. Never edit it to make a test pass."""
 
+from dataclasses import asdict, replace
 from pathlib import Path
 
 import numpy as np
 
 import dpa_ros
 from dpa_ros import Policy, load_policy
-from dpa_ros.errors import DeviceError, DpaError, EngineUnavailableError, InputError
+from dpa_ros.errors import DeviceError, DpaError, EngineBrokenError, EngineUnavailableError, InputError
 
 STATISTICS = "scale offset low high size"
 FIELDS = {
@@ -90,5 +91,28 @@ def main(checkpoint, observe):
             "no input": raised(lambda: policy.predict({})),
             "wrong device": raised(lambda: load_policy(checkpoint, device="cpu", engine="cuda-graph")),
             "device": [fault.needs_restart, str(fault), isinstance(fault, DpaError), isinstance(fault, RuntimeError)],
+        },
+    }
+
+
+def later_main(policy, observe, waves):
+    """What version 0.2.0 added."""
+    spec, observation = policy.spec, observe(policy.spec)
+    noise = waves(*spec.noise_shape)
+    first = policy.predict(observation, noise, whole_horizon=True)
+    shorter = replace(spec, action_steps=2, sampler=replace(spec.sampler, kind="ddpm", steps=2))
+    return {
+        "spec": asdict(spec),
+        "sizes": [spec.feature_shape, [[spec.steps_of(item), spec.input_shape(item)] for item in spec.inputs]],
+        "regions": [[item.region_origin, item.region_size] for item in spec.cameras],
+        "denoiser": asdict(spec.denoiser),
+        "origin": spec.action.origin(observation).tolist(),
+        "replaced": [shorter.action_steps, shorter.noise_shape, shorter == spec, len({spec, replace(spec)})],
+        "refused": raised(lambda: replace(spec, horizon=0)),
+        "no such precision": raised(lambda: load_policy(precision="int4")),
+        "broken is unavailable": issubclass(EngineBrokenError, EngineUnavailableError),
+        "chunks": {
+            "first": first.tolist(),
+            "guided": policy.predict(observation, -noise, first[:2], guide=first[2:5]).tolist(),
         },
     }

@@ -1,8 +1,8 @@
-"""Has version 0.1.0 write files/. What is there is a promise, so this only adds what is missing.
+"""Has the newest release write its part of files/: PYTHONPATH=RELEASE_CHECKOUT python test/release/record.py PART...
 
-    PYTHONPATH=RELEASE_CHECKOUT python test/release/record.py [files] [nodes] [launch]
-
-`nodes` needs rclpy, and `launch` needs launch_ros.
+Stored files are a promise, so `files` only adds what is missing. Version 0.1.0's lie at the top, and later ones' in a
+folder each. `interfaces` and `launch` replace their lists, since a release has all that the one before it had.
+They need rclpy and launch_ros.
 """
 
 import json
@@ -13,36 +13,21 @@ import shutil
 import signal
 import sys
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
 import numpy as np
+import program
 import surface
 
 import dpa_ros
 
 RELEASE = Path(dpa_ros.__file__).parents[1]
 FILES = Path(__file__).resolve().parent / "files"
-# A user writes this one by hand. Every value differs from the default.
-SETTINGS = """\
-version: 1
-stats:
-  obs: {min: [10, 20, 30, 40, 0], max: [500, 490, 480, 470, 6.28]}
-  action: {min: [15, 25], max: [505, 495]}
-n_obs_steps: 3
-pred_horizon: 12
-n_action_steps: 6
-n_groups: 4
-scheduler: DDIM
-num_train_timesteps: 50
-num_inference_steps: 2
-beta_schedule: scaled_linear
-beta_start: 0.0002
-beta_end: 0.03
-prediction_type: v_prediction
-clip_sample: true
-clip_sample_range: 0.9
-"""
+LISTS = ("commands.json", "nodes.json", "launch.json")
+STEPS = "policy_preprocessor.json"
+sys.path.append(str(RELEASE / "test"))
 
 
 def save(name, content):
@@ -56,64 +41,103 @@ def repeating(tensor, period):
     return tensor.flatten()[np.arange(tensor.numel()) % period].reshape(tensor.shape)
 
 
-def write_checkpoints():
-    sys.path.append(str(RELEASE / "test"))
-    from dataclasses import replace
-
-    import program
-    import torch
-    from checkpoint_writers import network, notebook_weights
+def write_native(name, spec):
     from factories import random_model
-    from robots import example_spec
 
     from dpa_ros.checkpoint.native import save_native
-    from dpa_ros.spec import EncoderSpec, UnetSpec
 
-    state, top, wrist = example_spec().inputs
-    top = replace(top, scale=(2.0, 3.0, 4.0), offset=(-1.0, -1.5, -2.0), resize=(40, 52), antialias=True, crop=(36, 45))
-    encoders = EncoderSpec(width=16, keypoints=4), EncoderSpec(width=16, norm="batch")
-    arm = random_model(replace(example_spec(), inputs=(state, top, replace(wrist, encoder=1)), encoders=encoders))
-    arm.load_state_dict({name: repeating(value, 53) for name, value in arm.state_dict().items()})
-    save_native(arm, Path("pretrained_model"), dtype=torch.float16)
+    model = random_model(spec)
+    model.load_state_dict({name: repeating(value, 53) for name, value in model.state_dict().items()})
+    if name == "steady":  # its actions are the output's bias, so no rounding can change an episode
+        model.unet.output.weight.zero_()
+        model.unet.output.bias.copy_(model.unet.output.bias.new_tensor([0.1, -0.3]))
+    save_native(model, Path(name))
 
-    notebook = network({"obs": 5}, unet=UnetSpec((8, 16), 3, 4, 8), obs_steps=3)
-    torch.save({name: repeating(value, 53) for name, value in notebook_weights(notebook).items()}, "model.ckpt")
-    Path("model.yaml").write_text(SETTINGS)
-    assert surface.run("dpa convert model.ckpt converted") == 0
-    policies = {
-        name: dpa_ros.load_policy(name, False, "cpu") for name in ("pretrained_model", "converted", "model.ckpt")
+
+def write_checkpoints():
+    """Between them they use every field that version 2 of the native format added."""
+    import checkpoint_writers as writers
+    from factories import small_pusht_spec, small_spec, vector
+    from pose_world import PARTS, hand_spec
+    from robots import arm_spec
+
+    from dpa_ros.checkpoint import load_model
+    from dpa_ros.checkpoint.fingerprint import fingerprint
+    from dpa_ros.spec import ActionSpec, EncoderSpec, ImageInput, SamplerSpec, TransformerSpec, UnetSpec, VitSpec
+
+    arm, hand = arm_spec(), hand_spec()
+    camera, state = arm.inputs
+    write_native("arm", replace(
+        arm,
+        inputs=(replace(camera, region=(1, 2, 28, 30)), state),
+        action=replace(arm.action, scale=(0.05,) * 3, anchor="state", anchored=(0, 1)),
+        encoders=(EncoderSpec(width=16, levels=3, keypoints=4, outputs=6),),
+        sampler=replace(arm.sampler, ddim_offset=1, ddim_ends_clean=False),
+    ))  # fmt: skip
+    meaning = {"parts": tuple(PARTS), "reference": "absolute"}
+    vit = VitSpec(16, 2, 2, 32, 8, 16, patch_bias=True, epsilon=1e-6, quick_gelu=True)
+    write_native("hand", replace(
+        hand,
+        inputs=(replace(camera, steps=1), replace(hand.inputs[1], spacing=0.5, **meaning)),
+        action=replace(hand.action, **meaning),
+        encoders=(vit,),
+        by_input=True,
+        usual_rate=10.0,
+    ))  # fmt: skip
+    write_native("transformer", small_spec(
+        inputs=(ImageInput("camera", (32, 48)), replace(vector("state", 3), reference="relative", relative_to="arm")),
+        encoders=(EncoderSpec(width=16, levels=3, pooling="weighted", positions=6),),
+        unet=None,
+        transformer=TransformerSpec(16, 2, 2, memory_layers=1),
+    ))  # fmt: skip
+    pixels = ActionSpec((256.0,) * 2, (256.0,) * 2)
+    unet, sampler = UnetSpec((16,), 3, time_size=16), SamplerSpec("ddim", 2, prediction="sample")
+    write_native("steady", small_pusht_spec(action=pixels, unet=unet, sampler=sampler, usual_rate=10.0))
+
+    wrist = "observation.images.wrist"
+    model = writers.network({"observation.state": 2, wrist: (40, 64, 0)}, encoders=[EncoderSpec(keypoints=4)])
+    weights = {
+        key: value if key.endswith("pos_grid") else repeating(value, 53).half()
+        for key, value in writers.lerobot_weights(model).items()
     }
-    save(
-        "checkpoints.json",
-        {
-            name: {"spec": program.describe(policy.spec), "actions": surface.actions(policy)}
-            for name, policy in policies.items()
-        },
-    )
-    save("program.json", program.main("pretrained_model", surface.observation))
+    config, statistics = writers.lerobot_config(model.spec), writers.lerobot_statistics(model.spec)
+    steps = surface.recorded(writers.write_lerobot(Path("lerobot"), config, weights, statistics) / STEPS)["steps"]
+    crop = {"crop_params_dict": {wrist: [7, 30, 70, 90]}, "resize_size": [40, 64]}
+    save(f"lerobot/{STEPS}", {"steps": [{"registry_name": "image_crop_resize_processor", "config": crop}, *steps]})
+    Path("lerobot/model.yaml").write_text(f"version: 1\nimage_size:\n  {wrist}: [96, 128]\n")
+
+    found = {}
+    for name in surface.CHECKPOINTS:
+        policy = dpa_ros.load_policy(f"../{name}", False, "cpu")
+        found[name] = program.later_main(policy, surface.observation, surface.waves)
+        found[name]["fingerprint"] = fingerprint(load_model(f"../{name}"))
+    save("checkpoints.json", found)
 
 
 def write_configs():
-    for name in ("example_arm.yaml", "pusht.yaml"):
-        shutil.copy(RELEASE / "config" / name, name)
-    assert surface.run("dpa init pusht init_pusht.yaml") == surface.run("dpa init pretrained_model init_arm.yaml") == 0
-    text = Path("init_arm.yaml").read_text().replace(f"{Path.cwd()}/", "")
-    # Filled in as its first line asks.
-    blanks = [("rate", 15), ("action_space", "joint_position"), ("joints", "[a, b, c, d, e, f]")]
-    for key, value in [*blanks, ("topic", "top/image"), ("topic", "wrist/image/compressed")]:
-        text = text.replace(f" {key}:\n", f" {key}: {value}\n", 1)
-    Path("init_arm.yaml").write_text(text)
+    shutil.copy(RELEASE / "config" / "two_skills.yaml", ".")
+    assert surface.run("dpa init hand init_hand.yaml") == 0
+    text = Path("init_hand.yaml").read_text().replace(f"{Path.cwd()}/", "")
+    topics = iter(range(9))
+    Path("init_hand.yaml").write_text(re.sub(r"(?m) topic:$", lambda _: f" topic: topic_{next(topics)}", text))
+
+
+def write_recordings():
+    """With a stop, a reset, committed and guided rows, and limits that bind."""
+    from recordings import RecordedPoseWorld, RecordedWorld
+
+    arm, hand = (dpa_ros.load_policy(name, False, "cpu", "ddpm", 3, 7) for name in ("arm", "hand"))
+    world = RecordedWorld(Path("runs"), arm, replan_steps=4, max_speed=0.2).run(1.2).stop_and_resume().run(0.8)
+    world.loop.reset()
+    world.run(1).close().rename("arm_run")
+    far = {"poses.hand.max_first_move": 9, "poses.hand.max_first_turn": 9, "max_first_move": 9}
+    RecordedPoseWorld(Path("runs"), hand, replan_steps=3, **far).run(1.5).close().rename("hand_run")
+    for name, command in surface.REPLAYS.items():
+        assert surface.run(f"{command} --json {name}.json") == 0
 
 
 def write_training():
-    from dpa_ros.sim.pusht import PushT
-    from dpa_ros.train.learner import Learner
-
-    world, states = PushT(0), []
-    for _ in range(12):
-        states.append(world.state)
-        world.step([100, 300])
-    np.savez("demos.npz", state=np.float32(states), action=np.float32(states)[:, :2] + 5, episode_ends=[12])
+    from dpa_ros.pusht.train.learner import Learner
 
     def update(learner, *arguments, real=Learner.update):
         signal.raise_signal(signal.SIGINT)
@@ -123,16 +147,16 @@ def write_training():
         return {name: repeating(value, 7) for name, value in real(learner).items()}
 
     with mock.patch.multiple(Learner, update=update, state=state):
-        assert surface.run(surface.TRAINING) == 130
-    shutil.rmtree("trained")
+        assert surface.run(surface.IMPROVING) == 130
+    shutil.rmtree("improved")
 
 
 def write_results():
-    from dpa_ros.evaluate.journal import Journal
+    from dpa_ros.pusht.evaluate.journal import Journal
 
-    assert surface.run(f"{surface.EVALUATION} --json evaluation.json") == 0
+    assert surface.run(f"{surface.STEADY_EVALUATION} --json evaluation.json --csv evaluation.csv") == 0
     for mode, command in surface.BENCHMARKS.items():
-        assert surface.run(f"{command} --json {mode}.json") == 0
+        assert surface.run(f"{command.replace('converted', 'steady')} --json {mode}.json") == 0
 
     def add(journal, *arguments, real=Journal.add):
         real(journal, *arguments)
@@ -140,7 +164,7 @@ def write_results():
             raise KeyboardInterrupt
 
     with mock.patch.object(Journal, "add", add):
-        assert surface.run(surface.EVALUATION) == 130
+        assert surface.run(surface.STEADY_EVALUATION) == 130
 
 
 def write_nodes():
@@ -157,25 +181,24 @@ def write_nodes():
 
 def record(parts):
     os.environ.update(DPA_CACHE="cache", ROS_AUTOMATIC_DISCOVERY_RANGE="LOCALHOST")
-    FILES.mkdir(exist_ok=True)
     with tempfile.TemporaryDirectory() as folder:
-        os.chdir(folder)
+        surface.unpack(FILES, Path(folder))
         if "files" in parts:
-            write_checkpoints()
-            write_configs()
-            write_training()
-            write_results()
+            shutil.rmtree(own := Path(folder, dpa_ros.__version__), ignore_errors=True)
+            own.mkdir()
+            os.chdir(own)
+            for write in (write_checkpoints, write_configs, write_recordings, write_training, write_results):
+                write()
+        os.chdir(folder)
+        if "interfaces" in parts:
             save("commands.json", surface.commands())
-        else:
-            surface.unpack(FILES, Path())
-        if "nodes" in parts:
             write_nodes()
         if "launch" in parts:
             save("launch.json", surface.launch_arguments(RELEASE / "launch"))
         for path in filter(Path.is_file, Path().rglob("*")):
-            packed = path.suffix in (".safetensors", ".ckpt")
+            packed = path.suffix in (".safetensors", ".ckpt", ".mcap")
             target = FILES / f"{path}{'.xz' * packed}"
-            if not target.exists():
+            if not target.exists() or path.name in LISTS:
                 target.parent.mkdir(parents=True, exist_ok=True)
                 target.write_bytes(lzma.compress(path.read_bytes(), preset=1) if packed else path.read_bytes())
 

@@ -19,6 +19,17 @@ EVALUATION = "dpa eval converted --episodes 4 --seed 3 --max-steps 12 --engines 
 EVALUATION += " --workers 0 --batch-size 1"
 BENCHMARKS = {mode: f"{_BENCH} {mode}" for mode in ("inference-eval", "latency-eval", "policy-eval")}
 TRAINING = "dpa train demos.npz trained --updates 3 --batch-size 2 --seed 5 --device cpu --save-every 0"
+CHECKPOINTS = ("pretrained_model", "converted", "model.ckpt")
+CHECKPOINTS += tuple(f"0.2.0/{name}" for name in ("arm", "hand", "transformer", "steady", "lerobot"))
+# These run in the folder 0.2.0.
+STEADY_EVALUATION = EVALUATION.replace("converted", "steady")
+IMPROVING = "dpa train ../demos.npz improved --improve steady --rounds 1 --starts 1 --updates 3 --batch-size 2"
+IMPROVING += " --device cpu --save-every 0"
+REPLAYS = {
+    "arm_as_it_ran": "dpa replay arm arm_run",
+    "arm_with_other_steps": "dpa replay arm arm_run --samplers ddim --steps 2 4",
+    "hand_as_it_ran": "dpa replay hand hand_run",
+}
 
 
 def unpack(files, folder):
@@ -44,8 +55,8 @@ def run(command_line):
 
 def observation(spec):
     """The same values with any numpy, which a random generator does not promise."""
-    frames = {item.name: np.uint8(127 + 127 * waves(spec.obs_steps, *item.shape)) for item in spec.cameras}
-    return frames | {item.name: 9 + 9 * waves(spec.obs_steps, item.size) for item in spec.vectors}
+    frames = {item.name: np.uint8(127 + 127 * waves(*spec.input_shape(item))) for item in spec.cameras}
+    return frames | {item.name: 9 + 9 * waves(*spec.input_shape(item)) for item in spec.vectors}
 
 
 def waves(*shape):

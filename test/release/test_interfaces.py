@@ -1,4 +1,4 @@
-"""The Python API, commands and launch files of version 0.1.0."""
+"""The Python API, commands and launch files of the releases."""
 
 from pathlib import Path
 

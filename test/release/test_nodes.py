@@ -1,4 +1,4 @@
-"""Started with the configs of version 0.1.0, each node has the parameters, topics and services that it had."""
+"""Started with the configs of each release, each node has the parameters, topics and services that it had."""
 
 import pytest
 
@@ -11,8 +11,6 @@ from release.surface import lacking, recorded
 @pytest.mark.parametrize("name", NODES)
 def test_a_node_has_its_parameters_with_their_types_and_values_and_its_topics_and_services(name):
     released = recorded("nodes.json")[name]
-    if "seam" in released["parameters"]:
-        released["parameters"]["seam"] = "string guide"  # a smoother default; `hold` is still there
     with started(NODES[name]) as probe:
         assert lacking(released.pop("parameters"), probe.parameters()) == []
         probe.wait(lambda: not lacking(released, probe.graph()))  # for discovery
