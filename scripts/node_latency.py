@@ -1,4 +1,4 @@
-"""Stamp-to-command latency of policy_node, and its memory, against the stand-in robot in a second process.
+"""Stamp-to-command latency of policy_node, and its memory, against the mock robot in a second process.
 
 A time runs from a frame's stamp, taken before it is published, until the node has published the chunk; it is read
 from /diagnostics. "Added" is its median less the median of predict(). The policy is small, with random weights,

@@ -1,4 +1,4 @@
-"""The control loop with the stand-in's Cartesian controller and gripper, on a clock that the test turns."""
+"""The control loop with the mock robot's Cartesian controller and gripper, on a clock that the test turns."""
 
 from dataclasses import replace
 
@@ -8,8 +8,8 @@ from world import TICK, Wire
 
 from dpa_ros.config import rotations
 from dpa_ros.control.port import Answer, Peer
-from dpa_ros.mock.arm import CYCLE, Arm
-from dpa_ros.mock.hand import CartesianController, GripperController, Hand
+from dpa_ros.mock.controllers import CYCLE, CartesianController, GripperController
+from dpa_ros.mock.hardware import Arm, Hand
 from dpa_ros.mock.peaks import PosePeaks
 from dpa_ros.spec import ActionSpec, ImageInput, VectorInput
 from dpa_ros.util.clock import MILLISECOND, SECOND
@@ -114,12 +114,12 @@ class PoseWorld(Bench):
             self.gripper.controller.cycle(self.now)
             self.commands.append(self.controller.command)
             if self.poses_on:
-                self.up.put((self.hand.pose, self.now - CYCLE), self.now - CYCLE)
+                self.up.put((self.hand.positions, self.now - CYCLE), self.now - CYCLE)
             each_tick()
             for reading in self.up.take(self.now):
                 self.read_pose(*reading)
             if self.joints_on:
-                self.joints(names=["finger"], positions=self.gripper.controller.arm.pose.tolist())
+                self.joints(names=["finger"], positions=self.gripper.controller.arm.positions.tolist())
             if self.camera_on and self._ticks % 3 == 0:
                 self.frame(self.now - 20 * MILLISECOND)
             self._ticks += 1

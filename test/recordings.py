@@ -1,4 +1,4 @@
-"""The control loop and the stand-in controller with a recorder, joined as the node joins them."""
+"""The control loop and the mock controller with a recorder, joined as the node joins them."""
 
 import math
 

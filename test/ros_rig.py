@@ -110,7 +110,7 @@ class Rig(ExitStack):
                 handler.result()
 
     def tick(self, duration):
-        """Moves on the policy node and a stand-in robot, by a step whose outcome the machine's speed does not change.
+        """Moves on the policy node and a mock robot, by a step whose outcome the machine's speed does not change.
 
         The node's timers and its wait for a new listener go by the wall's clock, which these steps would outrun.
         """

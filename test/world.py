@@ -1,4 +1,4 @@
-"""The control loop, a faulty network and the stand-in controller, on a clock that the test turns."""
+"""The control loop, a faulty network and the mock controller, on a clock that the test turns."""
 
 from collections import deque
 from dataclasses import dataclass, replace
@@ -7,7 +7,9 @@ import numpy as np
 from robots import JOINTS, START, Bench, Scripted
 
 from dpa_ros.control.port import Joining, Overheard, Peer, Report
-from dpa_ros.mock.arm import CYCLE, Arm, ForwardController, Message, Rules, TrajectoryController
+from dpa_ros.mock.controllers import CYCLE, ForwardController
+from dpa_ros.mock.hardware import Arm
+from dpa_ros.mock.trajectory_controller import Rules, Trajectory, TrajectoryController
 from dpa_ros.util.clock import MILLISECOND, SECOND
 
 TICK = 10 * MILLISECOND
@@ -113,7 +115,7 @@ class World(Bench):
 
         if isinstance(self.controller, TrajectoryController):
             rest, duration = np.zeros((1, 3)), round(seconds * SECOND)
-            put(Message(JOINTS, 0, [duration], [goal], rest, rest), Overheard(duration=duration))
+            put(Trajectory(JOINTS, 0, [duration], [goal], rest, rest), Overheard(duration=duration))
             return self.run(seconds)
         for point in np.linspace(self.controller.command, goal, round(seconds * SECOND / TICK)):
             put(point, Overheard(point))
@@ -126,7 +128,7 @@ class World(Bench):
     def send(self, command):
         self.messages.append(command)
         fields = command.positions, command.velocities, command.accelerations
-        self.down.put(Message(JOINTS, command.stamp, command.offsets, *fields), self.steady())
+        self.down.put(Trajectory(JOINTS, command.stamp, command.offsets, *fields), self.steady())
 
     def send_point(self, position):
         self.messages.append(position)
@@ -164,7 +166,7 @@ class World(Bench):
         for message in self.down.take(now):
             self._is_teleoperated = isinstance(message, Foreign)
             message = message.message if self._is_teleoperated else message
-            controller.receive(*((message, robot_time) if isinstance(message, Message) else (message,)))
+            controller.receive(*((message, robot_time) if isinstance(message, Trajectory) else (message,)))
         controller.cycle(robot_time)
         self.commands.append(controller.command)
         self.cycles.append((self.loop.robot.limits, self._is_teleoperated))
@@ -172,7 +174,7 @@ class World(Bench):
             scaling = (controller.scaling or None) if self.tells_scaling else None
             self.report_wire.put(Report(robot_time, controller.reference[0], scaling), now)
         if reads_joints and self.joints_on:
-            self.up.put((robot_time, self.arm.pose.tolist()), now)
+            self.up.put((robot_time, self.arm.positions.tolist()), now)
 
     def peaks(self, stride=1, since=0):
         """The largest speed, acceleration and jerk, as shares of their limits, from every `stride`th cycle.

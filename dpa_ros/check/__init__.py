@@ -1,1 +1,1 @@
-"""The findings of `dpa check`, and the stand-in robot. No torch and no ROS."""
+"""The findings of `dpa check`. No torch and no ROS."""

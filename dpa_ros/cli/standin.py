@@ -56,9 +56,9 @@ def run(args: argparse.Namespace) -> int:
     from dpa_ros.config.fields import parse
     from dpa_ros.config.robot import make_robot_config
     from dpa_ros.config.settings import NodeSettings
-    from dpa_ros.mock.arm import Rules
+    from dpa_ros.mock.trajectory_controller import Rules
     from dpa_ros.ros.mock import node as mock_node
-    from dpa_ros.ros.mock.controller import Behaviour
+    from dpa_ros.ros.mock.controllers import Behaviour
 
     values = read_config(args.config)
     robot = make_robot_config(values, load_model(args.checkpoint or parse(NodeSettings, values).checkpoint).spec)

@@ -1,1 +1,4 @@
-"""The mock robot, which shares no code with the control loop. No torch and no ROS."""
+"""The mock robot: an arm under ros2_control. It shares no code with the control loop, which it is used to check.
+
+No torch and no ROS.
+"""

@@ -1,4 +1,4 @@
-"""Where the stand-in starts, and what its other sensors read: the middle of the training data."""
+"""Where the mock robot starts, and what its other sensors read: the middle of the training data."""
 
 from __future__ import annotations
 

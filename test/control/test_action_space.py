@@ -207,7 +207,7 @@ def test_relative_joints_move_as_the_same_policy_does_in_absolute_ones(continuou
     changes |= {"wraps": ["elbow"] * continuous, "per_joint.elbow.continuous": continuous}
     relative = World(Relative(speed=0.4), 200 * MILLISECOND, action_reference="relative", **changes).run(4)
     assert absolute.cause == relative.cause == "" and absolute.commands[-1][1] > 3.4
-    assert (relative.arm.pose[1] < 0) == continuous
+    assert (relative.arm.positions[1] < 0) == continuous
     np.testing.assert_allclose(np.unwrap(relative.commands, axis=0), absolute.commands, atol=1e-4)
 
 

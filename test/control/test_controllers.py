@@ -9,7 +9,7 @@ from world import Wandering, World
 
 from dpa_ros.control.loop import State
 from dpa_ros.control.stops import Cause
-from dpa_ros.mock.arm import Rules
+from dpa_ros.mock.trajectory_controller import Rules
 from dpa_ros.util.clock import MILLISECOND, SECOND
 
 EVIDENCE = pytest.mark.parametrize("reports", [True, False], ids=["reports", "readings"])
@@ -25,14 +25,14 @@ def test_nothing_is_sent_until_the_controller_listens(kind):
     world.peer = replace(world.peer, listens=False)
     assert not world.run(1).messages and world.loop.waiting_for() == "no controller listens to arm"
     world.peer = replace(world.peer, listens=True)
-    assert world.run(1).arm.pose.min() > 0.1
+    assert world.run(1).arm.positions.min() > 0.1
 
 
 def test_an_inactive_controller_is_waited_for():
     world = World(Wandering(0), active=False).run(1)
     assert not world.messages and "activate it" in world.loop.waiting_for()
     world.controller.activate()
-    assert world.run(2).loop.state is State.RUNNING and np.abs(world.arm.pose).max() > 0.1
+    assert world.run(2).loop.state is State.RUNNING and np.abs(world.arm.positions).max() > 0.1
     assert_smooth(world)
 
 
@@ -45,7 +45,7 @@ def test_an_inactive_controller_that_cannot_say_so_never_leaps_when_it_wakes(kin
     assert steps <= (0.05 if kind == "stream" else 0.0021)
     if after == 1:
         assert world.loop.stop.cause is Cause.CONTROLLER and "is active" in world.cause and steps == 0
-        assert world.loop.resume() == "" and np.abs(world.run(1).arm.pose).max() > 0.1
+        assert world.loop.resume() == "" and np.abs(world.run(1).arm.positions).max() > 0.1
 
 
 @EVIDENCE
@@ -85,7 +85,7 @@ def test_a_controller_that_falls_silent_is_named():
 def test_a_slowed_controller_that_sets_out_from_its_command_is_followed(options):
     world = World(Scripted(speed=0.5), **options)
     world.controller.scaling = 0.5
-    assert world.run(4).loop.state is State.RUNNING and world.arm.pose.min() == pytest.approx(0.95, abs=0.1)
+    assert world.run(4).loop.state is State.RUNNING and world.arm.positions.min() == pytest.approx(0.95, abs=0.1)
     # Setting out from its last command, Jazzy's controller itself skips a cycle.
     assert np.diff(world.commands, axis=0).min() >= -1e-9 and world.peaks()[0] <= (1 if "rules" in options else 2)
 
@@ -139,15 +139,15 @@ def test_a_blocked_arm_is_not_pushed_on_when_only_its_readings_tell():
     world = World(Scripted(speed=0.8), reports=False, from_desired_state=True, rules=Rules.HUMBLE).run(1.2)
     world.arm.blocked = True
     assert world.run(2.5).loop.stop.cause is Cause.CONTROLLER
-    np.testing.assert_allclose(world.controller.command, world.arm.pose)
-    assert world.peaks()[0] <= 1.001 and np.max(world.commands) < world.arm.pose[0] + 0.4
+    np.testing.assert_allclose(world.controller.command, world.arm.positions)
+    assert world.peaks()[0] <= 1.001 and np.max(world.commands) < world.arm.positions[0] + 0.4
 
 
 @EVIDENCE
 def test_one_blocked_joint_is_for_max_tracking_error_to_find(reports):
     world = World(Scripted(speed=0.5), reports=reports, max_tracking_error=0.2).run(1)
-    stuck = world.arm.pose[1]
-    world.run(1.5, lambda: world.arm.pose.__setitem__(1, stuck))
+    stuck = world.arm.positions[1]
+    world.run(1.5, lambda: world.arm.positions.__setitem__(1, stuck))
     assert world.loop.stop.cause is Cause.TRACKING and "elbow is not following" in world.cause and world.is_resting
     assert_smooth(world)
 
@@ -230,7 +230,7 @@ def test_a_continuous_joint_turns_through_the_wrap(kind, reports):
     policy.tamper = lambda rows: (rows + np.pi) % (2 * np.pi) - np.pi
     marks = {f"per_joint.{joint}.continuous": True for joint in JOINTS}
     world = World(policy, kind=kind, reports=reports, pose=(2.9, 2.0, 0), wraps=JOINTS, max_tracking_error=0.3, **marks)
-    assert world.run(3).loop.state is State.RUNNING and -2 < world.arm.pose[0] < 0
+    assert world.run(3).loop.state is State.RUNNING and -2 < world.arm.positions[0] < 0
     assert np.diff(np.unwrap(world.commands, axis=0), axis=0).min() >= -1e-9
     assert_smooth(world, stride=5)
     world.loop.deactivate(), world.run(1), world.loop.activate(), world.run(1)
@@ -247,7 +247,7 @@ def test_a_gripper_keeps_its_grip_through_a_stop_and_its_limits_too(kind, report
     world = World(policy, kind=kind, reports=reports, pose=(0, 0, 0.9), max_tracking_error=0.3, **own)
 
     def hold_an_object():
-        world.arm.pose[2] = max(world.arm.pose[2], 0.8)
+        world.arm.positions[2] = max(world.arm.positions[2], 0.8)
 
     move = world.arm.move
     world.arm.move = lambda *arguments: (move(*arguments), hold_an_object())
@@ -255,7 +255,7 @@ def test_a_gripper_keeps_its_grip_through_a_stop_and_its_limits_too(kind, report
     assert "silent" in world.run(1.5).cause and world.controller.command[2] == pytest.approx(0, abs=1e-9)
     stopped, world.camera_on = len(world.commands), True
     if was_opened:
-        world.arm.pose = np.add(world.arm.pose, [0, 0, 0.3])
+        world.arm.positions = np.add(world.arm.positions, [0, 0, 0.3])
         world.controller.activate()
         stopped += 1
     assert world.run(1.2).loop.resume() == "" and world.run(1).loop.state is State.RUNNING
@@ -276,7 +276,7 @@ def test_a_stream_does_not_run_on_while_the_link_is_down():
     world.down.is_cut = world.up.is_cut = True
     world.run(0.45)
     world.down.is_cut = world.up.is_cut = False
-    assert world.run(2).loop.state is State.RUNNING and world.peaks(5)[0] <= 1.001 and world.arm.pose[0] > 1.5
+    assert world.run(2).loop.state is State.RUNNING and world.peaks(5)[0] <= 1.001 and world.arm.positions[0] > 1.5
 
 
 @pytest.mark.parametrize("at", [0.65, 0.7, 0.75, 1.5])
@@ -309,7 +309,7 @@ def test_noise_does_not_pass_for_an_arm_that_is_still_moving(kind):
     world = World(Scripted(speed=0.5), kind=kind, reports=False, max_first_move=0.1).with_noise(0.001)
     world.camera_on = False
     world.run(0.3).camera_on = True
-    assert world.run(1.5).loop.state is State.RUNNING and world.arm.pose.min() > 0.3
+    assert world.run(1.5).loop.state is State.RUNNING and world.arm.positions.min() > 0.3
     assert world.loop.reset() == "" and world.run(2).loop.state is State.RUNNING
 
 
@@ -327,7 +327,7 @@ def test_a_stream_keeps_its_pace_on_joint_states_that_come_in_bursts(pause_ms):
     world, pause = World(Scripted(speed=0.5), kind="stream"), pause_ms * MILLISECOND
     put = world.up.put
     world.up.put = lambda message, now: put(message, now - now % pause + pause)
-    assert world.run(4).loop.state is State.RUNNING and world.arm.pose.min() > 1.2
+    assert world.run(4).loop.state is State.RUNNING and world.arm.positions.min() > 1.2
     assert_smooth(world, stride=5)
 
 
@@ -359,7 +359,7 @@ class Hand(World):
 def test_a_gripper_whose_controller_wakes_late_does_not_leap(kind, after):
     world = Hand(kind, active=False, **{"per_joint.gripper.grips": True}).run(after)
     world.controller.activate()
-    assert world.run(4).arm.pose[2] == pytest.approx(1, abs=0.01) and world.loop.state is State.RUNNING
+    assert world.run(4).arm.positions[2] == pytest.approx(1, abs=0.01) and world.loop.state is State.RUNNING
     assert np.abs(np.diff(world.commands, axis=0)).max() <= (0.051 if kind == "stream" else 0.0021)
 
 

@@ -75,7 +75,7 @@ def test_a_gripper_that_stalls_on_its_load_runs_on_and_keeps_its_grip_through_a_
     world.gripper.controller.held = 0.03
     assert asked(world, 0, 0, 0).loop.state is State.RUNNING
     world.loop.deactivate()
-    assert goals(world.run(1)) == [0] and world.gripper.controller.arm.pose == approx(0.03)
+    assert goals(world.run(1)) == [0] and world.gripper.controller.arm.positions == approx(0.03)
     world.loop.activate()
     assert goals(world.run(0.5)) == [0, 0]  # someone else may have moved it meanwhile
 
@@ -106,7 +106,7 @@ def test_steps_go_on_from_the_grip_of_a_joint_controller_too(kind):
 
     def hold_an_object(*arguments):
         move(*arguments)
-        world.arm.pose[2] = max(world.arm.pose[2], 0.8)
+        world.arm.positions[2] = max(world.arm.positions[2], 0.8)
 
     world.arm.move, policy.speed = hold_an_object, -0.08
     world.run(2).loop.deactivate()

@@ -1,4 +1,4 @@
-"""Episodes, take-overs, start poses, changes of limits and switches of skill, each on the stand-in's controllers."""
+"""Episodes, take-overs, start poses, changes of limits and switches of skill, each on the mock robot's controllers."""
 
 import numpy as np
 import pytest
@@ -202,7 +202,7 @@ def test_new_limits_hold_from_a_rest_and_the_policy_goes_on(options, speed):
 
 def test_readings_are_judged_by_the_new_limits():
     world = World(max_first_move=0.05, max_speed=0.1).run(0.3).change(max_speed=20).run(1)
-    world.joints(world.now, positions=(world.arm.pose + 0.3).tolist())
+    world.joints(world.now, positions=(world.arm.positions + 0.3).tolist())
     assert world.run(0.03).loop.state is State.RUNNING, world.cause
 
 

@@ -1,4 +1,4 @@
-"""What the stand-in's Cartesian controller is sent keeps the limits, whatever the policy and the inputs do."""
+"""What the mock robot's Cartesian controller is sent keeps the limits, whatever the policy and the inputs do."""
 
 import numpy as np
 import pytest
@@ -20,7 +20,7 @@ POSE_FAULTS = {name: fault for name, fault in FAULTS.items() if name not in ("na
     "poses": lambda world, on: switch(world, "poses_on", not on),
     "nan": lambda world, on: on and world.read_pose([np.nan] * 7),
     "bad reading": lambda world, on: on and world.read_pose([45, 0, 0, 0, 0, 0, 1]),
-    "no rotation": lambda world, on: on and world.read_pose([*world.hand.pose[:3], 0, 0, 0, 0]),
+    "no rotation": lambda world, on: on and world.read_pose([*world.hand.positions[:3], 0, 0, 0, 0]),
     "gripper gone": lambda world, on: switch(world.gripper, "peer", type(world.peer)(listens=not on)),
 }
 

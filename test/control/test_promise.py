@@ -1,4 +1,4 @@
-"""Random robots and random faults: what the stand-in controller commands, cycle by cycle, keeps the limits."""
+"""Random robots and random faults: what the mock controller commands, cycle by cycle, keeps the limits."""
 
 import numpy as np
 import pytest
@@ -10,7 +10,7 @@ from dpa_ros.control.gate import Gate
 from dpa_ros.control.limiter import Limiter
 from dpa_ros.control.loop import State
 from dpa_ros.control.stops import Cause
-from dpa_ros.mock.arm import Rules
+from dpa_ros.mock.trajectory_controller import Rules
 from dpa_ros.util.clock import MILLISECOND
 
 EDGE = 0.7

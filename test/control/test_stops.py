@@ -63,7 +63,7 @@ def test_silent_joints(options):
 @pytest.mark.parametrize("series", ["camera", "joints"])
 def test_an_input_that_repeats_one_stamp(series):
     world = moving()
-    frozen, pose = world.now, world.arm.pose.tolist()
+    frozen, pose = world.now, world.arm.positions.tolist()
     repeat = world.frame if series == "camera" else lambda stamp: world.joints(stamp, positions=pose)
     setattr(world, f"{series}_on", False)
     assert_braked(world.run(0.55, lambda: repeat(frozen)), Cause.INPUT, "repeats one stamp")
@@ -72,7 +72,7 @@ def test_an_input_that_repeats_one_stamp(series):
 @pytest.mark.parametrize("value", [np.nan, np.inf, 1e300])
 def test_nan_in(value):
     world = moving()
-    world.joints(positions=[world.arm.pose[0], value, world.arm.pose[2]])
+    world.joints(positions=[world.arm.positions[0], value, world.arm.positions[2]])
     assert_braked(world.run(0.01), Cause.INPUT, "(joint elbow) sent NaN")
     assert_stays_stopped_until_resumed(world)
 
@@ -212,7 +212,7 @@ def test_tracking_is_judged_at_each_readings_own_stamp(age_ms, kind):
     world = World(Scripted(speed=0.8), 30 * MILLISECOND, kind=kind, lag=0, max_tracking_error=0.05, replan_steps=1)
     put = world.up.put
     world.up.put = lambda message, now: put(message, now + age_ms * MILLISECOND)
-    assert world.run(3).loop.state is State.RUNNING and world.arm.pose.min() > 1
+    assert world.run(3).loop.state is State.RUNNING and world.arm.positions.min() > 1
 
 
 def test_late_stamps_are_not_blamed_on_the_policy():

@@ -1,9 +1,9 @@
-"""The largest step, speed and acceleration that the stand-in reports."""
+"""The largest step, speed and acceleration that the mock robot reports."""
 
 import numpy as np
 from pytest import approx
 
-from dpa_ros.mock.arm import CYCLE
+from dpa_ros.mock.controllers import CYCLE
 from dpa_ros.mock.peaks import Peaks
 
 

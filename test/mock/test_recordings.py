@@ -1,9 +1,11 @@
-"""The stand-in, fed the messages that the real joint_trajectory_controller heard, gives the same reference."""
+"""The mock robot, fed the messages that the real joint_trajectory_controller heard, gives the same reference."""
 
 import numpy as np
 import pytest
 
-from dpa_ros.mock.arm import CYCLE, Arm, Message, TrajectoryController
+from dpa_ros.mock.controllers import CYCLE
+from dpa_ros.mock.hardware import Arm
+from dpa_ros.mock.trajectory_controller import Trajectory, TrajectoryController
 from dpa_ros.util.clock import SECOND
 
 JOINTS = ("first", "second")
@@ -25,7 +27,7 @@ def messages(recording):
         arrival = nanoseconds(heard)
         for drop in drops[np.abs(recording["time"][drops] - heard) < 0.04]:
             arrival = np.clip(arrival, times[drop] + 1, times[drop + 1])
-        yield int(arrival), Message(JOINTS, int(nanoseconds(stamp)), *points)
+        yield int(arrival), Trajectory(JOINTS, int(nanoseconds(stamp)), *points)
 
 
 def replay(recording, lag, **options):
@@ -43,7 +45,7 @@ def replay(recording, lag, **options):
             if not controller.active:
                 controller.activate()
             controller.cycle(now)
-        samples.append([*controller.reference[:2], controller.arm.pose])
+        samples.append([*controller.reference[:2], controller.arm.positions])
     return np.array(samples).transpose(1, 0, 2)
 
 
@@ -57,7 +59,7 @@ def replay(recording, lag, **options):
         ("activated_late", 0.05, {}, 1e-5, 1e-4),
     ],
 )
-def test_the_stand_in_gives_the_recorded_reference(shared, name, lag, options, usual, worst):
+def test_the_mock_robot_gives_the_recorded_reference(shared, name, lag, options, usual, worst):
     """Where samples are missing, the cycle that took a message is unknown, and a cycle is worth 0.002 rad."""
     recording = dict(np.load(shared / "controller" / f"{name}.npz"))
     position, velocity, pose = replay(recording, lag, **options)

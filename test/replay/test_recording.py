@@ -15,7 +15,7 @@ from robots import ARM, START, Scripted, arm_spec
 from dpa_ros.checkpoint.native import save_native
 from dpa_ros.cli.main import main
 from dpa_ros.errors import InputError
-from dpa_ros.mock.arm import CYCLE
+from dpa_ros.mock.controllers import CYCLE
 from dpa_ros.policy import Policy, load_policy
 from dpa_ros.record.reader import DueRow, RecordedChunk, RecordedState, recording_files
 from dpa_ros.replay import recording

@@ -1,4 +1,4 @@
-"""The example config on the stand-in arm."""
+"""The example config on the mock robot."""
 
 import os
 import signal
@@ -23,14 +23,14 @@ PATIENT = {"input_timeout": 20}  # these run on real time, perhaps on a busy mac
 
 
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGHUP], ids=["ctrl-c", "closed-terminal"])
-def test_the_example_config_moves_the_stand_in_and_a_signal_brakes_it(rig, checkpoint, ending):
+def test_the_example_config_moves_the_mock_robot_and_a_signal_brakes_it(rig, checkpoint, ending):
     chunks = rig.listen(JointTrajectory, "arm_controller/joint_trajectory")
     node = rig.spawn("policy_node", config=EXAMPLE, checkpoint=checkpoint, accelerated=False, seed=0, **PATIENT)
     rig.until_status("waiting: no message from top_camera/image_raw")
     robot = rig.add(
         MockRobotNode(make_robot_config(read_config(EXAMPLE), example_spec()), cameras_apart=True, **rig.options)
     )
-    starts = [controller.arm.pose.copy() for controller in robot.controllers]
+    starts = [controller.arm.positions.copy() for controller in robot.controllers]
 
     def resume_if_starved():
         if rig.status["state"] == "stopped":
@@ -39,7 +39,8 @@ def test_the_example_config_moves_the_stand_in_and_a_signal_brakes_it(rig, check
 
     def has_moved():
         return all(
-            np.abs(item.arm.pose - start).max() > 1e-3 for item, start in zip(robot.controllers, starts, strict=True)
+            np.abs(item.arm.positions - start).max() > 1e-3
+            for item, start in zip(robot.controllers, starts, strict=True)
         )
 
     rig.until(lambda: has_moved() and chunks and rig.status["state"] == "running", resume_if_starved)

@@ -1,4 +1,4 @@
-"""`dpa check`, against the stand-in arm."""
+"""`dpa check`, against the mock robot."""
 
 import shlex
 import shutil
@@ -20,8 +20,8 @@ from trajectory_msgs.msg import JointTrajectory
 
 from dpa_ros.check import findings
 from dpa_ros.cli.main import main
-from dpa_ros.mock.arm import Rules
-from dpa_ros.ros.mock.controller import Behaviour
+from dpa_ros.mock.trajectory_controller import Rules
+from dpa_ros.ros.mock.controllers import Behaviour
 from dpa_ros.ros.mock.node import MockRobotNode
 from dpa_ros.ros.tools.checker import Checker
 
@@ -33,7 +33,7 @@ def check(rig, policy=None, seconds=0.4, **changes):
     return rig.check(make_arm(**PATIENT | changes), policy or Scripted(), seconds)
 
 
-def stand_in(rig, behaviour=None, **changes):
+def mock_robot(rig, behaviour=None, **changes):
     node = rig.add(MockRobotNode(make_arm(**changes), camera_size=(24, 32), behaviour=behaviour, **rig.options))
     frames = rig.listen(Image, "image")
     rig.until(lambda: frames)
@@ -41,7 +41,7 @@ def stand_in(rig, behaviour=None, **changes):
 
 
 def test_check_passes_a_sound_robot_and_moves_nothing(rig):
-    robot = stand_in(rig)
+    robot = mock_robot(rig)
     report = check(rig, seconds=1)
     for line in ("ok   image: published reliably", "ok   state: within", "ok   first move", "ok   action_chunk"):
         assert line in report
@@ -50,7 +50,7 @@ def test_check_passes_a_sound_robot_and_moves_nothing(rig):
 
 
 def test_check_finds_wrong_topics_types_and_joints(rig):
-    stand_in(rig)
+    mock_robot(rig)
     rig.listen(Float64MultiArray, "arm")
     joints = ["shoulder", "elbo", "gripper"]
     report = check(rig, joints=joints, **{"inputs.camera.topic": "imag", "controllers.arm.topic": "arm"})
@@ -70,7 +70,7 @@ def test_check_finds_bad_qos_stamps_and_transport(rig):
 
 
 def test_check_finds_wrong_units_and_a_slow_camera(rig):
-    stand_in(rig, **{"per_joint.elbow.offset": -2})
+    mock_robot(rig, **{"per_joint.elbow.offset": -2})
     policy = Scripted()
     policy.tamper = np.zeros_like
     report = check(rig, policy, seconds=1, rate=60)
@@ -101,14 +101,14 @@ def test_check_finds_a_forward_controller_with_another_joint_order(rig):
     ids=lambda value: str(value) * isinstance(value, dict),
 )
 def test_check_tells_whether_a_controller_is_active_slowed_or_unguarded(rig, behaviour, expected):
-    stand_in(rig, Behaviour(**{"tolerance": 0.2} | behaviour), **WIRING)
+    mock_robot(rig, Behaviour(**{"tolerance": 0.2} | behaviour), **WIRING)
     report = check(rig, **WIRING | {"per_joint.gripper.grips": True})
     lines = [line for line in report.splitlines() if line[5:].startswith("arm: ")]
     assert [line[: len(start)] for line, start in zip(lines, expected, strict=True)] == expected
 
 
 def test_without_control_msgs_check_says_that_it_cannot_tell_an_inactive_controller(rig, request):
-    stand_in(rig, Behaviour(inactive=np.inf), **WIRING)
+    mock_robot(rig, Behaviour(inactive=np.inf), **WIRING)
     request.getfixturevalue("without_control_msgs")
     report = check(rig, **WIRING)
     assert "warn arm: control_msgs is not installed here, so whether it is active" in report
@@ -122,14 +122,14 @@ def test_check_says_that_a_subscriber_with_no_state_may_be_inactive(rig):
 
 
 def test_check_fails_another_publisher_on_a_command_topic(rig):
-    stand_in(rig, **WIRING)
+    mock_robot(rig, **WIRING)
     rig.publisher(JointTrajectory, "arm/joint_trajectory")
     assert "FAIL arm/joint_trajectory: it is already published by probe" in check(rig, **WIRING)
     assert "already published" not in check(rig, allow_idle_publishers=True, **WIRING)
 
 
 def test_check_warns_of_a_policy_that_the_speed_limit_will_slow(rig):
-    stand_in(rig)
+    mock_robot(rig)
     assert "ok   pace" in check(rig, Scripted(speed=0.9))
     assert "warn pace: the policy asks shoulder for 2, and its max_speed is 1" in check(rig, Scripted(speed=2))
 

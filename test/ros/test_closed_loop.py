@@ -1,4 +1,4 @@
-"""The policy node and the stand-in robot, through real rclpy, on one simulated clock."""
+"""The policy node and the mock robot, through real rclpy, on one simulated clock."""
 
 from types import SimpleNamespace
 
@@ -15,9 +15,9 @@ from trajectory_msgs.msg import JointTrajectory
 
 from dpa_ros.control.loop import State
 from dpa_ros.control.port import Joining
-from dpa_ros.mock.arm import Rules
+from dpa_ros.mock.trajectory_controller import Rules
 from dpa_ros.ros.messages import time_message
-from dpa_ros.ros.mock.controller import Behaviour
+from dpa_ros.ros.mock.controllers import Behaviour
 from dpa_ros.ros.mock.node import MockRobotNode
 from dpa_ros.ros.policy import controller, runner
 from dpa_ros.util.clock import MILLISECOND

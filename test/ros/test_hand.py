@@ -1,4 +1,4 @@
-"""Pose and JointState streams and a gripper's goals, through real rclpy to the stand-in."""
+"""Pose and JointState streams and a gripper's goals, through real rclpy to the mock robot."""
 
 import logging
 import time
@@ -23,10 +23,10 @@ from dpa_ros.config.robot import make_robot_config
 from dpa_ros.control.loop import State
 from dpa_ros.control.port import Answer
 from dpa_ros.errors import InputError
-from dpa_ros.mock.arm import RejectedError
+from dpa_ros.mock.controllers import RejectedError
 from dpa_ros.ros.messages import pose_message, read_time
 from dpa_ros.ros.mock import node as mock_node
-from dpa_ros.ros.mock.controller import Behaviour
+from dpa_ros.ros.mock.controllers import Behaviour
 from dpa_ros.ros.mock.node import MockRobotNode
 from dpa_ros.ros.policy import gripper_port
 from dpa_ros.ros.process import ros_session
@@ -71,14 +71,14 @@ def test_a_pose_policy_moves_the_hand_and_grips_and_a_stop_keeps_the_grip(rig, k
     (hand, gripper), loop = robot.controllers, rig.node.runner.loop
     gripper.held = 0.03
     sent = rig.listen(PoseStamped, "arm/target_frame")
-    play_until(rig, robot, lambda: hand.arm.pose[0] > HOME[0] + 0.04 and paths)
-    assert loop.state is State.RUNNING and abs(hand.arm.pose[4]) > 0.05
-    assert (gripper.goal, gripper.effort, gripper.arm.pose[0]) == approx((0.01, 20, 0.03))
+    play_until(rig, robot, lambda: hand.arm.positions[0] > HOME[0] + 0.04 and paths)
+    assert loop.state is State.RUNNING and abs(hand.arm.positions[4]) > 0.05
+    assert (gripper.goal, gripper.effort, gripper.arm.positions[0]) == approx((0.01, 20, 0.03))
     assert paths[-1].header.frame_id == sent[-1].header.frame_id == "base_link"
     assert paths[-1].poses[-1].position.x > sent[-1].pose.position.x and read_time(sent[-1].header.stamp) > START
     rig.node.runner.deactivate()
     play_until(rig, robot, lambda: loop.links.are_at_rest)
-    assert gripper.goal == approx(0.01) and robot.ports[0].peaks.speed.max() < 1
+    assert gripper.goal == approx(0.01) and robot.interfaces[0].peaks.speed.max() < 1
 
 
 def test_a_umi_checkpoint_moves_the_hand_and_the_gripper_from_the_config_of_dpa_init(rig, tmp_path):
@@ -91,9 +91,11 @@ def test_a_umi_checkpoint_moves_the_hand_and_the_gripper_from_the_config_of_dpa_
     assert rig.start(policy, {"config": str(tmp_path / "robot.yaml")}, input_timeout=5.0)
     rig.set_clock(START)
     hand, gripper = robot.controllers
-    home, width = hand.arm.pose.copy(), gripper.arm.pose[0]
+    home, width = hand.arm.positions.copy(), gripper.arm.positions[0]
     play_until(
-        rig, robot, lambda: abs(hand.arm.pose - home)[:3].max() > 0.01 and abs(gripper.arm.pose[0] - width) > 5e-3
+        rig,
+        robot,
+        lambda: abs(hand.arm.positions - home)[:3].max() > 0.01 and abs(gripper.arm.positions[0] - width) > 5e-3,
     )
     assert rig.node.runner.loop.state is State.RUNNING
 
@@ -101,13 +103,13 @@ def test_a_umi_checkpoint_moves_the_hand_and_the_gripper_from_the_config_of_dpa_
 def test_a_joint_state_stream_names_its_joints(rig):
     wiring = {"controllers.arm.topic": "target_joint", "controllers.arm.type": "joint_state"}
     robot, sent = start(rig, Scripted(), wiring), rig.listen(JointState, "target_joint")
-    play_until(rig, robot, lambda: robot.controllers[0].arm.pose.min() > 0.06)
-    assert sent[-1].name == ARM["joints"] and robot.ports[0].peaks.speed.max() < 1
+    play_until(rig, robot, lambda: robot.controllers[0].arm.positions.min() > 0.06)
+    assert sent[-1].name == ARM["joints"] and robot.interfaces[0].peaks.speed.max() < 1
 
 
 def test_the_gripper_is_waited_for_and_each_trouble_with_it_is_named(rig, monkeypatch):
     robot = start(rig, inactive=np.inf)
-    (hand, gripper), loop, server = robot.controllers, rig.node.runner.loop, robot.ports[1]
+    (hand, gripper), loop, server = robot.controllers, rig.node.runner.loop, robot.interfaces[1]
     play_until(rig, robot, lambda: loop.waiting_for() == "no gripper's action server is at gripper/gripper_cmd")
     assert not robot.accepted
 
@@ -128,7 +130,7 @@ def test_the_gripper_is_waited_for_and_each_trouble_with_it_is_named(rig, monkey
 
 def test_a_goal_that_never_ends_is_a_warning_and_one_never_answered_is_overdue(rig, monkeypatch, caplog):
     robot = make_arm(hand_spec(), **HAND)
-    stand_in = rig.add(MockRobotNode(robot, camera_size=(8, 8), **rig.options))
+    mock_robot = rig.add(MockRobotNode(robot, camera_size=(8, 8), **rig.options))
     port = gripper_port.GripperPort(rig.probe, robot, robot.controllers[1])
     rig.callback(port.close)
     rig.until(lambda: port.peer.listens, port.poll)
@@ -137,10 +139,10 @@ def test_a_goal_that_never_ends_is_a_warning_and_one_never_answered_is_overdue(r
     monkeypatch.setattr(gripper_port, "_RESULT_SECONDS", 0)
     port.poll()
     assert port._result.result().result.reached_goal and "has not ended" not in caplog.text
-    stand_in.controllers[1].deactivate()
+    mock_robot.controllers[1].deactivate()
     port.send_point(np.array([OPEN]))
     rig.until(lambda: "has not ended" in caplog.text, port.poll)
-    rig.executor.remove_node(stand_in)
+    rig.executor.remove_node(mock_robot)
     monkeypatch.setattr(gripper_port, "_ANSWER_SECONDS", 0.1)
     port.send_point(np.array([OPEN]))
     assert port.peer.answer is Answer.AWAITED
@@ -149,7 +151,7 @@ def test_a_goal_that_never_ends_is_a_warning_and_one_never_answered_is_overdue(r
 
 def test_answers_that_come_seconds_late_are_no_trouble_unless_one_is_a_rejection(rig, monkeypatch):
     robot = make_arm(hand_spec(), **HAND)
-    stand_in = rig.add(MockRobotNode(robot, camera_size=(8, 8), **rig.options))
+    mock_robot = rig.add(MockRobotNode(robot, camera_size=(8, 8), **rig.options))
     port = gripper_port.GripperPort(rig.probe, robot, robot.controllers[1])
     rig.callback(port.close)
     rig.until(lambda: port.peer.listens, port.poll)
@@ -167,7 +169,7 @@ def test_answers_that_come_seconds_late_are_no_trouble_unless_one_is_a_rejection
     rig.until(lambda: port.peer.answer is Answer.ACCEPTED)
     assert after(12, 12) is Answer.AWAITED and after(12) is Answer.OVERDUE
     rig.until(lambda: port.peer.answer is Answer.ACCEPTED)
-    stand_in.ports[1]._on_goal = lambda _: False
+    mock_robot.interfaces[1]._on_goal = lambda _: False
     after(0)
     port._call = None  # as if a newer goal had gone
     rig.until(lambda: port.peer.answer is Answer.REJECTED)
@@ -199,17 +201,17 @@ def test_without_control_msgs_a_gripper_action_is_refused_with_the_cure(rig, wit
     assert "FAIL gripper/gripper_cmd: a controller of type gripper_action needs control_msgs" in check(rig)
 
 
-def test_without_control_msgs_the_stand_in_says_so(without_control_msgs):
+def test_without_control_msgs_the_mock_robot_says_so(without_control_msgs):
     with pytest.raises(InputError, match="needs control_msgs"), ros_session():
         MockRobotNode(make_arm(hand_spec(), **HAND), camera_size=(8, 8))
 
 
-def test_the_stand_in_rejects_a_pose_in_another_frame(rig):
+def test_the_mock_robot_rejects_a_pose_in_another_frame(rig):
     robot = rig.add(MockRobotNode(make_arm(hand_spec(), **HAND), camera_size=(8, 8), **rig.options))
     rig.until(lambda: robot.rejected, lambda: rig.publish("arm/target_frame", pose_message(np.array(HOME), "map", 1)))
 
 
-def test_the_stand_ins_cameras_can_have_a_participant_and_so_a_memory_segment_of_their_own(rig):
+def test_the_mock_robots_cameras_can_have_a_participant_and_so_a_memory_segment_of_their_own(rig):
     rig.add(MockRobotNode(make_arm(hand_spec(), **HAND), camera_size=(8, 8), cameras_apart=True, **rig.options))
     frames, poses = rig.listen(Image, "image"), rig.listen(PoseStamped, "pose")
     rig.until(lambda: frames and poses)

@@ -1,4 +1,4 @@
-"""`dpa standin`: the stand-in robot as ROS sees it."""
+"""`dpa standin`: the mock robot as ROS sees it."""
 
 import sys
 
@@ -20,9 +20,9 @@ from trajectory_msgs.msg import JointTrajectory, JointTrajectoryPoint
 
 from dpa_ros.cli.main import main
 from dpa_ros.config.config_file import read_config
-from dpa_ros.mock.arm import Rules
+from dpa_ros.mock.trajectory_controller import Rules
 from dpa_ros.ros.messages import read_time
-from dpa_ros.ros.mock.controller import Behaviour
+from dpa_ros.ros.mock.controllers import Behaviour
 from dpa_ros.ros.mock.node import MockRobotNode
 from dpa_ros.util.clock import MILLISECOND, SECOND
 
@@ -115,7 +115,7 @@ def test_a_controller_reports_its_reference_and_scaling_only_while_active(rig):
     assert read_time(state.reference.time_from_start) == SECOND // 5
     assert [state.reference.positions[0], state.reference.velocities[0]] == pytest.approx([0.2, 1])
     assert state.feedback.positions[0] == pytest.approx(0.201)
-    assert robot.ports[0].peaks.speed == pytest.approx([0.52] * 3)  # its first cycle is not scaled
+    assert robot.interfaces[0].peaks.speed == pytest.approx([0.52] * 3)  # its first cycle is not scaled
 
 
 def test_it_runs_without_control_msgs_and_says_so(rig, without_control_msgs, caplog):
@@ -132,7 +132,7 @@ def test_controllers_are_activated_late_and_lose_commands_when_asked(rig):
     robot = start(rig, inactive=0.2, loss=0.75)
     rig.until(lambda: robot.controllers[0].active, lambda: play(rig, 10))
     for _ in range(100):
-        robot._on_command(robot.ports[0], line_to(1.0))
+        robot._on_command(robot.interfaces[0], line_to(1.0))
     assert 10 < robot.accepted < 40
 
 

@@ -1,4 +1,4 @@
-"""Episodes, take-overs, live parameters and skills, through real rclpy and against the stand-in."""
+"""Episodes, take-overs, live parameters and skills, through real rclpy and against the mock robot."""
 
 import subprocess
 import sys
@@ -35,7 +35,7 @@ GOAL = [0.0, 0.1, 0.0]
 
 
 class Cell:
-    """The node and the stand-in, on a clock that moves on only when both have caught up."""
+    """The node and the mock robot, on a clock that moves on only when both have caught up."""
 
     def __init__(self, rig, wiring=TRAJECTORY, **changes):
         self.rig, self.statuses, self.path = rig, [], []

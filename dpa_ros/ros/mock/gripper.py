@@ -1,4 +1,4 @@
-"""A stand-in gripper's action server. Like the real one, it appears when its controller is activated."""
+"""A mock gripper's action server. Like the real one, it appears when its controller is activated."""
 
 from __future__ import annotations
 
@@ -9,14 +9,14 @@ from rclpy.action import ActionServer, GoalResponse
 from rclpy.node import Node
 
 from dpa_ros.errors import InputError
-from dpa_ros.mock.hand import GripperController
-from dpa_ros.ros.mock.controller import ControllerPort
+from dpa_ros.mock.controllers import GripperController
+from dpa_ros.ros.mock.controllers import Interface
 from dpa_ros.ros.policy.gripper_port import gripper_actions
 
 _RESULT_SECONDS = 10
 
 
-class GripperServer(ControllerPort):
+class GripperServer(Interface):
     controller: GripperController
 
     def __init__(

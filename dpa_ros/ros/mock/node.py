@@ -21,11 +21,11 @@ from std_msgs.msg import Float64MultiArray
 from dpa_ros.config.joint_names import JointNames, spellings
 from dpa_ros.config.robot import RobotConfig
 from dpa_ros.config.settings import ControllerSettings
-from dpa_ros.mock.arm import Arm, Controller, RejectedError
-from dpa_ros.mock.hand import CartesianController, GripperController, Hand
+from dpa_ros.mock.controllers import CartesianController, Controller, GripperController, RejectedError
+from dpa_ros.mock.hardware import Arm, Hand
 from dpa_ros.mock.start import Start, middle
 from dpa_ros.ros.messages import compressed_message, image_message, joint_state_message, pose_message, time_message
-from dpa_ros.ros.mock.controller import Behaviour, ControllerPort, TopicPort, make_controller
+from dpa_ros.ros.mock.controllers import Behaviour, Interface, TopicInterface, make_controller
 from dpa_ros.ros.mock.gripper import GripperServer
 from dpa_ros.ros.process import Spinner, logging_to, ros_session
 from dpa_ros.ros.topics import resolved
@@ -55,23 +55,23 @@ class MockRobotNode(Node):
 
         Under Fast DDS a participant's messages share 512 KiB, so a raw frame crowds out poses and a gripper's answers.
         """
-        self.ports: list[ControllerPort] = []  # rclpy destroys even a node that could not be built
+        self.interfaces: list[Interface] = []  # rclpy destroys even a node that could not be built
         self._camera_node: Node | None = None
-        super().__init__("stand_in", **options)
+        super().__init__("mock_robot", **options)
         self.accepted = 0
         self.rejected = 0
         self._behaviour = behaviour or Behaviour()
         self._luck = random.Random(0)
         start = Start(robot)
-        self._pose, self._poses = start.joints, start.poses
+        self._positions, self._poses = start.joints, start.poses
         names = JointNames(robot.heard_joints)
         self._joint_states = []
-        for topic, spelt in _joints_by_topic(robot, list(self._pose)).items():
+        for topic, spelt in _joints_by_topic(robot, list(self._positions)).items():
             self._joint_states.append((self._publisher(JointState, topic), spelt))
             for name in spelt.values():
                 names.hear(topic, name)
-        self.ports = [self._port(robot, wiring, names.at(wiring), lag) for wiring in robot.controllers]
-        self.controllers = [port.controller for port in self.ports]
+        self.interfaces = [self._interface(robot, wiring, names.at(wiring), lag) for wiring in robot.controllers]
+        self.controllers = [interface.controller for interface in self.interfaces]
         self._wirings = robot.controllers
         self._activation: float | None = time.monotonic() + self._behaviour.inactive
         self._activate_when_due()
@@ -82,7 +82,7 @@ class MockRobotNode(Node):
             context = Context()
             context.init([], initialize_logging=False, domain_id=self.context.get_domain_id())
             self._camera_node = Node(
-                "stand_in_cameras", context=context, enable_rosout=False, start_parameter_services=False
+                "mock_robot_cameras", context=context, enable_rosout=False, start_parameter_services=False
             )
         for index, camera in enumerate(robot.spec.cameras):
             source = robot.inputs[camera.name]
@@ -108,37 +108,41 @@ class MockRobotNode(Node):
         self.create_guard_condition(self._share_executor).trigger()
 
     def destroy_node(self) -> None:
-        for port in self.ports:
-            port.close()
+        for interface in self.interfaces:
+            interface.close()
         if (cameras := self._camera_node) is not None:
             self._camera_node = None
             cameras.destroy_node()
             cameras.context.try_shutdown()
         super().destroy_node()
 
-    def _port(self, robot: RobotConfig, wiring: ControllerSettings, names: Sequence[str], lag: float) -> ControllerPort:
+    def _interface(self, robot: RobotConfig, wiring: ControllerSettings, names: Sequence[str], lag: float) -> Interface:
         topic, now = resolved(self, wiring.topic), self._time()
         is_continuous = [joint in robot.continuous_joints for joint in wiring.joints]
         wraps = list(compress(names, is_continuous))
-        arm = Arm(names, [self._pose[joint] for joint in wiring.joints], lag, wraps)
-        port: ControllerPort
+        arm = Arm(names, [self._positions[joint] for joint in wiring.joints], lag, wraps)
+        interface: Interface
         controller: Controller
         if wiring.type == "gripper_action":
             controller = GripperController(arm, now, _STROKES_A_SECOND * (robot.stroke(wiring.joints[0]) or 1))
-            port = GripperServer(self, topic, controller, self._behaviour.gripper, lambda goal: self._take(port, goal))
-            return port
+            interface = GripperServer(
+                self, topic, controller, self._behaviour.gripper, lambda goal: self._take(interface, goal)
+            )
+            return interface
         if wiring.pose:
             controller = CartesianController(Hand(wiring.pose, self._poses[wiring.pose], lag), now, FRAME)
         else:
             controller = make_controller(wiring.type, arm, wraps, self._behaviour, now)
-        port = TopicPort(self, topic, wiring.type, controller, is_continuous, lambda got: self._on_command(port, got))
-        return port
+        interface = TopicInterface(
+            self, topic, wiring.type, controller, is_continuous, lambda got: self._on_command(interface, got)
+        )
+        return interface
 
     def _share_executor(self) -> None:
         """Whatever spins this node spins its controllers' nodes too."""
-        for port in self.ports:
-            if port.node is not None and self.executor is not None:
-                self.executor.add_node(port.node)
+        for interface in self.interfaces:
+            if interface.node is not None and self.executor is not None:
+                self.executor.add_node(interface.node)
 
     def _activate_when_due(self) -> None:
         if self._activation is not None and time.monotonic() >= self._activation:
@@ -147,9 +151,9 @@ class MockRobotNode(Node):
                 controller.activate()
 
     def _control(self) -> None:
-        for port in self.ports:
-            port.advance(self._time())
-            port.publish_state()
+        for interface in self.interfaces:
+            interface.advance(self._time())
+            interface.publish_state()
         self._activate_when_due()
 
     def _time(self) -> int:
@@ -168,15 +172,15 @@ class MockRobotNode(Node):
 
     def _publish_state(self, now: int) -> None:
         velocities: dict[str, float] = {}
-        for port, wiring in zip(self.ports, self._wirings, strict=True):
-            port.advance(self._time())
+        for interface, wiring in zip(self.interfaces, self._wirings, strict=True):
+            interface.advance(self._time())
             if wiring.pose:
-                self._poses[wiring.pose] = port.controller.arm.pose
+                self._poses[wiring.pose] = interface.controller.arm.positions
             else:
-                self._pose.update(zip(wiring.joints, port.controller.arm.pose.tolist(), strict=True))
-                velocities.update(zip(wiring.joints, port.controller.arm.velocity.tolist(), strict=True))
+                self._positions.update(zip(wiring.joints, interface.controller.arm.positions.tolist(), strict=True))
+                velocities.update(zip(wiring.joints, interface.controller.arm.velocity.tolist(), strict=True))
         for publisher, spelt in self._joint_states:
-            state = joint_state_message(list(spelt.values()), [self._pose[joint] for joint in spelt], now)
+            state = joint_state_message(list(spelt.values()), [self._positions[joint] for joint in spelt], now)
             state.velocity, state.effort = [velocities.get(joint, 0.0) for joint in spelt], [0.0] * len(spelt)
             publisher.publish(state)
         for name, publisher in self._pose_publishers.items():
@@ -187,17 +191,17 @@ class MockRobotNode(Node):
         for publisher, message in self._arrays:
             publisher.publish(message)
 
-    def _on_command(self, port: ControllerPort, message: Any) -> None:
+    def _on_command(self, interface: Interface, message: Any) -> None:
         if self._luck.random() >= self._behaviour.loss:
-            self._take(port, message)
+            self._take(interface, message)
 
-    def _take(self, port: ControllerPort, message: Any) -> bool:
+    def _take(self, interface: Interface, message: Any) -> bool:
         try:
-            port.receive(message, self._time())
-            self.accepted += port.controller.active
+            interface.receive(message, self._time())
+            self.accepted += interface.controller.active
         except RejectedError as error:
             self.rejected += 1
-            logger.error("Rejected a command on %s: %s", port.topic, error)
+            logger.error("Rejected a command on %s: %s", interface.topic, error)
             return False
         return True
 
@@ -235,12 +239,12 @@ def run(make_node: Callable[[], MockRobotNode]) -> int:
     """Until a signal. Fails if any command was rejected."""
     with ros_session():
         node = make_node()
-        logger.info("The stand-in robot is running; Ctrl-C ends it")
+        logger.info("The mock robot is running; Ctrl-C ends it")
         with suppress(KeyboardInterrupt), logging_to(node), Spinner(node) as spinner:
             while True:
                 spinner.spin_once()
-        for port in node.ports:
-            print(f"{port.topic}: largest commanded {port.peaks}")
+        for interface in node.interfaces:
+            print(f"{interface.topic}: largest commanded {interface.peaks}")
         print(f"commands accepted {node.accepted}, rejected {node.rejected}", flush=True)
         node.destroy_node()
     return 1 if node.rejected else 0

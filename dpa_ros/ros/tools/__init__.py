@@ -1,1 +1,1 @@
-"""The checker, stand-in, PushT and benchmark nodes."""
+"""The checker, PushT and benchmark nodes."""

@@ -1,31 +1,45 @@
-"""A stand-in for an arm under ros2_control: joints that lag, and controllers that keep the real ones' rules.
+"""A mock of joint_trajectory_controller, written from its rules.
 
-It is written from those rules and shares nothing with `dpa_ros.control`, which it is used to check. It is stricter
-than the real controllers only where they would follow a command into harm: NaN, accelerations without velocities,
-and (on Humble) a last point that is not at rest. Times are integer nanoseconds, on the robot's clock.
+It is stricter than the real one only where that would follow a command into harm: NaN, accelerations without
+velocities, and (on Humble) a last point that is not at rest.
 """
 
 from __future__ import annotations
 
-import math
+from bisect import bisect_right
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from enum import Enum
 from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 
-from dpa_ros.mock.splines import Point, Spline, padded
-from dpa_ros.util.clock import MILLISECOND, SECOND
+from dpa_ros.mock.controllers import CYCLE, Controller, RejectedError
+from dpa_ros.mock.hardware import Arm, wrapped
+from dpa_ros.util.clock import SECOND
 
-CYCLE = 2 * MILLISECOND
 _AT_REST = float(np.finfo(np.float32).eps)
 
 Rows = Sequence[Sequence[float]] | np.ndarray
 
-
-class RejectedError(ValueError):
-    """A command that a real controller would refuse, or would follow into harm."""
+# For ends that give positions, velocities too, or accelerations too: from those values (the start's, then the end's)
+# to the coefficients of 1, u, u^2 and so on, where u runs from 0 to 1 along the segment.
+_HERMITE = {
+    1: np.array([[1.0, 0], [-1, 1]]),
+    2: np.array([[1.0, 0, 0, 0], [0, 1, 0, 0], [-3, -2, 3, -1], [2, 1, -2, 1]]),
+    3: np.array(
+        [
+            [1, 0, 0, 0, 0, 0],
+            [0, 1, 0, 0, 0, 0],
+            [0, 0, 0.5, 0, 0, 0],
+            [-10, -6, -1.5, 10, -4, 0.5],
+            [15, 8, 1.5, -15, 7, -1],
+            [-6, -3, -0.5, 6, -3, 0.5],
+        ]
+    ),
+}
+_DERIVATIVE = np.diag(np.arange(1.0, 6), k=1)
 
 
 class Rules(Enum):
@@ -37,7 +51,7 @@ class Rules(Enum):
 
 
 @dataclass(frozen=True)
-class Message:
+class Trajectory:
     """A JointTrajectory. Point i is due `offsets[i]` after `stamp`, and a stamp of zero means now."""
 
     names: Sequence[str]
@@ -48,79 +62,31 @@ class Message:
     accelerations: Rows = ()
 
 
-class Arm:
-    """Joints that follow their command with a time constant of `lag` seconds, unless `blocked`.
-
-    The joints of `wraps` read from -pi to pi, and turn the short way to their command.
-    """
-
-    def __init__(
-        self, joints: Sequence[str], pose: Sequence[float] | np.ndarray, lag: float, wraps: Collection[str] = ()
-    ) -> None:
-        self.joints = tuple(joints)
-        self.lag = lag
-        self.blocked = False
-        self._wraps = [index for index, joint in enumerate(joints) if joint in wraps]
-        self.pose = _wrapped(np.array(pose, np.float64), self._wraps)
-        self.velocity = np.zeros_like(self.pose)
-
-    def move(self, command: np.ndarray, seconds: float) -> None:
-        share = 0.0 if self.blocked else -math.expm1(-seconds / self.lag) if self.lag else 1.0
-        step = _wrapped(command - self.pose, self._wraps) * share
-        self.pose, self.velocity = _wrapped(self.pose + step, self._wraps), step / seconds
+class Point(NamedTuple):
+    time: int
+    state: np.ndarray  # a column for each joint; rows of positions, then velocities and accelerations where given
 
 
-class Controller:
-    """Inactive at first. `command` is what it gave the arm in its last cycle, which ran at `time`."""
+class _Spline:
+    """Lines, cubics or quintics, by what both ends of each segment give. From its last point on, it stays there."""
 
-    def __init__(self, arm: Arm, now: int, period: int = CYCLE) -> None:
-        self.arm, self.time, self.period = arm, now, period
-        self.active = False
-        self.command = arm.pose
+    def __init__(self, points: Sequence[Point]) -> None:
+        self.points = points
+        self.end = points[-1].time
+        self._times = [point.time for point in points]
+        self._segments: dict[int, np.ndarray] = {}
+        self._last = _padded(points[-1].state)
 
-    def activate(self) -> None:
-        self.active, self.command = True, self.arm.pose
-
-    def deactivate(self) -> None:
-        self.active = False
-
-    def cycle(self, now: int) -> None:
-        """The arm moves towards the last command, and then the controller gives the next one."""
-        elapsed, self.time = now - self.time, now
-        if elapsed > 0:
-            self.arm.move(self.command, elapsed / SECOND)
-        if self.active:
-            self._update(max(elapsed, 0))
-
-    def run_until(self, now: int) -> list[np.ndarray]:
-        """Runs every cycle that is due by `now`, and returns their commands."""
-        commands = []
-        while self.time + self.period <= now:
-            self.cycle(self.time + self.period)
-            commands.append(self.command)
-        return commands
-
-    def _update(self, elapsed: int) -> None:
-        raise NotImplementedError
-
-
-class ForwardController(Controller):
-    """Passes on the newest positions that it has heard, however far away they are."""
-
-    _heard: np.ndarray | None = None
-
-    def activate(self) -> None:
-        super().activate()
-        self._heard = None
-
-    def receive(self, positions: Sequence[float] | np.ndarray) -> None:
-        if len(positions) != len(self.arm.joints) or not np.isfinite(positions).all():
-            raise RejectedError(f"it must hold {len(self.arm.joints)} finite values")
-        self._heard = np.array(positions, np.float64)
-
-    def _update(self, elapsed: int) -> None:
-        if self._heard is not None:
-            self.command = self._heard
+    def at(self, time: int) -> np.ndarray:
+        """Rows of positions, velocities and accelerations."""
+        if time >= self.end:
+            return self._last
+        index = max(bisect_right(self._times, time) - 1, 0)
+        if index not in self._segments:
+            self._segments[index] = _coefficients(self.points[index], self.points[index + 1])
+        start, end = self._times[index], self._times[index + 1]
+        u = max(time - start, 0) / (end - start)
+        return np.dot((1.0, u, u * u, u**3, u**4, u**5), self._segments[index]).reshape(3, -1)
 
 
 class TrajectoryController(Controller):
@@ -148,7 +114,7 @@ class TrajectoryController(Controller):
         self.aborts = 0
         self._waiting: tuple[int, list[Point]] | None  # a stamp and its points, for the next cycle
         self._wraps = [index for index, joint in enumerate(arm.joints) if joint in wraps]
-        self._hold_pose()
+        self._hold()
 
     @property
     def reference(self) -> np.ndarray:
@@ -162,17 +128,17 @@ class TrajectoryController(Controller):
 
     def activate(self) -> None:
         super().activate()
-        self._hold_pose()
+        self._hold()
 
-    def receive(self, message: Message, now: int) -> None:
+    def receive(self, message: Trajectory, now: int) -> None:
         """The next cycle takes the newest message. One that comes while the controller is inactive is dropped."""
         points = _checked_points(message, self.arm.joints, now)
         if self.active:
             self._waiting, self._holding = (message.stamp, points), False
 
-    def _hold_pose(self) -> None:
-        self._points = [Point(self.time, self.arm.pose[None])]
-        self._spline = Spline(self._points)
+    def _hold(self) -> None:
+        self._points = [Point(self.time, self.arm.positions[None])]
+        self._spline = _Spline(self._points)
         self._start = self._cursor = self.time  # the cursor is the moment of the spline that it has reached
         self._commanded = Point(self.time, self.reference)
         self._waiting = None
@@ -187,13 +153,13 @@ class TrajectoryController(Controller):
         due = self._cursor + (0 if self.rules is Rules.HUMBLE else self.period)
         if self.tolerance and not self._holding and (waiting or due < self._spline.end) and self._has_strayed():
             self.aborts += 1
-            self._waiting, self._holding = (0, [Point(0, self.arm.pose[None])]), True
+            self._waiting, self._holding = (0, [Point(0, self.arm.positions[None])]), True
             return
         self._commanded = Point(self.time, self._spline.at(due))
         self.command = self._commanded.state[0]
 
     def _has_strayed(self) -> bool:
-        return bool(np.abs(_wrapped(self.reference[0] - self.arm.pose, self._wraps)).max() > self.tolerance)
+        return bool(np.abs(wrapped(self.reference[0] - self.arm.positions, self._wraps)).max() > self.tolerance)
 
     def _take(self, stamp: int, points: list[Point]) -> None:
         if self.rules is Rules.NEWEST and len(self._points) > 1 and not self._holding:
@@ -203,18 +169,18 @@ class TrajectoryController(Controller):
         self._points = [Point(self._start + offset, state) for offset, state in points]
         origin, first = self._origin(), self._points[0]
         # A first point that is not in the future gets no lead-in: the command steps onto the message's curve.
-        self._spline = Spline([origin, *self._points] if first.time > origin.time else self._points)
+        self._spline = _Spline([origin, *self._points] if first.time > origin.time else self._points)
 
     def _origin(self) -> Point:
         """Where the spline to the first point begins."""
         if not self.from_desired_state:
-            time, state = self.time, padded(np.array([self.arm.pose, self.arm.velocity]))
+            time, state = self.time, _padded(np.array([self.arm.positions, self.arm.velocity]))
         else:
             # The last command keeps the time of its own cycle from Jazzy on, though it was meant for this one.
             time, state = self.time if self.rules is Rules.HUMBLE else self._commanded.time, self._commanded.state
         if self._wraps:
             first = self._points[0].state[0]
-            state = np.vstack([first - _wrapped(first - state[0], self._wraps), state[1:]])
+            state = np.vstack([first - wrapped(first - state[0], self._wraps), state[1:]])
         return Point(time, state)
 
     def _blended(self, stamp: int, points: list[Point]) -> list[Point]:
@@ -225,7 +191,7 @@ class TrajectoryController(Controller):
         return [*kept, *bridge, *(Point(wait + offset, state) for offset, state in points)]
 
 
-def _checked_points(message: Message, joints: Sequence[str], now: int) -> list[Point]:
+def _checked_points(message: Trajectory, joints: Sequence[str], now: int) -> list[Point]:
     """In the controller's order of joints, and timed from the stamp. Raises `RejectedError`."""
     names, offsets = list(message.names), [int(offset) for offset in message.offsets]
     if sorted(names) != sorted(joints):
@@ -253,10 +219,17 @@ def _checked_points(message: Message, joints: Sequence[str], now: int) -> list[P
     return points
 
 
-def _wrapped(angles: np.ndarray, columns: list[int]) -> np.ndarray:
-    """With those columns brought to between -pi and pi."""
-    if not columns:
-        return angles
-    angles = angles.copy()
-    angles[columns] -= 2 * np.pi * np.round(angles[columns] / (2 * np.pi))
-    return angles
+def _padded(state: np.ndarray) -> np.ndarray:
+    """With zeros for the velocities and accelerations that it does not give."""
+    return np.vstack([state, np.zeros((3 - len(state), state.shape[1]))])
+
+
+def _coefficients(start: Point, end: Point) -> np.ndarray:
+    """A row for each power of u; columns for each joint's position, then velocity, then acceleration."""
+    given = min(len(start.state), len(end.state))
+    seconds = (end.time - start.time) / SECOND
+    per_u = seconds ** np.arange(given)[:, None]
+    position = np.zeros((6, start.state.shape[1]))
+    position[: 2 * given] = _HERMITE[given] @ np.vstack([start.state[:given] * per_u, end.state[:given] * per_u])
+    velocity = _DERIVATIVE @ position / seconds
+    return np.hstack([position, velocity, _DERIVATIVE @ velocity / seconds])

@@ -1,4 +1,4 @@
-"""A stand-in controller as ROS sees it: its node, its parameters, its command topic and its state."""
+"""A mock controller as ROS sees it: its node, its parameters, its command topic and its state."""
 
 from __future__ import annotations
 
@@ -17,17 +17,10 @@ from sensor_msgs.msg import JointState
 from std_msgs.msg import Float64MultiArray
 from trajectory_msgs.msg import JointTrajectory, JointTrajectoryPoint
 
-from dpa_ros.mock.arm import (
-    Arm,
-    Controller,
-    ForwardController,
-    Message,
-    RejectedError,
-    Rules,
-    TrajectoryController,
-)
-from dpa_ros.mock.hand import CartesianController
+from dpa_ros.mock.controllers import CartesianController, Controller, ForwardController, RejectedError
+from dpa_ros.mock.hardware import Arm
 from dpa_ros.mock.peaks import Peaks, PosePeaks
+from dpa_ros.mock.trajectory_controller import Rules, Trajectory, TrajectoryController
 from dpa_ros.observe.feeds import read_time
 from dpa_ros.ros.messages import time_message
 from dpa_ros.util.clock import SECOND
@@ -41,7 +34,7 @@ _OWN_TOPICS = {"trajectory": "joint_trajectory", "stream": "commands", "pose": "
 
 @dataclass(frozen=True)
 class Behaviour:
-    """How the stand-in's controllers are set up, and what goes wrong with them."""
+    """How the mock robot's controllers are set up, and what goes wrong with them."""
 
     rules: Rules = Rules.JAZZY
     from_desired_state: bool = False
@@ -52,7 +45,7 @@ class Behaviour:
     gripper: str = "GripperCommand"  # the action of a gripper's server
 
 
-class ControllerPort(ABC):
+class Interface(ABC):
     def __init__(self, topic: str, controller: Controller, wraps: Sequence[bool]) -> None:
         self.topic, self.controller = topic, controller
         self.node: Node | None = None
@@ -82,7 +75,7 @@ class ControllerPort(ABC):
             self.node.destroy_node()
 
 
-class TopicPort(ControllerPort):
+class TopicInterface(Interface):
     """On a topic such as `NAME/joint_trajectory` it has a node `NAME`, as in ros2_control. Otherwise it uses `host`."""
 
     def __init__(
@@ -119,7 +112,7 @@ class TopicPort(ControllerPort):
             self.controller.receive(message.position if isinstance(message, JointState) else message.data)
         elif isinstance(self.controller, TrajectoryController):
             points = message.points
-            trajectory = Message(
+            trajectory = Trajectory(
                 message.joint_names,
                 read_time(message.header.stamp),
                 [read_time(point.time_from_start) for point in points],
@@ -137,7 +130,7 @@ class TopicPort(ControllerPort):
         message.header.stamp = time_message(controller.time)
         message.joint_names = list(controller.arm.joints)
         _fill(message.reference, *controller.reference)
-        _fill(message.feedback, controller.arm.pose, controller.arm.velocity)
+        _fill(message.feedback, controller.arm.positions, controller.arm.velocity)
         _fill(message.output, controller.command)
         elapsed = message.reference.time_from_start
         elapsed.sec, elapsed.nanosec = divmod(controller.time_from_start, SECOND)
@@ -161,7 +154,7 @@ def make_controller(kind: str, arm: Arm, wraps: Sequence[str], behaviour: Behavi
 
 
 def _parameters(controller: Controller) -> dict[str, Any]:
-    """Those of the real one that the stand-in plays, under the names that its release has."""
+    """Those of the real one that the mock robot plays, under the names that its release has."""
     if isinstance(controller, CartesianController):
         return {"robot_base_link": controller.frame}
     values: dict[str, Any] = {"joints": list(controller.arm.joints)}

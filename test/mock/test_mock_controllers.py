@@ -1,4 +1,4 @@
-"""The stand-in controllers' rules, against figures worked out by hand."""
+"""The mock controllers' rules, against figures worked out by hand."""
 
 import math
 
@@ -6,7 +6,9 @@ import numpy as np
 import pytest
 from pytest import approx
 
-from dpa_ros.mock.arm import CYCLE, Arm, ForwardController, Message, RejectedError, Rules, TrajectoryController
+from dpa_ros.mock.controllers import CYCLE, ForwardController, RejectedError
+from dpa_ros.mock.hardware import Arm
+from dpa_ros.mock.trajectory_controller import Rules, Trajectory, TrajectoryController
 from dpa_ros.util.clock import MILLISECOND, SECOND
 
 START = 100 * SECOND
@@ -22,7 +24,7 @@ def active(pose=0.0, lag=0.0, wraps=(), **options):
 def send(controller, stamp, *points):
     """Each point is its milliseconds from the stamp, a position, and perhaps a velocity and an acceleration."""
     offsets, *fields = zip(*points, strict=True)
-    message = Message(["a"], stamp, np.array(offsets) * MILLISECOND, *(np.array(field)[:, None] for field in fields))
+    message = Trajectory(["a"], stamp, np.array(offsets) * MILLISECOND, *(np.array(field)[:, None] for field in fields))
     controller.receive(message, controller.time)
 
 
@@ -71,7 +73,7 @@ def test_the_command_is_a_cycle_ahead_of_the_reference_from_jazzy_on(rules, comm
 def test_joints_are_matched_by_name():
     controller = TrajectoryController(Arm(["a", "b"], [0, 0], 0), START)
     controller.activate()
-    controller.receive(Message(["b", "a"], 0, [CYCLE], [[1, 2]]), START)
+    controller.receive(Trajectory(["b", "a"], 0, [CYCLE], [[1, 2]]), START)
     assert controller.run_until(FIRST)[-1].tolist() == [2, 1]
 
 
@@ -79,17 +81,17 @@ def test_the_arm_lags_and_can_be_blocked():
     controller = active(lag=0.1)
     send(controller, 0, (0, 1))
     after(controller, 102)
-    assert controller.arm.pose == approx([1 - 1 / math.e])
+    assert controller.arm.positions == approx([1 - 1 / math.e])
     assert controller.arm.velocity == approx([10 / math.e], rel=0.02)
     controller.arm.blocked = True
     after(controller, 100)
-    assert controller.arm.pose == approx([1 - 1 / math.e]) and controller.arm.velocity == 0
+    assert controller.arm.positions == approx([1 - 1 / math.e]) and controller.arm.velocity == 0
 
 
 def test_an_inactive_controller_drops_messages_and_holds_the_measured_pose_once_activated():
     controller = TrajectoryController(Arm(["a"], [0.3], 0.1), START)
     send(controller, 0, (0, 1))
-    controller.arm.pose, controller.arm.blocked = np.array([0.2]), True
+    controller.arm.positions, controller.arm.blocked = np.array([0.2]), True
     controller.activate()
     assert after(controller, 100) == [0.2, 0, 0] and controller.command == 0.2
 
@@ -141,7 +143,7 @@ def test_a_new_message_starts_from_the_measured_pose_and_velocity():
     controller = ramping(lag=0.1)
     send(controller, 0, (1000, 1, 0))
     position, velocity, _ = after(controller, 2)
-    assert [position, velocity] == [controller.arm.pose[0], controller.arm.velocity[0]]
+    assert [position, velocity] == [controller.arm.positions[0], controller.arm.velocity[0]]
     assert [position, velocity] == approx([0.4, 1], abs=0.01)
 
 
@@ -168,13 +170,13 @@ def test_a_wrapping_joint_takes_the_short_way_to_the_first_point(wraps, halfway)
     send(controller, 0, (1000, -3))
     assert after(controller, 502)[0] == approx(halfway)
     after(controller, 600)
-    assert controller.arm.pose == approx([-3]) and controller.aborts == 0
+    assert controller.arm.positions == approx([-3]) and controller.aborts == 0
 
 
 def test_a_wrapping_joint_reads_within_half_a_turn():
     controller = active(3, wraps=["a"])
     send(controller, 0, (100, 3.1), (1000, 4))
-    assert after(controller, 1100)[0] == 4 and controller.arm.pose == approx([4 - 2 * math.pi])
+    assert after(controller, 1100)[0] == 4 and controller.arm.positions == approx([4 - 2 * math.pi])
 
 
 @pytest.mark.parametrize(
@@ -196,9 +198,9 @@ def test_a_rejected_message_says_why_and_leaves_the_last_one_running(changes, re
     legal = {"names": ["b", "a"], "stamp": 0, "offsets": [SECOND, 2 * SECOND], "positions": [[0, 0], [1, 2]]}
     controller = TrajectoryController(Arm(["a", "b"], [0, 0], 0.1), START)
     controller.activate()
-    controller.receive(Message(**legal), START)
+    controller.receive(Trajectory(**legal), START)
     with pytest.raises(RejectedError, match=reason):
-        controller.receive(Message(**legal | changes), START)
+        controller.receive(Trajectory(**legal | changes), START)
     assert controller.run_until(FIRST + 2 * SECOND)[-1].tolist() == [2, 1]
 
 
