@@ -19,8 +19,7 @@ from dpa_ros.errors import InputError
 from dpa_ros.model.diffusion_policy import DiffusionPolicy
 from dpa_ros.model.guide import make_guide
 from dpa_ros.model.schedule import make_schedule
-from dpa_ros.spec import PRECISIONS, ImageInput, VectorInput
-from dpa_ros.spec.provenance import Provenance
+from dpa_ros.spec import PRECISIONS, ImageInput, Provenance, VectorInput
 
 MAX_THREADS = 256
 

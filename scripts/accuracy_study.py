@@ -40,7 +40,7 @@ from dpa_ros.pusht.train.demos import load_demos
 from dpa_ros.pusht.train.learner import Learner
 from dpa_ros.pusht.train.recipe import TrainSettings, pusht_spec
 from dpa_ros.spec import PRECISIONS, EncoderSpec, PolicySpec, SamplerSpec, UnetSpec
-from dpa_ros.util.table import Column, Row
+from dpa_ros.util.text import Column, Row
 
 RATE_FACTOR = 0.3  # of the bundled policy's learning rate, which is for a UNet an eighth as wide
 UPDATES_AT_ONCE = {"cuda": 25, "cpu": 1}  # between two waits for the device

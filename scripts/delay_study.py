@@ -23,7 +23,7 @@ from dpa_ros.bench.report import Report
 from dpa_ros.bench.timing import describe_hardware
 from dpa_ros.config.settings import SEAMS
 from dpa_ros.pusht.evaluate.delay_study import DelayedEpisode, play_delayed
-from dpa_ros.util.table import Column
+from dpa_ros.util.text import Column
 
 LABELS = {
     "guide": "hold, and guide the rest",

@@ -32,7 +32,7 @@ from dpa_ros.model.diffusion_policy import DiffusionPolicy
 from dpa_ros.ros.mock.node import MockRobotNode
 from dpa_ros.ros.process import Spinner, ros_session
 from dpa_ros.spec import ActionSpec, EncoderSpec, ImageInput, PolicySpec, SamplerSpec, UnetSpec, VectorInput
-from dpa_ros.util.table import Column, format_megabytes, format_seconds, format_table
+from dpa_ros.util.text import Column, format_megabytes, format_seconds, format_table
 
 PROFILE = Path(__file__).resolve().parents[1] / "config" / "fastdds.xml"
 JOINT_LEAD = 20_000_000  # nanoseconds

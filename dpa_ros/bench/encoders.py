@@ -20,8 +20,7 @@ from dpa_ros.engine.cpu.library import Pool, load_cpu_library
 from dpa_ros.errors import EngineUnavailableError, InputError
 from dpa_ros.model.diffusion_policy import DiffusionPolicy
 from dpa_ros.model.encoder import Encoder, preprocess
-from dpa_ros.util.progress import progress_bar
-from dpa_ros.util.table import Column, format_seconds
+from dpa_ros.util.text import Column, format_seconds, progress_bar
 
 OURS, PEER = "cpu", "onnxruntime"
 TOLERANCE = 3e-3

@@ -16,8 +16,7 @@ from dpa_ros.policy import Policy
 from dpa_ros.pusht.evaluate.episodes import TimedEpisode, run_episodes
 from dpa_ros.pusht.sim.inputs import match_inputs
 from dpa_ros.pusht.sim.score import summary_line
-from dpa_ros.util.progress import progress_bar
-from dpa_ros.util.table import Column, Row, format_seconds, format_yes_no
+from dpa_ros.util.text import Column, Row, format_seconds, format_yes_no, progress_bar
 
 COLUMNS = (
     Column("seed", "seed"),

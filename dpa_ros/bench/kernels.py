@@ -28,7 +28,7 @@ from dpa_ros.errors import EngineBrokenError, EngineUnavailableError
 from dpa_ros.model.diffusion_policy import DiffusionPolicy
 from dpa_ros.model.schedule import Schedule, make_schedule, unet_probe
 from dpa_ros.spec import ImageInput, SamplerSpec
-from dpa_ros.util.table import Column, format_megabytes, format_seconds
+from dpa_ros.util.text import Column, format_megabytes, format_seconds
 
 TOLERANCE = 2e-3
 LARGE_TENSOR = (3, 1024, 1024)

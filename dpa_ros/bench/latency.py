@@ -20,7 +20,7 @@ from dpa_ros.bench.timing import describe_hardware, time_calls, warm_up
 from dpa_ros.model.diffusion_policy import DiffusionPolicy
 from dpa_ros.policy import Policy
 from dpa_ros.spec import SamplerSpec
-from dpa_ros.util.table import Column, Row, format_megabytes, format_seconds, format_yes_no
+from dpa_ros.util.text import Column, Row, format_megabytes, format_seconds, format_yes_no
 
 STANDARD_SAMPLERS = (("ddim", 10), ("ddpm", 100))
 COLUMNS = (

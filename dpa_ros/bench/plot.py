@@ -8,7 +8,7 @@ from pathlib import Path
 from dpa_ros.bench.report import Report, row_name
 from dpa_ros.bench.suite import is_baseline
 from dpa_ros.util.files import written_aside
-from dpa_ros.util.table import Row, format_seconds
+from dpa_ros.util.text import Row, format_seconds
 
 _OURS, _BASELINE = "#1f77b4", "#a6a6a6"
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from dpa_ros.util.files import written_aside
-from dpa_ros.util.table import Column, Row, format_table, plain_cell
+from dpa_ros.util.text import Column, Row, format_table, plain_cell
 
 FORMAT_VERSION = 1
 

@@ -19,7 +19,7 @@ from dpa_ros.observe.windows import observation_window
 from dpa_ros.pusht.sim.drawing import draw_image
 from dpa_ros.pusht.sim.pusht import PushT
 from dpa_ros.pusht.sim.score import CONTROL_PERIOD, MAX_STEPS
-from dpa_ros.util.table import Column, Row, format_seconds, format_table
+from dpa_ros.util.text import Column, Row, format_seconds, format_table
 
 Step = Callable[[np.ndarray], object]
 Simulator = Callable[[int, bool], Step]  # starts an episode from a seed, with or without rendering

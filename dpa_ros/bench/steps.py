@@ -21,7 +21,7 @@ from dpa_ros.engine.select import make_engine
 from dpa_ros.model.diffusion_policy import DiffusionPolicy
 from dpa_ros.model.schedule import make_schedule, unet_probe
 from dpa_ros.model.unet import Unet
-from dpa_ros.util.table import Column, Row, format_megabytes, format_seconds
+from dpa_ros.util.text import Column, Row, format_megabytes, format_seconds
 
 TOLERANCE = 2e-3  # of the UNet's output, relative to float64
 PEER_TOLERANCE = 2e-2  # peers keep every activation in fp16

@@ -19,8 +19,7 @@ from dpa_ros.engine.select import ENGINES, resolve_device
 from dpa_ros.errors import DeviceError, EngineBrokenError, EngineUnavailableError, InputError
 from dpa_ros.model.diffusion_policy import DiffusionPolicy
 from dpa_ros.policy import MAX_THREADS
-from dpa_ros.util.table import Row
-from dpa_ros.util.text import one_line
+from dpa_ros.util.text import Row, one_line
 
 Result = TypeVar("Result")
 

@@ -15,7 +15,7 @@ import numpy as np
 import torch
 
 from dpa_ros.engine.cuda.small_gpu import small_gpu
-from dpa_ros.util.progress import progress_bar
+from dpa_ros.util.text import progress_bar
 
 Result = TypeVar("Result")
 

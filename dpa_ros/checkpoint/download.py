@@ -1,11 +1,21 @@
-"""The download cache, and the checkpoints that are published on Google Drive."""
+"""Checkpoints on Google Drive and on the Hugging Face Hub: only the files that inference reads, kept in the cache."""
 
 from __future__ import annotations
 
+import importlib.util
 import logging
+import re
 import zipfile
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
+from urllib.parse import quote
 
+from dpa_ros.checkpoint import native
+from dpa_ros.checkpoint.config import Config
+from dpa_ros.checkpoint.importers import lerobot
+from dpa_ros.checkpoint.importers.lerobot_statistics import state_file
+from dpa_ros.checkpoint.importers.lerobot_steps import POSTPROCESSOR_NAME, PREPROCESSOR_NAME
 from dpa_ros.errors import InputError
 from dpa_ros.util.files import cache_folder
 from dpa_ros.util.text import one_line
@@ -18,6 +28,8 @@ DRIVE_FILES = {
     "pusht-notebook-state": ("pusht_state_100ep.ckpt", "1mHDr_DEZSdiGo9yecL50BBQYzR8Fjhl_"),
 }
 _TIMEOUT_SECONDS = 30
+_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*(@\w[\w./-]*)?", re.ASCII)
+_FILE_SUFFIXES = (".ckpt", ".pt", ".pth", ".safetensors", ".json", ".yaml", ".yml")
 
 
 def download_folder() -> Path:
@@ -55,3 +67,93 @@ def from_drive(name: str) -> Path:
             raise InputError(f"Google Drive sent something other than {file_name}; try again later, or {by_hand}")
         unchecked.replace(target)
     return target
+
+
+def is_hub_id(source: str) -> bool:
+    """Whether `source` reads as `owner/name` or `owner/name@revision`."""
+    return bool(_HUB_ID.fullmatch(source)) and not source.endswith(_FILE_SUFFIXES)
+
+
+def from_hub(hub_id: str) -> Path:
+    """The cached folder, downloaded first if need be."""
+    # Where a failed download tells the user to put the files. Version 0.1.0 kept its own there.
+    plain_folder = download_folder() / quote(hub_id.replace("/", "--", 1), safe="@")
+    if plain_folder.exists():
+        return plain_folder
+    if importlib.util.find_spec("huggingface_hub") is None:
+        raise InputError("it is no path here, and a hub id needs huggingface_hub; pip install huggingface_hub")
+    repository, _, revision = hub_id.partition("@")
+    try:
+        weights = _cached(repository, revision or None) or _download(repository, revision or None)
+    except InputError:
+        raise
+    except Exception as error:  # the HTTP library, and so its errors, differ between huggingface_hub's versions
+        raise InputError(f"it is no path here, and {_explain(error, repository, plain_folder)}") from None
+    if weights is None:
+        raise InputError(
+            f"the hub's repository holds no whole checkpoint at its top: {lerobot.CONFIG_NAME}, "
+            f"{lerobot.WEIGHTS_NAME} and the processors' files; fetch it with `hf download`, and give its path"
+        )
+    return weights.parent
+
+
+def _explain(error: Exception, repository: str, plain_folder: Path) -> str:
+    from huggingface_hub import errors
+
+    if isinstance(error, errors.GatedRepoError):
+        return "the hub's repository is gated; ask for access on its page, then run `hf auth login`"
+    if isinstance(error, (errors.RepositoryNotFoundError, errors.HFValidationError)):
+        return "the hub has no such repository; check the spelling, or run `hf auth login` if it is private"
+    if isinstance(error, errors.RevisionNotFoundError):
+        return "the hub's repository has no such revision; check what follows the @"
+    return (
+        f"the hub did not deliver it ({one_line(error.__cause__ or error)}); try again, or put the files of "
+        f"https://huggingface.co/{repository} in {plain_folder}"
+    )
+
+
+def _gather(get: Callable[[str], Path | None]) -> Path | None:
+    """Asks `get` for each file of a checkpoint, the weights last. Returns those, or None if a file is absent."""
+    if (config := get(lerobot.CONFIG_NAME)) is None:
+        return get(native.CONFIG_NAME) and get(native.WEIGHTS_NAME)
+    settings = Config.read(config)
+    lerobot.check_policy_type(settings)  # before gigabytes of some other model
+    if lerobot.is_early(settings):
+        get(lerobot.TRAINING_CONFIG_NAME)
+    for name in (PREPROCESSOR_NAME, POSTPROCESSOR_NAME):
+        steps = Config.read(pipeline).tables("steps") if (pipeline := get(name)) else []
+        if not all(get(file) for file in map(state_file, steps) if file):
+            return None
+    return get(lerobot.WEIGHTS_NAME)
+
+
+def _cached(repository: str, revision: str | None) -> Path | None:
+    """The weights of a whole copy in our cache, or else in the one that LeRobot and `hf download` fill."""
+    from huggingface_hub import try_to_load_from_cache
+
+    def get(cache: Path | None, name: str) -> Path | None:
+        found = try_to_load_from_cache(repository, name, cache, revision)
+        return Path(found) if isinstance(found, str) else None
+
+    if weights := _gather(partial(get, download_folder())):
+        return weights
+    weights = _gather(partial(get, None))
+    # LeRobot fetches the weights apart from the processors, so the statistics may be yet to come.
+    return weights if weights and (weights.name == native.WEIGHTS_NAME or lerobot.has_statistics(weights)) else None
+
+
+def _download(repository: str, revision: str | None) -> Path | None:
+    from huggingface_hub import errors, hf_hub_download
+
+    def get(name: str) -> Path | None:
+        nonlocal revision
+        try:
+            path = Path(hf_hub_download(repository, name, revision=revision, cache_dir=download_folder()))
+        except errors.LocalEntryNotFoundError:
+            raise  # an EntryNotFoundError too, though it means that the hub was not reached
+        except errors.EntryNotFoundError:
+            return None
+        revision = path.parents[name.count("/")].name  # a snapshot's folder is named after its commit
+        return path
+
+    return _gather(get)

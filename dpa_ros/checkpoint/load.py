@@ -10,8 +10,7 @@ from typing import NamedTuple
 from dpa_ros.checkpoint import native
 from dpa_ros.checkpoint.archive import open_archive, plain_config, state_dict
 from dpa_ros.checkpoint.config import Config
-from dpa_ros.checkpoint.download import DRIVE_FILES, from_drive
-from dpa_ros.checkpoint.hub import from_hub, is_hub_id
+from dpa_ros.checkpoint.download import DRIVE_FILES, from_drive, from_hub, is_hub_id
 from dpa_ros.checkpoint.importers.lerobot import load_lerobot
 from dpa_ros.checkpoint.importers.notebook import load_notebook
 from dpa_ros.checkpoint.importers.robomimic import load_robomimic

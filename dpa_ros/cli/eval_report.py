@@ -16,7 +16,7 @@ from dpa_ros.pusht.evaluate.intervals import Estimate
 from dpa_ros.pusht.evaluate.plot import save_plot
 from dpa_ros.pusht.evaluate.results import save_csv, save_json, summarise
 from dpa_ros.pusht.sim.score import summary_line
-from dpa_ros.util.table import Column, format_seconds, format_table
+from dpa_ros.util.text import Column, format_seconds, format_table
 
 
 def _interval(estimate: Estimate, style: str, unit: int = 1) -> str:

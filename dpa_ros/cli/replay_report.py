@@ -15,8 +15,7 @@ from dpa_ros.replay.compare import Comparison
 from dpa_ros.replay.plot import save_plot
 from dpa_ros.replay.results import Results, results, save_json
 from dpa_ros.replay.source import Episode
-from dpa_ros.util.table import Column, format_seconds, format_table
-from dpa_ros.util.text import printable
+from dpa_ros.util.text import Column, format_seconds, format_table, printable
 
 _WORST_EPISODES = 3
 

@@ -7,8 +7,7 @@ from dataclasses import asdict
 
 from dpa_ros.replay.compare import Comparison
 from dpa_ros.replay.summary import Account, Maker, Moved
-from dpa_ros.util.table import Column, format_seconds, format_table
-from dpa_ros.util.text import printable
+from dpa_ros.util.text import Column, format_seconds, format_table, printable
 
 _LISTED_STOPS = 20
 _CHOICES = ("fingerprint", "engine", "device", "precision", "sampler", "steps")

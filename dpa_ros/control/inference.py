@@ -16,7 +16,7 @@ from typing import Any, Protocol, TypeVar
 import numpy as np
 
 from dpa_ros.observe.snapshot import Snapshot
-from dpa_ros.spec.provenance import Provenance
+from dpa_ros.spec import Provenance
 
 logger = logging.getLogger(__name__)
 

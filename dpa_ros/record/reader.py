@@ -17,7 +17,7 @@ from dpa_ros.errors import InputError
 from dpa_ros.observe.feeds import read_time
 from dpa_ros.record import format as names
 from dpa_ros.record.messages import TYPES
-from dpa_ros.spec.provenance import Provenance
+from dpa_ros.spec import Provenance
 
 _PARTS = (names.COMMITTED, names.GUIDE, names.NOISE, names.ACTIONS)
 

@@ -11,7 +11,7 @@ import numpy as np
 from dpa_ros.policy import Policy
 from dpa_ros.replay.source import Episode, Moment, Source
 from dpa_ros.spec import PolicySpec
-from dpa_ros.util.progress import progress_bar
+from dpa_ros.util.text import progress_bar
 
 MAX_TRACED_CHUNKS = 200
 

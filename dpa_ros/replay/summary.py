@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from dpa_ros.spec.provenance import Provenance
+from dpa_ros.spec import Provenance
 
 
 @dataclass

@@ -20,11 +20,11 @@ from dpa_ros.spec.networks import (
     UnetSpec,
     VitSpec,
 )
-from dpa_ros.spec.policy import MAX_CHUNK_VALUES, PolicySpec
+from dpa_ros.spec.policy import MAX_CHUNK_VALUES, PolicySpec, Provenance
 from dpa_ros.spec.sampler import BETA_SCHEDULES, MAX_TRAIN_STEPS, PREDICTIONS, SAMPLERS, SamplerSpec
 from dpa_ros.spec.values import ActionSpec, ImageInput, VectorInput
 
-__all__ = ["ActionSpec", "ImageInput", "PolicySpec", "SamplerSpec", "VectorInput", "stated_fields"]
+__all__ = ["ActionSpec", "ImageInput", "PolicySpec", "Provenance", "SamplerSpec", "VectorInput", "stated_fields"]
 __all__ += ["EncoderSpec", "TransformerSpec", "UnetSpec", "VitSpec"]
 __all__ += ["BETA_SCHEDULES", "POOLINGS", "PRECISIONS", "PREDICTIONS", "RESNET_DEPTHS", "SAMPLERS"]
 __all__ += ["FINAL_GROUPS", "MAX_KERNEL_SIZE", "MAX_LAYERS", "MAX_LEVELS", "MAX_WIDTH", "NORM_EPSILON"]

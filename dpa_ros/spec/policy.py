@@ -158,3 +158,17 @@ class PolicySpec(SpecPart):
     def future_steps(self) -> int:
         """Rows from the first executed one to the end of the horizon."""
         return self.horizon - self.first_action
+
+
+@dataclass(frozen=True)
+class Provenance:
+    """What decides a policy's actions, beside its inputs: which weights, and how they are run."""
+
+    weights: str  # the file, with links followed. Empty for a model that was made in memory
+    fingerprint: str  # the same for one checkpoint in any format and place
+    engine: str
+    precision: str
+    device: str
+    threads: int
+    sampler: str
+    steps: int

@@ -25,7 +25,7 @@ from dpa_ros.engine.quantise import dequantised
 from dpa_ros.errors import EngineUnavailableError
 from dpa_ros.model.diffusion_policy import DiffusionPolicy
 from dpa_ros.spec import UnetSpec
-from dpa_ros.util.table import Column, format_seconds, format_table
+from dpa_ros.util.text import Column, format_seconds, format_table
 
 
 class Drifting(EagerEngine):

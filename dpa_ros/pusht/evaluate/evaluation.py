@@ -27,7 +27,7 @@ from dpa_ros.pusht.evaluate.rollout import Rollout
 from dpa_ros.pusht.evaluate.workers import Workers
 from dpa_ros.pusht.pool import default_count
 from dpa_ros.pusht.sim.inputs import match_inputs
-from dpa_ros.util.progress import progress_bar
+from dpa_ros.util.text import progress_bar
 
 logger = logging.getLogger(__name__)
 

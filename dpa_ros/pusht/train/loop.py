@@ -21,7 +21,7 @@ from dpa_ros.pusht.train.learner import Learner
 from dpa_ros.pusht.train.recipe import TrainSettings, pusht_spec
 from dpa_ros.pusht.train.resume import ResumeFile
 from dpa_ros.util.files import writable_file
-from dpa_ros.util.progress import progress_bar
+from dpa_ros.util.text import progress_bar
 
 logger = logging.getLogger(__name__)
 

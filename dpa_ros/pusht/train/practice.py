@@ -19,7 +19,7 @@ from dpa_ros.pusht.pool import Pool, default_count
 from dpa_ros.pusht.sim.score import MAX_STEPS, SUCCESS_COVERAGE
 from dpa_ros.pusht.train.demos import Demos
 from dpa_ros.pusht.train.hindsight import NEAR_COVERAGE, lesson
-from dpa_ros.util.progress import progress_bar
+from dpa_ros.util.text import progress_bar
 
 TRIES = 4
 _ENDING_STEPS = 32  # about one approach and push; what came before it is often fumbling

@@ -15,8 +15,7 @@ from dpa_ros.init.demonstrations import Demonstrations, Motion
 from dpa_ros.replay.lerobot.info import INFO, Info, need_readers, read_info, reading, root_of
 from dpa_ros.spec import PolicySpec
 from dpa_ros.util.files import user_path
-from dpa_ros.util.progress import progress_bar
-from dpa_ros.util.text import printable
+from dpa_ros.util.text import printable, progress_bar
 
 TRAINING_CONFIG = "train_config.json"
 

@@ -18,7 +18,7 @@ from dpa_ros.ros.parameters import Parameters
 from dpa_ros.ros.process import ros_session
 from dpa_ros.ros.topics import DIAGNOSTICS
 from dpa_ros.spec import PRECISIONS
-from dpa_ros.util.table import format_seconds
+from dpa_ros.util.text import format_seconds
 
 
 @dataclass(frozen=True)
