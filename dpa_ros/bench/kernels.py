@@ -85,7 +85,8 @@ def kernel_report(kernels: Kernels) -> Report:
             [references.layer_twins(kernels, shape, shape[1], 3, 1, norm, in_half=True)]
             for shape, norm in ENCODER_TENSORS.items()
         ),
-        [references.pool_twins(kernels, (2, 64, 48, 48))],
+        [references.stem_twins(kernels, (2, 3, 96, 96), 64, "group", in_half=True)],
+        [references.stem_twins(kernels, (2, 3, 480, 640), 64, "batch", in_half=True)],
         [references.keypoint_twins(kernels, (2, 512, 15, 20), 32)],
     ]
     warm_up(cases[0][0].kernel)

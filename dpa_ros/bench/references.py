@@ -15,7 +15,7 @@ from dpa_ros.engine.cuda import abi
 from dpa_ros.engine.cuda.library import Kernels
 from dpa_ros.engine.cuda.unet.tiling import ceil_div
 from dpa_ros.engine.cuda.vision.conv2d import from_channels_last, to_channels_last
-from dpa_ros.engine.cuda.vision.encoder import FusedConvNorm, FusedKeypointHead, Preprocessor, max_pool
+from dpa_ros.engine.cuda.vision.encoder import FusedConvNorm, FusedKeypointHead, FusedStem, Preprocessor
 from dpa_ros.engine.eager import full_float32
 from dpa_ros.model.encoder import ConvNorm, KeypointHead, preprocess
 from dpa_ros.model.schedule import Step
@@ -104,9 +104,7 @@ def layer_twins(
     fused = FusedConvNorm(layer, residual[:, 0].numel(), kernels)
     kernel = partial(fused, to_channels_last(x), to_channels_last(residual))
     if in_half:
-        layer.half()
-        layer.conv.weight.data = layer.conv.weight.to(memory_format=torch.channels_last)
-        x, residual = (tensor.to(torch.half, memory_format=torch.channels_last) for tensor in (x, residual))
+        x, residual = _in_half(layer, x, residual)
 
     def pytorch() -> Tensor:
         with full_float32():
@@ -116,10 +114,25 @@ def layer_twins(
     return Twins(name, kernel, pytorch, from_channels_last)
 
 
-def pool_twins(kernels: Kernels, shape: tuple[int, int, int, int]) -> Twins:
-    x = to_channels_last(_random(kernels.device, shape)[0])
-    pytorch = partial(F.max_pool2d, from_channels_last(x), 3, 2, 1)
-    return Twins(f"max pool, {_sides(shape)}", partial(max_pool, x, kernels), pytorch, from_channels_last)
+def stem_twins(
+    kernels: Kernels, shape: tuple[int, int, int, int], outputs: int, norm: str, *, in_half: bool = False
+) -> Twins:
+    layer, (x,) = _seeded(ConvNorm(3, outputs, 7, 2, norm), kernels.device), _random(kernels.device, shape)
+    x += 0.5
+    kernel = partial(FusedStem(layer, kernels), to_channels_last(x))
+    x = _in_half(layer, x)[0] if in_half else x
+
+    def pytorch() -> Tensor:
+        with full_float32():
+            return F.max_pool2d(F.relu(layer(x)), 3, 2, 1)
+
+    return Twins(f"stem and max pool, {norm} norm, {_sides(shape)}", kernel, pytorch, from_channels_last)
+
+
+def _in_half(layer: ConvNorm, *tensors: Tensor) -> list[Tensor]:
+    layer.half()
+    layer.conv.weight.data = layer.conv.weight.to(memory_format=torch.channels_last)
+    return [tensor.to(torch.half, memory_format=torch.channels_last) for tensor in tensors]
 
 
 def keypoint_twins(kernels: Kernels, shape: tuple[int, int, int, int], keypoints: int) -> Twins:

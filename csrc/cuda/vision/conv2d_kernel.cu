@@ -29,22 +29,14 @@ struct Conv2dLaunch {
 constexpr int MAX_CONV2D_WARPS = 16;  // which is also what a multiprocessor's registers hold
 
 // One lane's part of a round. Lane 4g + q has octet q, for pixels g and g + 8 of each strip, and for two channels of
-// each group. An mma takes half an octet from each lane.
+// each group.
 template <int STRIPS, int GROUPS>
 struct Round {
   uint4 inputs[STRIPS][2], weights[GROUPS][2];
 
   DEVICE void multiply(float4 (&sums)[STRIPS * GROUPS][2]) const {
 #pragma unroll
-    for (int part = 0; part < 2; part++) {
-      auto of = [&](uint4 octet) { return part ? uint2{octet.z, octet.w} : uint2{octet.x, octet.y}; };
-#pragma unroll
-      for (int strip = 0; strip < STRIPS; strip++)
-#pragma unroll
-        for (int i = 0; i < 2 * GROUPS; i++)
-          mma(sums[strip * GROUPS + i / 2][i % 2], of(inputs[strip][0]), of(inputs[strip][1]),
-              of(weights[i / 2][i % 2]));
-    }
+    for (int i = 0; i < STRIPS * GROUPS; i++) multiply_round(sums[i], inputs[i / GROUPS], weights[i % GROUPS]);
   }
 };
 

@@ -10,6 +10,7 @@ struct NormLaunch {
   const float4* bias;
   float2* moments;  // [image][group][partial]
   int images, groups, pixels, partials, relu;
+  int summed_pixels;  // behind the moments, which for the stem is before the pool
 };
 
 constexpr int NORM_THREADS = 256, NORM_WARPS = NORM_THREADS / 32;
@@ -50,7 +51,7 @@ DEVICE Standardiser group_standardiser(const NormLaunch& launch) {
   float2 own = {0, 0};
   for (int i = threadIdx.x; i < launch.partials; i += NORM_THREADS) own.x += partials[i].x, own.y += partials[i].y;
   own = block_sum(own);
-  return standardiser(own.x, own.y, 1.0f / (16.0f * launch.pixels));
+  return standardiser(own.x, own.y, 1.0f / (16.0f * launch.summed_pixels));
 }
 
 __global__ void norm_kernel(const __grid_constant__ NormLaunch launch) {

@@ -155,11 +155,17 @@ class Conv2dLaunch(Struct):
 
 
 class NormLaunch(Struct):
-    _fields_ = (*_pointers("values residual weight bias moments"), *_ints("images groups pixels partials relu"))
+    _fields_ = (
+        *_pointers("values residual weight bias moments"),
+        *_ints("images groups pixels partials relu summed_pixels"),
+    )
 
 
-class PoolLaunch(Struct):
-    _fields_ = (*_pointers("values pooled"), *_ints("images rows columns quartets"))
+class StemLaunch(Struct):
+    _fields_ = (
+        *_pointers("input weights bias signs output moments"),
+        *_ints("images rows row_octets groups block_rows"),
+    )
 
 
 class KeypointLaunch(Struct):

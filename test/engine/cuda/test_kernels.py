@@ -14,12 +14,11 @@ from dpa_ros.cli.main import main
 from dpa_ros.engine.cuda import abi
 from dpa_ros.engine.cuda.unet.persistent_loop import PersistentLoop
 from dpa_ros.engine.cuda.unet.staged_loop import StagedLoop
-from dpa_ros.engine.cuda.vision import conv2d, cudnn, encoder
-from dpa_ros.engine.cuda.vision.encoder import max_pool
+from dpa_ros.engine.cuda.vision import conv2d, encoder
 from dpa_ros.engine.cuda.vision.features import Features
 from dpa_ros.engine.interpreter import film_vectors, run_stage
 from dpa_ros.engine.plan import make_plan
-from dpa_ros.model.encoder import Encoder
+from dpa_ros.model.encoder import ConvNorm, Encoder
 from dpa_ros.model.schedule import make_schedule, unet_probe
 from dpa_ros.spec import SAMPLERS, EncoderSpec, ImageInput, SamplerSpec, UnetSpec
 
@@ -55,7 +54,7 @@ def test_an_encoder_layer_at_every_size_of_block(kernels, tile, norm, seed, monk
     rng = np.random.default_rng(seed)
     teams, splits = [(3, 1), (2, 3), (1, abi.MAX_CONV2D_WARPS)][seed // 2]
     monkeypatch.setattr(conv2d, "choose_block", lambda *_: conv2d.Block(tile, teams, splits))
-    filter_size, inputs, stride = [(7, 3, 2), (3, 48, 1 + seed % 2), (1, 80, 1 + seed % 2)][seed % 3]
+    filter_size, inputs, stride = [(7, 16, 2), (3, 48, 1 + seed % 2), (1, 80, 1 + seed % 2)][seed % 3]
     shape = (int(rng.integers(1, 4)), inputs, *rng.integers(1, 14, 2).tolist())
     assert references.layer_twins(kernels, shape, 64, filter_size, stride, norm).error() < 1e-3
 
@@ -81,7 +80,7 @@ def test_the_moments_of_an_encoder_layers_output(kernels, shape):
     x = torch.randn(shape, generator=torch.Generator().manual_seed(0)).add(1).half()
     groups = x.float().unflatten(3, (-1, 16))
     expected = torch.stack([groups.sum((1, 2, 4)), groups.square().sum((1, 2, 4))], dim=-1)
-    moments = cudnn.moments_of(x.to(kernels.device), kernels).sum(2).cpu()
+    moments = conv2d.moments_of(x.to(kernels.device), kernels).sum(2).cpu()
     torch.testing.assert_close(moments, expected, rtol=1e-5, atol=0)
 
 
@@ -91,19 +90,23 @@ def test_cudnn_gets_the_3x3_layers_of_large_frames_only(size, large_layers, monk
     monkeypatch.setattr(torch.backends.cudnn, "is_available", lambda: True)
     monkeypatch.setattr(encoder, "suits_cudnn", lambda weight, pixels, _: asked.append((weight, pixels)))
     encoder.FusedEncoder(Encoder(EncoderSpec()), (2, *size), kernels_on("emulator"))
-    large = [weight for weight, pixels in asked if cudnn.suits_cudnn(weight, pixels, torch.device("cuda"))]
+    large = [weight for weight, pixels in asked if conv2d.suits_cudnn(weight, pixels, torch.device("cuda"))]
     assert [weight.shape[2] for weight in large] == [3] * large_layers
 
 
-@pytest.mark.parametrize("shape", [(1, 16, 1, 1), (2, 48, 7, 10), (3, 64, 12, 97)])
-def test_max_pool_is_exact(kernels, shape):
-    assert references.pool_twins(kernels, shape).error() == 0
+@pytest.mark.parametrize("norm", ["group", "batch"])
+@pytest.mark.parametrize(
+    ("shape", "outputs"), [((1, 3, 1, 1), 16), ((2, 3, 19, 58), 64), ((3, 3, 12, 29), 48), ((1, 3, 257, 200), 16)]
+)
+def test_the_stem_with_weights_of_either_sign_in_its_norm(kernels, shape, outputs, norm):
+    assert references.stem_twins(kernels, shape, outputs, norm).error() < 1e-3
 
 
-def test_max_pool_passes_a_nan_on(kernels):
-    x = torch.zeros(1, 3, 3, 16, dtype=torch.half, device=kernels.device)
-    x[0, 1, 1, 5] = torch.nan
-    assert max_pool(x, kernels).isnan().sum((0, 1, 2)).tolist() == [4 * (channel == 5) for channel in range(16)]
+def test_the_stem_passes_a_nan_on(kernels):
+    x = torch.zeros(1, 40, 40, 4, dtype=torch.half, device=kernels.device)
+    x[0, 20, 20, 1] = torch.nan
+    is_nan = encoder.FusedStem(ConvNorm(3, 16, 7, 2, "batch"), kernels)(x).isnan()
+    assert is_nan[0, 4:7, 4:7].all() and not is_nan[0, :3].any()
 
 
 @pytest.mark.parametrize(("shape", "keypoints"), [((1, 16, 1, 1), 3), ((2, 48, 7, 10), 32), ((3, 32, 1, 40), 35)])
@@ -127,7 +130,7 @@ def test_film_vectors(kernels, size, octets, steps):
 )
 @pytest.mark.parametrize("on_cudnn", [False, True], ids=["ours", "cudnn"])
 def test_two_cameras_and_a_vector_give_the_models_features(kernels, encoders, on_cudnn, monkeypatch):
-    monkeypatch.setattr(encoder, "suits_cudnn", lambda weight, *_: on_cudnn and weight.shape[1] > 3)
+    monkeypatch.setattr(encoder, "suits_cudnn", lambda *_: on_cudnn)
     cameras = (
         ImageInput("left", (40, 56), crop=(36, 51)),
         ImageInput("right", (30, 30), len(encoders) - 1, resize=(64, 48)),

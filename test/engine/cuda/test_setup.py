@@ -129,8 +129,8 @@ def test_the_bits_stay_the_same_while_another_process_keeps_the_gpu_busy():
         ("odd_number and one-octet or 16x2x2x6-plain and int8", "stage prologue persistent"),
         ("persistent and (every_size or may_change) or shared_prologue_repeats", "persistent"),
         (
-            "encoder_layer or resizes or scheduler or max_pool or keypoint",
-            "conv2d 11norm preprocess scheduler 11pool keypoint moments",
+            "encoder_layer or resizes or scheduler or the_stem or keypoint",
+            "conv2d 11norm preprocess scheduler stem keypoint moments",
         ),
         ("film_vectors", ""),  # all kernels: the twin's fp16 cuBLAS kernel faults if racecheck is told to leave it out
     ],

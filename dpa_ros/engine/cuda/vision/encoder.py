@@ -13,8 +13,7 @@ from dpa_ros.engine.backends import kernels_backend
 from dpa_ros.engine.cuda import abi
 from dpa_ros.engine.cuda.library import Kernels
 from dpa_ros.engine.cuda.unet.tiling import ceil_div
-from dpa_ros.engine.cuda.vision.conv2d import Conv2d
-from dpa_ros.engine.cuda.vision.cudnn import CudnnConv2d, suits_cudnn
+from dpa_ros.engine.cuda.vision.conv2d import Conv2d, CudnnConv2d, PooledStem, suits_cudnn
 from dpa_ros.engine.vision import POOLED, resize_table, resnet_layers, scale_and_shift
 from dpa_ros.model.encoder import ConvNorm, Encoder, KeypointHead
 from dpa_ros.spec import ImageInput
@@ -50,24 +49,13 @@ def _filter(camera: ImageInput, axis: int, device: torch.device) -> abi.Filter:
     return abi.Filter(first=first, weights=weights, inputs=camera.size[axis], outputs=outputs, taps=taps)
 
 
-class FusedConvNorm:
-    """BatchNorm is folded into the convolution, and GroupNorm follows it. `output_pixels` counts all images'."""
+class _GroupNorm:
+    """In place, from the partial sums that the convolution left, which cover `summed_pixels` of each image."""
 
-    def __init__(self, layer: ConvNorm, output_pixels: int, kernels: Kernels) -> None:
-        self._kernels, weight, stride = kernels, layer.conv.weight.detach(), layer.conv.stride[0]
-        self._is_group_norm = isinstance(layer.norm, nn.GroupNorm)
-        scale, shift = scale_and_shift(layer.norm)
-        kind = CudnnConv2d if suits_cudnn(weight, output_pixels, kernels.device) else Conv2d
-        if self._is_group_norm:
-            self._convolve = kind(weight, None, stride, kernels)
-            self._scale, self._shift = torch.stack([scale, shift]).to(kernels.device)
-        else:
-            self._convolve = kind(weight * scale[:, None, None, None], shift, stride, kernels)
+    def __init__(self, scale: Tensor, shift: Tensor, kernels: Kernels) -> None:
+        self._kernels, (self._scale, self._shift) = kernels, torch.stack([scale, shift]).to(kernels.device)
 
-    def __call__(self, x: Tensor, residual: Tensor | None = None, *, relu: bool = True) -> Tensor:
-        if not self._is_group_norm:
-            return self._convolve(x, residual, relu=relu)
-        x, moments = self._convolve.with_moments(x)
+    def __call__(self, x: Tensor, moments: Tensor, summed_pixels: int, residual: Tensor | None, relu: bool) -> Tensor:
         images, groups, partials, _ = moments.shape
         launch = abi.NormLaunch(
             values=x,
@@ -80,18 +68,47 @@ class FusedConvNorm:
             pixels=x.shape[1] * x.shape[2],
             partials=partials,
             relu=relu,
+            summed_pixels=summed_pixels,
         )
         self._kernels.launch("norm", launch)
         return x
 
 
-def max_pool(x: Tensor, kernels: Kernels) -> Tensor:
-    """3x3 with stride 2."""
-    images, rows, columns, channels = x.shape
-    pooled = x.new_empty((images, (rows + 1) // 2, (columns + 1) // 2, channels))
-    launch = abi.PoolLaunch(values=x, pooled=pooled, images=images, rows=rows, columns=columns, quartets=channels // 4)
-    kernels.launch("pool", launch)
-    return pooled
+class FusedConvNorm:
+    """BatchNorm is folded into the convolution, and GroupNorm follows it. `output_pixels` counts all images'."""
+
+    def __init__(self, layer: ConvNorm, output_pixels: int, kernels: Kernels) -> None:
+        weight, stride, (scale, shift) = layer.conv.weight.detach(), layer.conv.stride[0], scale_and_shift(layer.norm)
+        kind = CudnnConv2d if suits_cudnn(weight, output_pixels, kernels.device) else Conv2d
+        self._norm = _GroupNorm(scale, shift, kernels) if isinstance(layer.norm, nn.GroupNorm) else None
+        if self._norm:
+            self._convolve = kind(weight, None, stride, kernels)
+        else:
+            self._convolve = kind(weight * scale[:, None, None, None], shift, stride, kernels)
+
+    def __call__(self, x: Tensor, residual: Tensor | None = None, *, relu: bool = True) -> Tensor:
+        if not self._norm:
+            return self._convolve(x, residual, relu=relu)
+        x, moments = self._convolve.with_moments(x)
+        return self._norm(x, moments, x.shape[1] * x.shape[2], residual, relu)
+
+
+class FusedStem:
+    """The first convolution, its norm, ReLU and the max pool."""
+
+    def __init__(self, layer: ConvNorm, kernels: Kernels) -> None:
+        weight, (scale, shift) = layer.conv.weight.detach(), scale_and_shift(layer.norm)
+        self._norm = _GroupNorm(scale, shift, kernels) if isinstance(layer.norm, nn.GroupNorm) else None
+        if self._norm:
+            self._stem = PooledStem(weight, torch.zeros_like(shift), scale, kernels)
+        else:
+            self._stem = PooledStem(weight * scale[:, None, None, None], shift, torch.ones_like(scale), kernels)
+
+    def __call__(self, images: Tensor) -> Tensor:
+        x, moments = self._stem(images, with_moments=self._norm is not None)
+        if self._norm is None or moments is None:
+            return x
+        return self._norm(x, moments, ceil_div(images.shape[1], 2) * (images.shape[2] // 2), None, True)
 
 
 class FusedKeypointHead:
@@ -135,19 +152,17 @@ class FusedEncoder:
     """From preprocessed images to their features. `size` is (images, rows, columns)."""
 
     def __init__(self, encoder: Encoder, size: tuple[int, int, int], kernels: Kernels) -> None:
-        def fused(layer: ConvNorm, shrink: int) -> FusedConvNorm:
-            return FusedConvNorm(layer, size[0] * ceil_div(size[1], shrink) * ceil_div(size[2], shrink), kernels)
-
-        self.kernels, self._stem = kernels, fused(encoder.stem, 2)
+        self.kernels, self._stem = kernels, FusedStem(encoder.stem, kernels)
         self._layers = []
         shrinks = {POOLED: 4}  # how many times shorter each tensor's sides are than the images'
         for layer in resnet_layers(encoder):
-            shrinks[layer.output] = shrinks[layer.source] * layer.module.conv.stride[0]
-            self._layers.append((layer, fused(layer.module, shrinks[layer.output])))
+            shrink = shrinks[layer.output] = shrinks[layer.source] * layer.module.conv.stride[0]
+            pixels = size[0] * ceil_div(size[1], shrink) * ceil_div(size[2], shrink)
+            self._layers.append((layer, FusedConvNorm(layer.module, pixels, kernels)))
         self._head, self.backend = _head(encoder.head, kernels), kernels_backend(encoder)
 
     def __call__(self, images: Tensor, features: Tensor) -> None:
-        x = max_pool(self._stem(images), self.kernels)
+        x = self._stem(images)
         tensors = {POOLED: x}
         for layer, fused in self._layers:
             residual = None if layer.residual is None else tensors[layer.residual]
