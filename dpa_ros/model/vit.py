@@ -9,15 +9,23 @@ from torch import Tensor, nn
 from dpa_ros.spec import VitSpec
 
 
+class QuickGelu(nn.Module):
+    SCALE = 1.702
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x * torch.sigmoid(self.SCALE * x)
+
+
 class VitBlock(nn.Module):
     def __init__(self, spec: VitSpec) -> None:
         super().__init__()
-        self.heads, self.quick_gelu = spec.heads, spec.quick_gelu
+        self.heads = spec.heads
         self.attention_norm = nn.LayerNorm(spec.width, spec.epsilon)
         self.qkv = nn.Linear(spec.width, 3 * spec.width)
         self.join = nn.Linear(spec.width, spec.width)
         self.mlp_norm = nn.LayerNorm(spec.width, spec.epsilon)
         self.expand = nn.Linear(spec.width, spec.mlp_width)
+        self.activation = QuickGelu() if spec.quick_gelu else nn.GELU()
         self.reduce = nn.Linear(spec.mlp_width, spec.width)
 
     def forward(self, x: Tensor, kept: int | None = None) -> Tensor:
@@ -25,8 +33,7 @@ class VitBlock(nn.Module):
         query, key, value = self.qkv(self.attention_norm(x)).unflatten(2, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
         attended = F.scaled_dot_product_attention(query, key, value).transpose(1, 2)
         x = x[:, :kept] + self.join(attended[:, :kept].flatten(2).contiguous())
-        hidden = self.expand(self.mlp_norm(x))
-        return x + self.reduce(hidden * torch.sigmoid(1.702 * hidden) if self.quick_gelu else F.gelu(hidden))
+        return x + self.reduce(self.activation(self.expand(self.mlp_norm(x))))
 
 
 class Vit(nn.Module):

@@ -11,12 +11,14 @@ from machine import need_half_norms_on_the_cpu
 from umi_writer import PLAIN, RESNET, write_umi
 
 from dpa_ros.checkpoint import load_model
-from dpa_ros.engine.cuda.half import WhollyInHalf
+from dpa_ros.engine.cuda.half import InHalf
 from dpa_ros.engine.cuda.torch_pipeline import TorchPipeline
 from dpa_ros.engine.cuda.unet.staged_loop import StagedLoop
 from dpa_ros.engine.plan import make_plan
-from dpa_ros.engine.select import ENGINES
+from dpa_ros.engine.select import ENGINES, resolve_device
 from dpa_ros.model.schedule import make_schedule
+from dpa_ros.model.vit import Vit
+from dpa_ros.spec import VitSpec
 
 STEPS = {"camera0_rgb": 1, "robot0_eef_pos": 3}
 POOLED = "on our kernels, then pooled in PyTorch"
@@ -64,7 +66,16 @@ def test_the_gpus_pipelines_give_eagers_features_and_actions_on_the_cpu(case, on
     assert error_from_eager(engine, model) < 5e-3
     exact = model.features({name: torch.tensor(each)[None] for name, each in random_observation(model.spec, 2).items()})
     torch.testing.assert_close(engine.pipeline._features.by_step, exact[0], atol=2e-2, rtol=0)
-    assert isinstance(engine.pipeline.cameras[0]._encoder, WhollyInHalf) == (case[1] == "in PyTorch")
+
+
+@pytest.mark.parametrize("quick_gelu", [False, True])
+def test_an_outlier_in_a_vits_residual_stream_costs_no_accuracy(quick_gelu):
+    """Pretrained ViTs have such values. Here every channel has it, so the norms remove it, and fp16 could not."""
+    device = resolve_device("auto")
+    vit = Vit(VitSpec(32, 3, 2, 64, 8, 4, first_norm=False, quick_gelu=quick_gelu)).requires_grad_(False)
+    vit.positions.normal_(300)
+    images = torch.randn(2, 3, 16, 16)
+    torch.testing.assert_close(InHalf(vit, device)(images.to(device)).cpu(), vit(images), atol=3e-3, rtol=0)
 
 
 def test_after_a_vit_the_small_layers_are_not_rounded(case):

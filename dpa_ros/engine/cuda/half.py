@@ -13,13 +13,14 @@ from dpa_ros.engine.cuda.unet.packing import to_half
 from dpa_ros.engine.matrix_products import as_matrix_products
 from dpa_ros.model.encoder import ConvNorm
 from dpa_ros.model.unet import Unet
+from dpa_ros.model.vit import QuickGelu, VitBlock
 
 _CONVOLUTIONS_1D = (nn.Conv1d, nn.ConvTranspose1d)
 _MULTIPLIERS = (*_CONVOLUTIONS_1D, nn.Linear, nn.Conv2d, nn.MultiheadAttention)
 
 
 class InHalf(nn.Module):
-    """A copy of a network, on `device`. Its products take fp16 operands, and it gives fp32.
+    """A copy of a network, on `device`. Its products take fp16 operands. Its residual stream and output are fp32.
 
     It is recorded in a graph, so the network must neither wait for the GPU nor draw random numbers.
     """
@@ -45,6 +46,11 @@ class InHalf(nn.Module):
                 swapped.update({id(weight): _half(weight, device) for weight in layer.parameters(recurse=False)})
             for child in layer.children():
                 swap_within(child)
+            if type(layer) is VitBlock and isinstance(layer.activation, QuickGelu):
+                # Between scaled weights it is SiLU, which is one kernel and not three.
+                swapped[id(layer.activation)], up, down = nn.SiLU(), QuickGelu.SCALE, 1 / QuickGelu.SCALE
+                for weight, scale in ((layer.expand.weight, up), (layer.expand.bias, up), (layer.reduce.weight, down)):
+                    swapped[id(weight)] = _half(weight * scale, device)
 
         swap_within(network)
         self.network = copy.deepcopy(network, swapped).to(device)
@@ -55,17 +61,6 @@ class InHalf(nn.Module):
         # A cast that autocast kept from before a capture would not be in the graph.
         with torch.autocast(self._device.type, torch.half, enabled=not self._is_unet, cache_enabled=False):
             return self.network(*inputs).float()
-
-
-class WhollyInHalf(nn.Module):
-    """As `InHalf`, with fp16 between the products too. At a few hundred tokens, a cast takes as long as a norm."""
-
-    def __init__(self, network: nn.Module, device: torch.device) -> None:
-        super().__init__()
-        self.network = copy.deepcopy(network, {id(weight): _half(weight, device) for weight in network.parameters()})
-
-    def forward(self, x: Tensor) -> Tensor:
-        return self.network(x.half()).float()
 
 
 class _GroupNorm(nn.Module):

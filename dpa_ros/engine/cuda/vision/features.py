@@ -11,12 +11,11 @@ import torch
 from torch import Tensor, nn
 
 from dpa_ros.engine.backends import PYTORCH, has_kernels
-from dpa_ros.engine.cuda.half import InHalf, WhollyInHalf
+from dpa_ros.engine.cuda.half import InHalf
 from dpa_ros.engine.cuda.library import Kernels
 from dpa_ros.engine.cuda.vision.encoder import FusedEncoder, Preprocessor
 from dpa_ros.model.diffusion_policy import DiffusionPolicy
 from dpa_ros.model.encoder import Encoder, preprocess
-from dpa_ros.model.vit import Vit
 from dpa_ros.spec import ImageInput, VectorInput
 
 
@@ -58,7 +57,7 @@ class Features:
             encoder = model.encoders[index]
             if kernels and has_kernels(encoder):
                 return FusedEncoder(cast(Encoder, encoder), size, kernels)
-            return (WhollyInHalf if type(encoder) is Vit else InHalf)(encoder, device)
+            return InHalf(encoder, device)
 
         self.cameras = [
             Camera(item, encoder_for(item.encoder, (spec.steps_of(item), *item.cropped_size)), self._columns[item.name])
