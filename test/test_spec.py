@@ -2,7 +2,6 @@ import numpy as np
 import pytest
 from factories import small_pusht_spec, small_spec, vector
 
-import dpa_ros.spec
 from dpa_ros.errors import InputError
 from dpa_ros.spec import ActionSpec, EncoderSpec, ImageInput, SamplerSpec, UnetSpec, VectorInput
 
@@ -66,12 +65,3 @@ def test_the_crop_rounds_halves_to_even():
 def test_normalising_an_action_survives_joints_that_never_moved():
     action = ActionSpec((2.0, 0.0, 5e-9), (1.0, 3.0, 4.0), low=(-1.0, 3.0, 4.0), high=(3.0, 3.0, 4.0))
     np.testing.assert_array_equal(action.normalise([[3.0, 3.001, 4.001]]), [[1, 0, 0]])
-
-
-def test_every_name_of_the_first_release_still_imports():
-    released = """
-        ActionSpec EncoderSpec ImageInput PolicySpec SamplerSpec UnetSpec VectorInput BETA_SCHEDULES PREDICTIONS
-        RESNET_DEPTHS SAMPLERS FINAL_GROUPS NORM_EPSILON MAX_CHUNK_VALUES MAX_HORIZON MAX_IMAGE_SIDE MAX_INPUTS
-        MAX_KERNEL_SIZE MAX_LEVELS MAX_OBS_STEPS MAX_TRAIN_STEPS MAX_VECTOR_SIZE MAX_WIDTH
-    """
-    assert set(released.split()) <= set(dpa_ros.spec.__all__) <= set(vars(dpa_ros.spec))

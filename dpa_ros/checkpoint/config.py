@@ -8,18 +8,18 @@ import re
 import reprlib
 from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import yaml
 
 from dpa_ros.checkpoint.tensors import check_file
 from dpa_ros.errors import InputError
-from dpa_ros.spec import MAX_VECTOR_SIZE
+from dpa_ros.spec.base import MAX_VECTOR_SIZE, Names, Number, Numbers, checked, listing, whole
 from dpa_ros.util.text import one_line
 
 MAX_JSON_BYTES = 16 * 2**20
 MAX_YAML_BYTES = 2**20  # PyYAML takes seconds for each
-_FLOAT32_MAX = 3.4e38
+_Size = Annotated[int, whole(1, MAX_VECTOR_SIZE)]  # small enough to allocate
 _REQUIRED: Any = object()
 
 
@@ -83,56 +83,35 @@ class Config:
             )
         return value
 
-    def _typed(self, key: str, default: Any, kinds: tuple[type, ...], wanted: str) -> Any:
-        value = self.value(key, default)
-        if type(value) not in kinds and not (value is None and default is None):
-            raise InputError(f"{self.full_name(key)} must be {wanted}, not {reprlib.repr(value)}")
-        return value
+    def get(self, key: str, kind: Any, default: Any = _REQUIRED) -> Any:
+        return checked(self.full_name(key), self.value(key, default), kind | None if default is None else kind)
 
     def flag(self, key: str, default: Any = _REQUIRED) -> bool:
-        return self._typed(key, default, (bool,), "true or false")
+        return self.get(key, bool, default)
 
     def integer(self, key: str, default: Any = _REQUIRED) -> int:
-        return self._typed(key, default, (int,), "a whole number")
+        return self.get(key, int, default)
 
     def size(self, key: str) -> int:
-        """A count that is small enough to allocate."""
-        if not 1 <= (size := self.integer(key)) <= MAX_VECTOR_SIZE:
-            raise InputError(f"{self.full_name(key)} must be a whole number from 1 to {MAX_VECTOR_SIZE}, not {size}")
-        return size
+        return self.get(key, _Size)
 
     def number(self, key: str, default: Any = _REQUIRED) -> float:
-        if not abs(value := self._typed(key, default, (int, float), "a number")) < _FLOAT32_MAX:
-            raise InputError(f"{self.full_name(key)} must be a finite number, not {reprlib.repr(value)}")
-        return float(value)
+        return self.get(key, Number, default)
 
     def text(self, key: str, default: Any = _REQUIRED) -> str:
-        return self._typed(key, default, (str,), "text")
+        return self.get(key, str, default)
 
     def numbers(self, key: str) -> tuple[float, ...]:
-        values = self._typed(key, _REQUIRED, (list, tuple), "a list of numbers, such as [0, 1.5]")
-        if not values or not all(type(value) in (int, float) and abs(value) < _FLOAT32_MAX for value in values):
-            raise InputError(f"{self.full_name(key)} must be a list of finite numbers, not {reprlib.repr(values)}")
-        return tuple(values)
+        return self.get(key, Numbers)
 
     def texts(self, key: str) -> tuple[str, ...]:
-        values = self._typed(key, _REQUIRED, (list, tuple), "a list of names")
-        if not all(type(value) is str for value in values):
-            raise InputError(f"{self.full_name(key)} must be a list of names, not {reprlib.repr(values)}")
-        return tuple(values)
+        return self.get(key, Names)
 
     def sizes(self, key: str, count: int | None = None, default: Any = _REQUIRED) -> Any:
-        """A tuple of `count` sizes, each small enough to allocate. An explicit null is None if there is a default."""
-        values = self.value(key, default)
-        if values is None and default is not _REQUIRED:
-            return None
-        listed = isinstance(values, (list, tuple)) and len(values) == (count or len(values) or 1)
-        if not listed or not all(type(size) is int and 1 <= size <= MAX_VECTOR_SIZE for size in values):
-            raise InputError(
-                f"{self.full_name(key)} must be a list of {f'{count} ' if count else ''}whole "
-                f"number{'' if count == 1 else 's'} from 1 to {MAX_VECTOR_SIZE}, not {reprlib.repr(values)}"
-            )
-        return tuple(values)
+        """A tuple of `count` sizes. An explicit null is None if there is a default."""
+        what = f"a list of {count or 'one or more'} whole number{'s' * (count != 1)} from 1 to {MAX_VECTOR_SIZE}"
+        kind: Any = Annotated[tuple[_Size, ...], listing(what, count or 1, count)]
+        return self.get(key, kind if default is _REQUIRED else kind | None, default)
 
     def choice(self, key: str, choices: Collection[Any], default: Any = _REQUIRED) -> Any:
         value = self.value(key, default)
@@ -147,8 +126,7 @@ class Config:
         return Config(self.value(key, default), self.full_name(key))
 
     def tables(self, key: str) -> list[Config]:
-        items = self._typed(key, _REQUIRED, (list,), "a list")
-        return [Config(item, f"{self.full_name(key)}[{index}]") for index, item in enumerate(items)]
+        return [Config(item, f"{self.full_name(key)}[{index}]") for index, item in enumerate(self.get(key, list))]
 
     def insist(self, only_values: Mapping[str, object]) -> None:
         """Refuses each of these options unless it is absent or has the one value that is implemented."""

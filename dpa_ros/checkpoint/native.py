@@ -16,33 +16,29 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 
+from dpa_ros import spec
 from dpa_ros.checkpoint.config import Config
 from dpa_ros.checkpoint.tensors import open_safetensors
 from dpa_ros.checkpoint.weights import all_finite, build_model
 from dpa_ros.errors import InputError
 from dpa_ros.model.diffusion_policy import DiffusionPolicy
-from dpa_ros.spec import (
-    ActionSpec,
-    EncoderSpec,
-    ImageInput,
-    PolicySpec,
-    SamplerSpec,
-    TransformerSpec,
-    UnetSpec,
-    VectorInput,
-    VitSpec,
-    stated_fields,
-)
+from dpa_ros.spec.base import SpecPart, value_types
 from dpa_ros.util.files import writable_file
 
 FORMAT_NAME = "dpa_ros"
-FORMAT_VERSION = 2  # which adds the spec's optional fields, and more kinds of parts
+FORMAT_VERSION = 2  # each only adds fields and kinds of parts
 CONFIG_NAME = "policy.json"
 WEIGHTS_NAME = "weights.safetensors"
-_INPUT_TYPES = {"image": ImageInput, "vector": VectorInput}
-_ENCODER_TYPES = {"resnet": EncoderSpec, "vit": VitSpec}
-_TYPE_NAMES = {kind: name for name, kind in (_INPUT_TYPES | _ENCODER_TYPES).items() if kind is not EncoderSpec}
-_VERSION_1_PARTS = (PolicySpec, ImageInput, VectorInput, ActionSpec, EncoderSpec, UnetSpec, SamplerSpec)
+# The spec's fields that hold parts, and each one's kinds by their `type` in the file. None is a part without a type.
+_PARTS: dict[str, dict[str | None, type[SpecPart]]] = {
+    "inputs": {"image": spec.ImageInput, "vector": spec.VectorInput},
+    "action": {None: spec.ActionSpec},
+    "encoders": {None: spec.EncoderSpec, "resnet": spec.EncoderSpec, "vit": spec.VitSpec},
+    "unet": {None: spec.UnetSpec},
+    "transformer": {None: spec.TransformerSpec},
+    "sampler": {None: spec.SamplerSpec},
+}
+_TYPE_NAMES = {kind: name for kinds in _PARTS.values() for name, kind in kinds.items() if name}
 
 
 def load_native(folder: Path, *, mapped: bool = False) -> DiffusionPolicy:
@@ -53,42 +49,25 @@ def load_native(folder: Path, *, mapped: bool = False) -> DiffusionPolicy:
             f"{CONFIG_NAME} has format version {version}, and this dpa_ros reads versions 1 to {FORMAT_VERSION}; "
             "upgrade dpa_ros, or convert the original checkpoint again"
         )
-    spec = _from_config(
-        PolicySpec,
-        config,
-        inputs=tuple(
-            _from_config(_INPUT_TYPES[item.choice("type", _INPUT_TYPES)], item) for item in config.tables("inputs")
-        ),
-        action=_from_config(ActionSpec, config.table("action")),
-        encoders=tuple(
-            _from_config(_ENCODER_TYPES[item.choice("type", _ENCODER_TYPES, "resnet")], item)
-            for item in config.tables("encoders")
-        ),
-        unet=None if config.value("unet") is None else _from_config(UnetSpec, config.table("unet")),
-        transformer=_from_config(TransformerSpec, config.table("transformer")) if "transformer" in config else None,
-        sampler=_from_config(SamplerSpec, config.table("sampler")),
-    )
+    described = _read_part(spec.PolicySpec, config)
     with open_safetensors(folder / WEIGHTS_NAME, mapped=mapped) as tensors:
-        return build_model(spec, tensors)
+        return build_model(described, tensors)
 
 
-def _from_config(kind: Any, config: Config, **parts: object) -> Any:
-    """One of the spec's dataclasses, which checks the values itself."""
-    for field in dataclasses.fields(kind):
-        if field.metadata and field.name not in config:
-            continue
-        value = config.flag(field.name) if field.type == "bool" else config.value(field.name)
-        if field.type == "tuple[str, ...]":
-            value = config.texts(field.name)
-        elif field.type == "str":
-            value = config.text(field.name)
-        elif str(field.type).startswith("tuple") and field.name not in parts:
-            value = None if value is None and str(field.type).endswith("None") else config.numbers(field.name)
-        elif str(field.type).startswith("float") and value is not None:
-            value = config.number(field.name)
-        parts.setdefault(field.name, value)
-    config.refuse_unknown()
-    return kind(**parts)
+def _read_part(kind: Any, config: Config) -> Any:
+    def part(name: str, table: Config) -> SpecPart:
+        return _read_part(_PARTS[name][table.choice("type", _PARTS[name], None)], table)
+
+    values = {}
+    for name in (field.name for field in dataclasses.fields(kind) if not field.metadata or field.name in config):
+        if name in value_types(kind):
+            values[name] = config.get(name, value_types(kind)[name])
+        elif name in ("inputs", "encoders"):
+            values[name] = tuple(part(name, table) for table in config.tables(name))
+        else:
+            values[name] = None if name == "unet" and name not in config else part(name, config.table(name))
+    config.refuse_unknown(field.name for field in dataclasses.fields(kind))
+    return kind(**values)
 
 
 def save_native(
@@ -139,29 +118,15 @@ def check_destination(folder: Path, *, overwrite: bool) -> None:
         raise InputError(f"{folder} already holds a checkpoint; choose a new folder, or pass --overwrite")
 
 
-def _config_text(spec: PolicySpec) -> str:
-    version = 1 if _fits_version_1(spec) else FORMAT_VERSION  # the oldest that can hold it, which more installs read
-    config = {"format": FORMAT_NAME, "version": version, **_table(spec)}
+def _config_text(described: spec.PolicySpec) -> str:
+    config = {"format": FORMAT_NAME, "version": FORMAT_VERSION, **vars(described)}
     # Each list of numbers goes on one line. JSON strings hold no line break, so names cannot match.
     text = json.dumps(config, indent=2, default=_table)
     return re.sub(r"\[\n([-+.,\de\s]+)\]", lambda match: f"[{' '.join(match[1].split())}]", text) + "\n"
 
 
 def _table(part: object) -> dict[str, Any]:
-    return ({"type": _TYPE_NAMES[type(part)]} if type(part) in _TYPE_NAMES else {}) | stated_fields(part)
-
-
-def _fits_version_1(part: Any) -> bool:
-    if isinstance(part, tuple):
-        return all(map(_fits_version_1, part))
-    if not dataclasses.is_dataclass(part):
-        return True
-    stated = stated_fields(part)
-    has_options = any(field.metadata and field.name in stated for field in dataclasses.fields(part))
-    is_too_deep = isinstance(part, EncoderSpec) and part.depth > 50
-    return (
-        type(part) in _VERSION_1_PARTS and not has_options and not is_too_deep and _fits_version_1((*stated.values(),))
-    )
+    return ({"type": _TYPE_NAMES[type(part)]} if type(part) in _TYPE_NAMES else {}) | vars(part)
 
 
 def _stored_weights(model: DiffusionPolicy, dtype: torch.dtype) -> dict[str, torch.Tensor]:

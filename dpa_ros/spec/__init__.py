@@ -4,7 +4,7 @@ Every spec checks itself when it is made, so code that holds one can trust it, a
 claims absurd sizes is refused before a tensor is allocated.
 """
 
-from dpa_ros.spec.base import MAX_HORIZON, MAX_IMAGE_SIDE, MAX_INPUTS, MAX_OBS_STEPS, MAX_VECTOR_SIZE, stated_fields
+from dpa_ros.spec.base import MAX_HORIZON, MAX_IMAGE_SIDE, MAX_INPUTS, MAX_OBS_STEPS, MAX_VECTOR_SIZE
 from dpa_ros.spec.networks import (
     FINAL_GROUPS,
     MAX_KERNEL_SIZE,
@@ -24,7 +24,7 @@ from dpa_ros.spec.policy import MAX_CHUNK_VALUES, PolicySpec, Provenance
 from dpa_ros.spec.sampler import BETA_SCHEDULES, MAX_TRAIN_STEPS, PREDICTIONS, SAMPLERS, SamplerSpec
 from dpa_ros.spec.values import ActionSpec, ImageInput, VectorInput
 
-__all__ = ["ActionSpec", "ImageInput", "PolicySpec", "Provenance", "SamplerSpec", "VectorInput", "stated_fields"]
+__all__ = ["ActionSpec", "ImageInput", "PolicySpec", "Provenance", "SamplerSpec", "VectorInput"]
 __all__ += ["EncoderSpec", "TransformerSpec", "UnetSpec", "VitSpec"]
 __all__ += ["BETA_SCHEDULES", "POOLINGS", "PRECISIONS", "PREDICTIONS", "RESNET_DEPTHS", "SAMPLERS"]
 __all__ += ["FINAL_GROUPS", "MAX_KERNEL_SIZE", "MAX_LAYERS", "MAX_LEVELS", "MAX_WIDTH", "NORM_EPSILON"]

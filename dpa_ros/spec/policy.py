@@ -1,13 +1,13 @@
 """The whole spec: whether its parts fit each other, and the sizes that follow from them."""
 
-# ruff: noqa: RUF009 (the defaults are frozen)
 from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from typing import Annotated
 
 from dpa_ros.errors import InputError
-from dpa_ros.spec.base import MAX_HORIZON, MAX_INPUTS, MAX_OBS_STEPS, SpecPart, check_int, is_finite, optional
+from dpa_ros.spec.base import MAX_HORIZON, MAX_INPUTS, MAX_OBS_STEPS, Positive, SpecPart, added, checked, whole
 from dpa_ros.spec.networks import EncoderSpec, TransformerSpec, UnetSpec, VitSpec
 from dpa_ros.spec.sampler import SamplerSpec
 from dpa_ros.spec.values import ActionSpec, ImageInput, VectorInput
@@ -16,36 +16,35 @@ from dpa_ros.spec.values import ActionSpec, ImageInput, VectorInput
 MAX_CHUNK_VALUES = 2**28
 
 
-@dataclass(frozen=True, repr=False)
+@dataclass(frozen=True)
 class PolicySpec(SpecPart):
     inputs: tuple[ImageInput | VectorInput, ...]  # in the order in which their features are joined
     action: ActionSpec
     encoders: tuple[EncoderSpec | VitSpec, ...] = ()
     unet: UnetSpec | None = UnetSpec()  # None with a transformer
     sampler: SamplerSpec = SamplerSpec()
-    obs_steps: int = 2
-    horizon: int = 16
-    action_steps: int = 8
-    first_action: int = 1  # the row of the horizon that is executed first
+    obs_steps: Annotated[int, whole(1, MAX_OBS_STEPS, "the number of observation steps")] = 2
+    horizon: Annotated[int, whole(1, MAX_HORIZON, "the horizon")] = 16
+    action_steps: Annotated[int, whole(1, MAX_HORIZON, "the number of action steps")] = 8
+    first_action: Annotated[int, whole(0, MAX_HORIZON, "the first executed row")] = 1  # of the horizon
     inpaint: bool = False  # features are written into the sample, in place of conditioning
-    by_input: bool = optional(False)  # features are joined input by input, each with all its steps, not step by step
-    usual_rate: float | None = optional(None)  # in Hz, at which the code that trained it runs it
-    transformer: TransformerSpec | None = optional(None)
+    by_input: bool = added(False)  # features are joined input by input, each with all its steps, not step by step
+    usual_rate: Positive | None = added(None)  # in Hz, at which the code that trained it runs it
+    transformer: TransformerSpec | None = added(None)
 
-    def __post_init__(self) -> None:
+    def _check(self) -> None:
         self._check_inputs()
         self._check_chunk()
         self._check_denoiser()
         self._check_size()
 
     def _check_inputs(self) -> None:
-        check_int("the number of inputs", len(self.inputs), 1, MAX_INPUTS)
+        checked("the number of inputs", len(self.inputs), Annotated[int, whole(1, MAX_INPUTS)])
         names = [item.name for item in self.inputs]
-        if not all(isinstance(name, str) and name for name in names) or len(set(names)) < len(names):
+        if not all(names) or len(set(names)) < len(names):
             raise InputError(f"each input needs a name of its own, but they are {names}")
         if {camera.encoder for camera in self.cameras} != set(range(len(self.encoders))):
             raise InputError("every camera needs an encoder, and every encoder a camera")
-        check_int("the number of observation steps", self.obs_steps, 1, MAX_OBS_STEPS)
         steps = set(map(self.steps_of, self.inputs))
         if max(steps) != self.obs_steps or (len(steps) > 1 and not self.by_input) or (self.by_input and self.inpaint):
             raise InputError(
@@ -60,11 +59,6 @@ class PolicySpec(SpecPart):
                 )
 
     def _check_chunk(self) -> None:
-        check_int("the horizon", self.horizon, 1, MAX_HORIZON)
-        if self.usual_rate is not None and not (is_finite(self.usual_rate) and self.usual_rate > 0):
-            raise InputError(f"the usual rate must be a positive number, not {self.usual_rate!r}")
-        check_int("the number of action steps", self.action_steps, 1, MAX_HORIZON)
-        check_int("the first executed row", self.first_action, 0, MAX_HORIZON)
         if self.first_action + self.action_steps > self.horizon:
             raise InputError(
                 f"{self.action_steps} action steps from row {self.first_action} do not fit a horizon of {self.horizon}"

@@ -2,27 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Annotated
 
 import numpy as np
+from msgspec import Meta
 
 from dpa_ros.errors import InputError
-from dpa_ros.spec.base import (
-    MAX_HORIZON,
-    MAX_IMAGE_SIDE,
-    MAX_INPUTS,
-    MAX_OBS_STEPS,
-    MAX_VECTOR_SIZE,
-    SpecPart,
-    check_int,
-    check_numbers,
-    is_finite,
-    optional,
-)
+from dpa_ros.spec import base
+from dpa_ros.spec.base import MAX_HORIZON, MAX_IMAGE_SIDE, Names, Numbers, SpecPart, added, whole
+
+_Side = Annotated[int, whole(1, MAX_IMAGE_SIDE)]
+_Index = Annotated[int, whole(0, base.MAX_VECTOR_SIZE)]
+_Sides = Annotated[tuple[_Side, _Side], Meta(description=f"(height, width), each from 1 to {MAX_IMAGE_SIDE}")]
+_Region = Annotated[tuple[_Index, _Index, _Side, _Side], Meta(description="(top, left, height, width), in pixels")]
+_Steps = Annotated[int, whole(1, base.MAX_OBS_STEPS)]
+_Spacing = Annotated[float, Meta(gt=0, le=MAX_HORIZON, description=f"above 0 and at most {MAX_HORIZON}")]
 
 
-@dataclass(frozen=True, repr=False)
+@dataclass(frozen=True)
 class VectorInput(SpecPart):
     """A low-dimensional input: normalised = raw * scale + offset.
 
@@ -31,20 +30,20 @@ class VectorInput(SpecPart):
     `parts`, `reference` and `relative_to` say what the values mean, in a robot config's words, if it tells that.
     """
 
+    _owner = "input {name!r}"
     name: str
-    scale: tuple[float, ...]
-    offset: tuple[float, ...]
-    low: tuple[float, ...] | None = None
-    high: tuple[float, ...] | None = None
-    steps: int | None = optional(None)  # None takes `PolicySpec.obs_steps`, which is the most
-    spacing: float = optional(1.0)  # control periods between its steps
-    parts: tuple[str, ...] = optional(())
-    reference: str = optional("")
-    relative_to: str = optional("")
+    scale: Numbers
+    offset: Numbers
+    low: Numbers | None = None
+    high: Numbers | None = None
+    steps: _Steps | None = added(None)  # None takes `PolicySpec.obs_steps`, which is the most
+    spacing: _Spacing = added(1.0)  # control periods between its steps
+    parts: Names = added(())
+    reference: str = added("")
+    relative_to: str = added("")
 
-    def __post_init__(self) -> None:
+    def _check(self) -> None:
         _check_statistics(f"input {self.name!r}", self)
-        _check_window(self)
 
     @property
     def size(self) -> int:
@@ -55,35 +54,28 @@ class VectorInput(SpecPart):
         return (self.size,)
 
 
-@dataclass(frozen=True, repr=False)
+@dataclass(frozen=True)
 class ImageInput(SpecPart):
     """A camera: normalised = pixel / 255 * scale + offset, then its region, a bilinear resize and a centre crop."""
 
+    _owner = "camera {name!r}"
     name: str
-    size: tuple[int, int]
-    encoder: int = 0  # index into PolicySpec.encoders; cameras with one index share weights
-    scale: tuple[float, ...] = (1.0, 1.0, 1.0)
-    offset: tuple[float, ...] = (0.0, 0.0, 0.0)
-    resize: tuple[int, int] | None = None
+    size: _Sides
+    encoder: _Index = 0  # index into PolicySpec.encoders; cameras with one index share weights
+    scale: Numbers = (1.0, 1.0, 1.0)
+    offset: Numbers = (0.0, 0.0, 0.0)
+    resize: _Sides | None = None
     antialias: bool = False
-    crop: tuple[int, int] | None = None
-    region: tuple[int, int, int, int] | None = optional(None)  # top, left, height, width
-    steps: int | None = optional(None)  # this and `spacing` are as for `VectorInput`
-    spacing: float = optional(1.0)
+    crop: _Sides | None = None
+    region: _Region | None = added(None)
+    steps: _Steps | None = added(None)  # this and `spacing` are as for `VectorInput`
+    spacing: _Spacing = added(1.0)
 
-    def __post_init__(self) -> None:
-        for stage in ("size", "resize", "crop"):
-            if (sides := getattr(self, stage)) is not None:
-                _check_sides(f"the {stage} of camera {self.name!r}", sides)
-        if self.region is not None:
-            check_numbers(f"the region of camera {self.name!r}", self.region, 4)
-            for start, length, side in zip(self.region_origin, self.region_size, self.size, strict=True):
-                check_int(f"the top and left of the region of camera {self.name!r}", start, 0, side - 1)
-                check_int(f"each side of the region of camera {self.name!r}", length, 1, side - start)
-        _check_window(self)
-        check_int(f"the encoder of camera {self.name!r}", self.encoder, 0, MAX_INPUTS - 1)
-        check_numbers(f"the scale of camera {self.name!r}", self.scale, 3)
-        check_numbers(f"the offset of camera {self.name!r}", self.offset, 3)
+    def _check(self) -> None:
+        if (np.add(self.region_origin, self.region_size) > self.size).any():
+            raise InputError(f"the region {self.region} of camera {self.name!r} does not lie within its {self.size}")
+        if len(self.scale) != 3 or len(self.offset) != 3:
+            raise InputError(f"the scale and the offset of camera {self.name!r} need 3 values each")
         if any(crop > side for crop, side in zip(self.cropped_size, self.resized_size, strict=True)):
             raise InputError(
                 f"the crop {self.crop} of camera {self.name!r} is larger than its image {self.resized_size}; "
@@ -117,7 +109,7 @@ class ImageInput(SpecPart):
         return round((height - crop_height) / 2), round((width - crop_width) / 2)
 
 
-@dataclass(frozen=True, repr=False)
+@dataclass(frozen=True)
 class ActionSpec(SpecPart):
     """The output: raw = normalised * scale + offset. The other fields are as for `VectorInput`.
 
@@ -125,19 +117,20 @@ class ActionSpec(SpecPart):
     Their `low` and `high` bound that sum.
     """
 
-    scale: tuple[float, ...]
-    offset: tuple[float, ...]
-    low: tuple[float, ...] | None = None
-    high: tuple[float, ...] | None = None
-    parts: tuple[str, ...] = optional(())
-    reference: str = optional("")
-    anchor: str = optional("")
-    anchored: tuple[int, ...] = optional(())
+    _owner = "the action"
+    scale: Numbers
+    offset: Numbers
+    low: Numbers | None = None
+    high: Numbers | None = None
+    parts: Names = added(())
+    reference: str = added("")
+    anchor: str = added("")
+    anchored: Annotated[tuple[_Index, ...], Meta(description="a list of indices")] = added(())
 
-    def __post_init__(self) -> None:
+    def _check(self) -> None:
         _check_statistics("the action", self)
-        for column in self.anchored:
-            check_int("each anchored action value", column, 0, self.size - 1)
+        if max(self.anchored, default=0) >= self.size:
+            raise InputError(f"the anchored values {self.anchored} are not all among the action's {self.size}")
 
     @property
     def size(self) -> int:
@@ -162,26 +155,10 @@ class ActionSpec(SpecPart):
         return np.divide(raw - self.offset, scale, out=np.zeros_like(raw), where=scale != 0)
 
 
-def _check_sides(name: str, sides: Sequence[int]) -> None:
-    if len(sides) != 2:
-        raise InputError(f"{name} must be (height, width), not {sides!r}")
-    for side in sides:
-        check_int(f"each side of {name}", side, 1, MAX_IMAGE_SIDE)
-
-
 def _check_statistics(name: str, owner: VectorInput | ActionSpec) -> None:
-    check_int(f"the size of {name}", owner.size, 1, MAX_VECTOR_SIZE)
+    base.checked(f"the size of {name}", owner.size, Annotated[int, whole(1, base.MAX_VECTOR_SIZE)])
     if (owner.low is None) != (owner.high is None):
         raise InputError(f"the range of {name} needs both low and high")
-    for statistic in ("scale", "offset", "low", "high"):
-        if (values := getattr(owner, statistic)) is not None:
-            check_numbers(f"the {statistic} of {name}", values, owner.size)
-
-
-def _check_window(item: VectorInput | ImageInput) -> None:
-    if item.steps is not None:
-        check_int(f"the number of observation steps of {item.name!r}", item.steps, 1, MAX_OBS_STEPS)
-    if not (is_finite(item.spacing) and 0 < item.spacing <= MAX_HORIZON):
-        raise InputError(
-            f"the spacing of {item.name!r} must be above 0 and at most {MAX_HORIZON}, not {item.spacing!r}"
-        )
+    for statistic in ("offset", "low", "high"):
+        if (values := getattr(owner, statistic)) is not None and len(values) != owner.size:
+            raise InputError(f"the {statistic} of {name} has {len(values)} values but needs {owner.size}")

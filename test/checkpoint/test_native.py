@@ -130,7 +130,7 @@ def test_a_save_cut_between_renames_mixes_no_two_policies_and_loses_neither(scal
         (lambda config: config.update(inpaint="no"), "inpaint must be true or false"),
         (lambda config: config["unet"].update(widths=[16, 64]), "do not fit"),
         (lambda config: config["unet"].update(widths=[8192] * 4), "over the limit"),
-        (lambda config: config["sampler"].update(beta_start=10**400), "beta_start must be a finite number"),
+        (lambda config: config["sampler"].update(beta_start=10**400), "beta_start must be a number between 0 and 1"),
         (lambda config: config["action"].update(scale=None), "action.scale"),
         (lambda config: config["inputs"][0].update(type="depth"), "'depth' is not supported"),
     ],

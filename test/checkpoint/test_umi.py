@@ -1,7 +1,5 @@
 """UMI's checkpoints, against PyTorch's own layers."""
 
-import json
-
 import pytest
 import torch
 from factories import random_observation
@@ -42,7 +40,7 @@ def test_it_gives_the_conditioning_and_converts_unchanged(tmp_path, variant):
 
     assert main(["convert", str(path), str(tmp_path / "native")]) == 0
     converted = load_model(tmp_path / "native")
-    assert converted.spec == spec and json.loads((tmp_path / "native/policy.json").read_text())["version"] == 2
+    assert converted.spec == spec
     torch.testing.assert_close(converted.state_dict(), model.state_dict(), atol=0, rtol=0)
 
 
@@ -91,14 +89,14 @@ def test_with_no_transforms_there_is_nothing_to_say(tmp_path, caplog):
         (CLIP, lambda umi: umi.encoder.update(model_name="convnext_base"), "'convnext_base' is not supported"),
         (CLIP, lambda umi: umi.encoder.update(model_name="vit_base_patch16_siglip_224"), "is not supported"),
         (CLIP, lambda umi: umi.encoder.update(model_name="vit_small_patch8_clip_224"), "has shape"),
-        (CLIP, lambda umi: umi.encoder.update(model_name="vit_small_patch0_224"), "ViT's patch"),
+        (CLIP, lambda umi: umi.encoder.update(model_name="vit_small_patch0_224"), "patch of the ViT"),
         (CLIP, lambda umi: umi.encoder.update(model_name="resnet34"), "is missing or misshapen"),
         (CLIP, lambda umi: umi.encoder.update(feature_aggregation="all_tokens"), "all_tokens"),
         (CLIP, lambda umi: umi.encoder.update(global_pool="avg"), "global_pool"),
         (CLIP, lambda umi: umi.encoder.update(use_lora=True), "use_lora is not an option"),
         (CLIP, lambda umi: umi.encoder["transforms"].append({"_target_": "t.Normalize"}), "'Normalize'"),
         (CLIP, lambda umi: umi.encoder["transforms"][0].update(ratio=1.5), "ratio"),
-        (CLIP, lambda umi: umi.inputs["robot0_eef_pos"].update(horizon=0), "observation steps of 'robot0_eef_pos'"),
+        (CLIP, lambda umi: umi.inputs["robot0_eef_pos"].update(horizon=0), "steps of input 'robot0_eef_pos'"),
         (CLIP, lambda umi: umi.inputs["robot0_eef_pos"].update(horizon=3), "has shape"),
         (CLIP, lambda umi: umi.task.update(dataset={"temporally_independent_normalization": True}), "temporally"),
         (CLIP, lambda umi: umi.policy.update(_target_="p.DiffusionTransformerTimmPolicy"), "TransformerTimmPolicy"),

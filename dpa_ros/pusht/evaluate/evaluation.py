@@ -15,6 +15,7 @@ import torch
 from tqdm import tqdm
 from tqdm.contrib.logging import logging_redirect_tqdm
 
+from dpa_ros.checkpoint.fingerprint import key_text
 from dpa_ros.engine.select import require_precision, resolve_device
 from dpa_ros.errors import DpaError, EngineBrokenError, EngineUnavailableError
 from dpa_ros.model.diffusion_policy import DiffusionPolicy
@@ -140,17 +141,12 @@ class Evaluation:
             raise EngineUnavailableError(f"the {variant.engine} engine cannot run: {error}") from None
 
     def _key(self, variants: list[Variant]) -> str:
+        """The journal's name. Stored journals are found by it, so not a letter may change."""
         experiment = self.experiment
-        facts = (
-            _EPISODES_VERSION,
-            self._model.spec,
-            variants,
-            experiment.seeds,
-            experiment.noise_seed,
-            experiment.max_steps,
-            self.slots,
-        )
-        digest = hashlib.sha256(repr((facts, self.device.type)).encode())
+        listed = (f"Variant(engine={each.engine!r}, sampler={each.sampler!r}, steps={each.steps})" for each in variants)
+        facts = f"{_EPISODES_VERSION!r}, {key_text(self._model.spec)}, [{', '.join(listed)}], {experiment.seeds}"
+        facts += f", {experiment.noise_seed}, {experiment.max_steps}, {self.slots}"
+        digest = hashlib.sha256(f"(({facts}), {self.device.type!r})".encode())
         digest.update("".join(str(variant) for variant in variants if variant.precision != "fp16").encode())
         for weight in self._model.state_dict().values():
             digest.update(np.ascontiguousarray(weight.numpy()).data)

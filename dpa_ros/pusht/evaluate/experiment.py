@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -53,7 +53,7 @@ class Variant:
     engine: str
     sampler: str
     steps: int
-    precision: str = field(default="fp16", repr=False)  # the repr names journals, some from before this field
+    precision: str = "fp16"
 
     def __str__(self) -> str:
         return f"{self.engine}{' int8' if self.precision == 'int8' else ''}, {self.sampler} {self.steps}"
