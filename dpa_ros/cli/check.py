@@ -34,8 +34,9 @@ def run(args: argparse.Namespace) -> int:
 
     if not 0.1 <= args.seconds <= 600:
         raise InputError(f"--seconds must be from 0.1 to 600, not {args.seconds:g}")
+    namespace = args.namespace.strip("/")
     overrides = {name: value for name in ("checkpoint", "precision") if (value := getattr(args, name))}
-    values = read_config(args.config) | overrides
+    values = read_config(args.config, f"/{namespace}/policy_node" if namespace else None) | overrides
     parse(NodeSettings, values)  # a misspelt name should not wait for torch to load
     require_ros()
     from dpa_ros.ros.policy.node import load
@@ -44,7 +45,6 @@ def run(args: argparse.Namespace) -> int:
 
     robot, policy = load(values)
     levels: Counter[str] = Counter()
-    namespace = args.namespace.strip("/")
     with ros_session(["--ros-args", "-r", f"__ns:=/{namespace}"]):
         node = Checker(robot, policy)
         with Spinner(node) as spinner:

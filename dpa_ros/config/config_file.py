@@ -2,58 +2,70 @@
 
 from __future__ import annotations
 
+import logging
 import re
 from collections.abc import Iterator
+from itertools import combinations
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-from dpa_ros.config.fields import declarations, suggestion
+from dpa_ros.config.fields import declarations, is_name, read_file, suggestion
 from dpa_ros.config.settings import NodeSettings
-from dpa_ros.config.text_file import read_text
 from dpa_ros.errors import InputError
 from dpa_ros.util.files import user_path
 from dpa_ros.util.text import one_line
 
+logger = logging.getLogger(__name__)
+
 MAX_CONFIG_BYTES = 256 * 1024
 _MAX_DEPTH = 12
 _MAX_ENTRIES = 20_000
-_EMPTY: tuple[object, ...] = ("", "~", "null", {})
 _SECTION = "ros__parameters"
-_GROUPS = {name.partition(".")[0] for name in declarations(NodeSettings) if "." in name}
-_NAMES = {*declarations(NodeSettings), *_GROUPS}
+_NODE = "policy_node"
+_DECLARED = declarations(NodeSettings)
+_GROUPS = {name.partition(".")[0] for name in _DECLARED if "." in name}
+_FILES = re.compile(r"urdf|record|inputs\..+\.mask|(skills\..+\.)?checkpoint")
+# Those whose description says what it means to leave them empty.
+_MAY_BE_BLANK = re.compile(
+    r"sampler|engine|record|(inputs|controllers)\..+\.joints|skills\..+\.checkpoint|per_joint\..+\.action_reference"
+)
+
+Entries = list[tuple[tuple[str, ...], Any]]  # each value with the keys that lead to it
 
 
-def read_config(path: str | Path, node_name: str = "policy_node") -> dict[str, object]:
-    """Takes a ROS parameter file or bare parameters. Files that it names are looked for beside it."""
+def read_config(path: str | Path, node: str | None = None) -> dict[str, object]:
+    """Takes a ROS parameter file or bare parameters. Files that it names are looked for beside it.
+
+    `node` is the full name of the node that it is read for; None takes the one that the file names. A blank that
+    must be filled in is None, which `parse` refuses unless a value is laid over it.
+    """
     path = user_path(path)
-    text = read_text(path, "config", MAX_CONFIG_BYTES).replace("\N{NO-BREAK SPACE}", " ")  # pasted from a web page
-    try:
-        document = yaml.load(text, _Loader)
-    except (yaml.YAMLError, RecursionError) as error:
-        raise InputError(f"{path} is not valid YAML: {one_line(error)}") from None
-    if not isinstance(document, dict):
-        raise InputError(f"{path} holds no parameters; `dpa init CHECKPOINT` writes a config to start from")
-    entries = []
-    for entry in _leaves(document, ()):
-        entries.append(entry)
-        if len(entries) > _MAX_ENTRIES or len(entry[0]) > _MAX_DEPTH:
-            raise InputError(f"{path} has over {_MAX_ENTRIES} entries or {_MAX_DEPTH} levels; is it a robot's config?")
-    values = _own_section(entries, node_name, path)
-    masks = [name for name in values if name.startswith("inputs.") and name.endswith(".mask")]
-    checkpoints = [name for name in values if name.rpartition(".")[2] == "checkpoint"]  # the skills' too
-    for name in (*checkpoints, "urdf", "record", *masks):
-        if isinstance(value := values.get(name), str):
+    sections = _sections(_read_entries(path), path)
+    own = {name: _parameters(sections[name], path) for name in _matching(list(sections), node, path)}
+    for first, later in combinations(own, 2):
+        # From Jazzy on ROS lets the later section win, and before it the one that names the node.
+        if later.endswith("*") and not first.endswith("*"):
+            for name in (name for name, value in own[first].items() if own[later].get(name, value) != value):
+                raise InputError(f"{name!r} in {path} differs under {first} and {later}; move {later} to the top")
+    values = {name: value for section in own.values() for name, value in section.items()}
+    for name, value in values.items():
+        if _FILES.fullmatch(name) and isinstance(value, str) and value:
             beside = path.parent / user_path(value)
             # A checkpoint may also be a name or a hub id, and `pusht` stays the bundled one.
-            if name not in checkpoints or (value != "pusht" and beside.exists()):
-                values[name] = str(beside)
+            if (value != "pusht" and beside.exists()) if name.endswith("checkpoint") else is_name(value):
+                values[name] = str(beside.absolute())
     return values
 
 
 class _Loader(yaml.BaseLoader):
     """Leaves values as text, so that joints called `y`, `no` or `01` keep their names, and refuses a double key."""
+
+    def construct_scalar(self, node: Any) -> Any:
+        if node.style is None and "\N{NO-BREAK SPACE}" in node.value:
+            raise yaml.YAMLError(f"on line {node.start_mark.line + 1}")
+        return None if node.style is None and node.value.lower() in ("", "~", "null") else node.value
 
     def construct_mapping(self, node: Any, deep: bool = False) -> dict[Any, Any]:
         seen = set()
@@ -71,6 +83,26 @@ class _Loader(yaml.BaseLoader):
         return mapping
 
 
+def _read_entries(path: Path) -> Entries:
+    data = read_file(path, "config", MAX_CONFIG_BYTES)
+    try:
+        document = yaml.load(data, _Loader)
+    except yaml.reader.ReaderError as error:
+        raise InputError(f"{path} is not UTF-8 text at byte {error.position}; save it as UTF-8") from None
+    except (yaml.YAMLError, RecursionError) as error:
+        is_pasted = "\N{NO-BREAK SPACE}".encode() in data
+        cure = "; it has no-break spaces, as text from a web page does, so replace them with plain ones" * is_pasted
+        raise InputError(f"{path} is not valid YAML: {one_line(error)}{cure}") from None
+    if not isinstance(document, dict):
+        raise InputError(f"{path} holds no parameters; `dpa init CHECKPOINT` writes a config to start from")
+    entries = []
+    for entry in _leaves(document, ()):
+        entries.append(entry)
+        if len(entries) > _MAX_ENTRIES or len(entry[0]) > _MAX_DEPTH:
+            raise InputError(f"{path} has over {_MAX_ENTRIES} entries or {_MAX_DEPTH} levels; is it a robot's config?")
+    return entries
+
+
 def _leaves(tree: Any, keys: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], Any]]:
     if isinstance(tree, dict) and tree and len(keys) <= _MAX_DEPTH:
         for key, branch in tree.items():
@@ -79,69 +111,64 @@ def _leaves(tree: Any, keys: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...],
         # Aliases can make a nested list too large to print in an error.
         yield keys, [item if isinstance(item, str) else None for item in tree]
     else:
-        yield keys, {".inf": "inf", "-.inf": "-inf"}.get(tree.lower(), tree) if isinstance(tree, str) else tree
+        yield keys, None if tree == {} else tree
 
 
-def _split(keys: tuple[str, ...]) -> tuple[str | None, tuple[str, ...]]:
-    """The full name of the node whose section holds a parameter, if any does, and the parameter's own keys."""
-    if _SECTION not in keys:
-        return None, keys
-    split = keys.index(_SECTION)
-    return "/".join(keys[:split]).strip("/"), keys[split + 1 :]
-
-
-def _check_section(entries: list[tuple[tuple[str, ...], Any]], full_name: str | None, path: Path) -> None:
-    """Refuses what would be lost without a word. In braces, `max:1.5` is a key with no value."""
-    seen = set()
+def _sections(entries: Entries, path: Path) -> dict[str, Entries]:
+    """By the nodes that each is for, as the file spells that. Bare parameters are for every node."""
+    sections: dict[str, Entries] = {}
     for keys, value in entries:
-        node, own = _split(keys)
-        if node != full_name or not own:
-            continue
-        name = ".".join(own)
-        if value not in _EMPTY:
-            if name in seen:
-                raise InputError(f"{name!r} is given twice in {path}, nested and with dots; keep one")
-            seen.add(name)
-        elif not _may_be_empty(own):
+        if _SECTION in keys[:-1]:
+            split = keys.index(_SECTION)
+            sections.setdefault(re.sub("/+", "/", "/".join(keys[:split])), []).append((keys[split + 1 :], value))
+    for keys, value in entries if sections else ():
+        if _SECTION not in keys and (value is not None or keys[-1] in _DECLARED):
+            raise InputError(f"{'.'.join(keys)!r} in {path} is outside `{_SECTION}`; indent it to lie under that")
+    return sections or {"/**": [(keys, value) for keys, value in entries if _SECTION not in keys]}
+
+
+def _matching(sections: list[str], node: str | None, path: Path) -> list[str]:
+    """Those that ROS would give the node. If none of them names it, a plain `policy_node` serves in any namespace."""
+    if node is None:
+        named = [name for name in sections if not name.endswith("*")]
+        # With a section for every node, those of other names are taken to be other nodes'.
+        named = [name for name in named if name.rpartition("/")[2] == _NODE] or named * (named == sections)
+        if len(named) > 1 and _NODE not in named:
+            raise InputError(f"{path} is for both {named[0]} and {named[1]}; give each a file of its own")
+        node = "/" + (named[0] if len(named) == 1 else _NODE).lstrip("/").replace("**", "any").replace("*", "any")
+
+    def matches(name: str) -> bool:
+        words = name.strip("/").split("/")
+        pattern = "".join({"*": r"/\w+", "**": r"(/\w+)*"}.get(word, f"/{re.escape(word)}") for word in words)
+        return name.count("**") <= _MAX_DEPTH and bool(re.fullmatch(pattern, node))
+
+    is_named = any(matches(name) and not name.endswith("*") for name in sections)
+    own = [name for name in sections if matches(name) or (not is_named and name in ("", _NODE))]
+    if not own:
+        raise InputError(f"{path} has parameters for {', '.join(sections)}, but none for {node}; mend either name")
+    if others := [name for name in sections if name not in own and name.endswith(("*", _NODE))]:
+        logger.info("This node is %s, so it leaves out what %s has under %s", node, path, ", ".join(others))
+    return own
+
+
+def _parameters(entries: Entries, path: Path) -> dict[str, object]:
+    """Refuses what would be lost without a word. In braces, `max:1.5` is a key with no value."""
+    values: dict[str, object] = {}
+    for keys, value in entries:
+        name = ".".join(keys)
+        group, *rest = name.split(".")
+        if value is None and (f"{group}.<name>.{rest[-1]}" if len(rest) > 1 else name) not in _DECLARED:
+            if not keys or (group in _GROUPS and len(keys) <= 2 and not re.search(r"[:=]|^\d+$", keys[-1])):
+                continue  # a heading with nothing under it
             raise InputError(
                 f"{name!r} in {path} has no value, and is no parameter; write `name: value` with a space after the "
-                f"colon, and decimals with a point{suggestion(name, declarations(NodeSettings))}"
+                f"colon, and decimals with a point{suggestion(name, _DECLARED)}"
             )
-
-
-def _may_be_empty(keys: tuple[str, ...]) -> bool:
-    """Whether they name a parameter or a heading."""
-    words = ".".join(keys).split(".")
-    if words[0] in _GROUPS and len(keys) <= 2:
-        return not re.search(r"[:=]|^\d+$", keys[-1])
-    return (words[0] if len(words) == 1 else f"{words[0]}.<name>.{words[-1]}") in _NAMES
-
-
-def _own_section(entries: list[tuple[tuple[str, ...], Any]], node_name: str, path: Path) -> dict[str, object]:
-    sections: dict[str, dict[str, object]] = {}
-    full_names: dict[str, str] = {}
-    bare = {}
-    for keys, value in (entry for entry in entries if entry[1] not in _EMPTY):
-        full_name, own = _split(keys)
-        if full_name is None:
-            bare[".".join(own)] = value
-            continue
-        node = full_name.rpartition("/")[2]
-        if full_names.setdefault(node, full_name) != full_name and node in (node_name, "policy_node", "*", "**"):
-            raise InputError(f"{path} is for both {full_names[node]} and {full_name}; give each a file of its own")
-        sections.setdefault(node, {})[".".join(own)] = value
-    if not sections:
-        _check_section(entries, None, path)
-        return bare
-    if bare:
-        raise InputError(f"{next(iter(bare))!r} in {path} is outside `{_SECTION}`; indent it to lie under that")
-    common = [node for node in ("**", "*") if node in sections]
-    named = [node for node in sections if node not in common]
-    chosen = [node for node in (node_name, "policy_node") if node in named][:1] or named
-    if len(chosen) > 1:
-        raise InputError(f"{path} has parameters for {', '.join(named)}, but none for {node_name}")
-    values: dict[str, object] = {}
-    for node in (*common, *chosen):
-        _check_section(entries, full_names[node], path)
-        values |= sections[node]
+        if name in values:
+            raise InputError(f"{name!r} is given twice in {path}, nested and with dots; keep one")
+        if value is not None or not _MAY_BE_BLANK.fullmatch(name):
+            values[name] = value
+    # Configs from `dpa init` before 0.3 say that this blank, with nothing beside it, means no controller.
+    if [item for item in values.items() if item[0].startswith("controllers.arm.")] == [("controllers.arm.topic", None)]:
+        del values["controllers.arm.topic"]
     return values

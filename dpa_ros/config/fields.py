@@ -6,18 +6,31 @@ Names are flat, as in ROS. A group of settings is repeated for each name that th
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import difflib
 import math
+import re
 from array import array
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, TypeVar
 
+import msgspec
+
 from dpa_ros.errors import InputError
+from dpa_ros.util.files import user_path
 
 T = TypeVar("T")
+_WANTED = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
+_OTHER_TYPE = re.compile(r"true|false|yes|no|on|off|null|none|[-+]?\d+(\.\d*)?", re.IGNORECASE)
+
+
+class ReadOnce(str):
+    """A file's path that keeps what was first read from it, so that a running node does not depend on the disk."""
+
+    data: bytes | None = None
 
 
 @dataclass(frozen=True)
@@ -25,32 +38,60 @@ class Declaration:
     default: Any
     description: str
     bounds: tuple[float, float] | None = None
-    choices: tuple[str, ...] = ()
+    choices: tuple[Any, ...] = ()
+    is_address: bool = False  # a path or a topic: any text would pass for one, `false` too
 
     @property
     def allowed(self) -> str:
-        if self.bounds:
-            return "{:.10g} to {:.10g}".format(*self.bounds)
-        return ", ".join(self.choices)
+        return "{:.10g} to {:.10g}".format(*self.bounds) if self.bounds else ", ".join(map(str, self.choices))
 
     def checked(self, name: str, value: object) -> Any:
         """`value` in the declared type. `10` serves for `10.0`, and so does the text that a launch file passes."""
-        if isinstance(self.default, tuple) and self.default and isinstance(self.default[0], float):
-            return _numbers(name, value, len(self.default))
-        converted = _converted(value, type(self.default))
-        if converted is None:
-            raise InputError(f"{name} must be {_WANTED[type(self.default)]}, not {value!r}")
+        if isinstance(self.default, tuple):
+            return self._checked_list(name, value)
+        kind = type(self.default)
+        if (converted := _converted(value, kind)) is None or (converted == "" and self.default):
+            raise InputError(f"{name} must be {_WANTED[kind]}, not {value!r}")
         if self.bounds and not self.bounds[0] <= converted <= self.bounds[1]:
             raise InputError(f"{name} must be from {self.allowed}, not {value!r}")
-        if self.choices and (converted := converted.lower()) not in (*self.choices, self.default):
-            hint = suggestion(converted, self.choices)
+        if self.choices and (converted := kind(str(converted).lower())) not in (*self.choices, self.default):
+            hint = suggestion(converted, self.choices) if kind is str else ""
             raise InputError(f"{name} must be one of {self.allowed}, not {value!r}{hint}")
-        return converted
+        if self.is_address and not is_name(converted):
+            raise InputError(f"{name} must be a path or a name, not {value!r}; give one, or leave {name} out")
+        return value if isinstance(value, ReadOnce) else converted
+
+    def _checked_list(self, name: str, value: object) -> tuple[Any, ...]:
+        """A default of one number stands for a list of any length. ROS has no empty list, and shows one as ['']."""
+        is_list, count = isinstance(value, (list, tuple, array)), len(self.default)
+        kind = type(self.default[0]) if count else str
+        items = [_converted(item, kind) for item in (value if is_list else [value])]  # type: ignore[attr-defined]
+        if kind is float:
+            if None in items or not items or count not in (1, len(items)):
+                raise InputError(
+                    f"{name} must be a list of {count if count > 1 else 'one or more'} numbers, not {value!r}"
+                )
+        elif items == [""]:
+            return ()
+        elif not all(items) or ((self.is_address or not is_list) and not all(map(is_name, items))):
+            raise InputError(f"{name} must be a list of names, such as [a, b], not {value!r}")
+        return tuple(items)
 
 
-def setting(default: T, description: str, bounds: tuple[float, float] | None = None, choices: Iterable[str] = ()) -> T:
-    declaration = Declaration(default, description, bounds, tuple(choices))
+def setting(
+    default: T,
+    description: str,
+    bounds: tuple[float, float] | None = None,
+    choices: Iterable[T] = (),
+    is_address: bool = False,
+) -> T:
+    declaration = Declaration(default, description, bounds, tuple(choices), is_address)
     return dataclasses.field(default=default, metadata={"declaration": declaration})
+
+
+def address(default: T, description: str) -> T:
+    """A path or a topic."""
+    return setting(default, description, is_address=True)
 
 
 def group(entry: type[T]) -> Mapping[str, T]:
@@ -67,6 +108,10 @@ def declarations(kind: Any) -> dict[str, Declaration]:
 
 def parse(kind: type[T], values: Mapping[str, object]) -> T:
     """Checks flat `values` against the declarations of `kind`, and fills in the defaults."""
+    if blanks := [name for name, value in values.items() if value is None]:
+        raise InputError(
+            f"the config leaves {', '.join(blanks)} empty; a blank is never taken for a default, so fill in each"
+        )
     plain, groups = _plain(kind), _groups(kind)
     given: dict[str, Any] = {}
     entries: dict[str, dict[str, dict[str, Any]]] = {prefix: {} for prefix in groups}
@@ -105,36 +150,36 @@ def check_known(where: str, names: Iterable[str], known: Sequence[str], what: st
             raise InputError(f"{where} names {name!r}, but {what} are {listed}{suggestion(name, known)}")
 
 
-_WANTED = {bool: "true or false", int: "a whole number", float: "a number", str: "text", tuple: "a list of names"}
+def is_name(text: str) -> bool:
+    """False for what its writer meant as a number, a truth value or nothing."""
+    return not _OTHER_TYPE.fullmatch(text)
 
 
-def _numbers(name: str, value: object, count: int) -> tuple[float, ...]:
-    """A default of one number stands for a list of any length."""
-    items = value if isinstance(value, (list, tuple, array)) else [value]
-    numbers = tuple(
-        _converted(item.lower().replace(".inf", "inf") if isinstance(item, str) else item, float) for item in items
-    )
-    if None in numbers or not numbers or count not in (1, len(numbers)):
-        raise InputError(f"{name} must be a list of {count if count > 1 else 'one or more'} numbers, not {value!r}")
-    return numbers
+def read_file(path: str | Path, what: str, max_bytes: int) -> bytes:
+    """A file that a setting names."""
+    if isinstance(path, ReadOnce) and path.data is not None:
+        return path.data
+    try:
+        with user_path(path).open("rb") as file:
+            data = file.read(max_bytes + 1)
+    except OSError as error:
+        raise InputError(f"cannot read the {what} {path}: {error.strerror}") from None
+    if len(data) > max_bytes:
+        raise InputError(f"{path} is over {max_bytes // 1024} KiB, too large for a {what}; is it the right file?")
+    if isinstance(path, ReadOnce):
+        path.data = data
+    return data
 
 
 def _converted(value: Any, kind: type) -> Any:
-    if kind is bool:
-        return {"true": True, "false": False}.get(str(value).strip().lower())
-    if kind is tuple:
-        items = [_converted(item, str) for item in (value if isinstance(value, (list, tuple)) else [value])]
-        return None if None in items else tuple(item for item in items if item)
-    if isinstance(value, bool) or not isinstance(value, (int, float, str)):
-        return None
-    if kind is str:
-        return str(value).strip()
-    with contextlib.suppress(ValueError, OverflowError):
-        number = float(value)
-        if kind is float and not math.isnan(number):
-            return number
-        if kind is int and number.is_integer():
-            return int(number)
+    """None if it is no value of that kind."""
+    if kind is str:  # ROS reads the joint `1` as a number
+        return str(value).strip() if isinstance(value, str) or type(value) is int else None
+    with suppress(msgspec.ValidationError, ValueError, OverflowError):
+        if isinstance(value, str):  # YAML has more ways to write a number than JSON, such as .5 and .inf
+            value = value.strip() if kind is bool else float(value.lower().replace(".inf", "inf"))
+        converted = msgspec.convert(float(value) if isinstance(value, float) else value, kind, strict=False)
+        return None if math.isnan(converted) else converted
     return None
 
 

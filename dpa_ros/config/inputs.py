@@ -44,8 +44,6 @@ def _camera(item: ImageInput, settings: NodeSettings, spec: PolicySpec) -> Input
 
 def _vector(item: VectorInput, settings: NodeSettings, spec: PolicySpec) -> InputSettings:
     source = settings.inputs.get(item.name, InputSettings())
-    if source.mask:
-        raise InputError(f"inputs.{item.name} is no camera, so it takes no mask")
     if source.topic and source.joints:
         raise InputError(f"inputs.{item.name} has both a topic and joints; keep one")
     if source.parts and (source.topic or source.joints):

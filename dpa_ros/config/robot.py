@@ -23,6 +23,7 @@ from dpa_ros.config.pose_limits import PoseLimits, check_common_limits
 from dpa_ros.config.pusht import pusht_defaults
 from dpa_ros.config.settings import ACTION_SPACES, JOINT_POSITION, ControllerSettings, NodeSettings
 from dpa_ros.config.start_pose import start_pose
+from dpa_ros.config.unused import check_all_bind
 from dpa_ros.config.urdf import continuous_joints
 from dpa_ros.errors import InputError
 from dpa_ros.spec import PolicySpec
@@ -53,7 +54,7 @@ class RobotConfig:
     """Raises `InputError` for settings that do not fit the checkpoint."""
 
     def __init__(self, settings: NodeSettings, spec: PolicySpec) -> None:
-        _check_stated(settings)
+        _check_stated(stated := settings)
         self.spec = spec
         self.period = nanoseconds(1 / settings.rate)
         self.replan_steps = settings.replan_steps or spec.action_steps
@@ -96,6 +97,7 @@ class RobotConfig:
             raise InputError(f"replan_steps is {self.replan_steps}, but a chunk holds only {spec.future_steps} steps")
         if nanoseconds(settings.actuator_delay) >= spec.future_steps * self.period:
             raise InputError(f"actuator_delay is in seconds, and {settings.actuator_delay:g} is longer than a chunk")
+        check_all_bind(stated, self)
 
     @cached_property
     def is_limited(self) -> bool:

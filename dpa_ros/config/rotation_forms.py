@@ -76,15 +76,9 @@ def _quaternion(shift: int) -> RotationForm:
     )
 
 
-def _euler(axes: str, order: int) -> RotationForm:
-    """Turns about moving axes are the same turns about fixed ones, in the opposite `order`."""
-    return RotationForm(
-        3,
-        lambda quaternion: rotations.to_euler(quaternion, axes[::order])[..., ::order],
-        lambda angles: rotations.from_euler(angles[..., ::order], axes[::order]),
-        partial(_other_angles, repeats_axis=axes[0] == axes[2]),
-        np.pi,
-    )
+def _euler(axes: str) -> RotationForm:
+    write, read = partial(rotations.to_euler, axes=axes), partial(rotations.from_euler, axes=axes)
+    return RotationForm(3, write, read, partial(_other_angles, repeats_axis=axes[0] == axes[2]), np.pi)
 
 
 _AXES = ["".join(axes) for axes in product("xyz", repeat=3) if axes[0] != axes[1] != axes[2]]
@@ -93,6 +87,6 @@ ROTATION_FORMS = {
     "rotation_vector": RotationForm(3, rotations.to_vector, rotations.from_vector, _long_way, np.pi),
     "quaternion_xyzw": _quaternion(0),
     "quaternion_wxyz": _quaternion(1),
-    **{f"euler_fixed_{axes}": _euler(axes, 1) for axes in _AXES},
-    **{f"euler_moving_{axes}": _euler(axes, -1) for axes in _AXES},
+    **{f"euler_fixed_{axes}": _euler(axes) for axes in _AXES},
+    **{f"euler_moving_{axes}": _euler(axes.upper()) for axes in _AXES},
 }

@@ -2,11 +2,18 @@
 
 from __future__ import annotations
 
+import warnings
+from collections.abc import Callable
+
 import numpy as np
 from numpy.typing import ArrayLike
+from scipy.spatial.transform import Rotation
+
+warnings.filterwarnings("ignore", "Gimbal lock detected")  # the angles are then one of many right answers
 
 IDENTITY = np.array([0.0, 0.0, 0.0, 1.0])
 ORIGIN = np.array([0.0, 0.0, 0.0, *IDENTITY])
+_SOUND = {3: np.zeros(3), 4: IDENTITY, 9: np.eye(3).ravel()}  # by their size
 
 # The Hamilton product as a table: a[i] * b[j] adds to the value _PLACE[i][j], with the sign _SIGN[i][j].
 _PLACE = [[3, 2, 1, 0], [2, 3, 0, 1], [1, 0, 3, 2], [0, 1, 2, 3]]
@@ -15,7 +22,7 @@ _PRODUCT = np.eye(4)[np.array(_PLACE)] * np.array(_SIGN)[..., None]
 
 
 def multiply(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    """As their matrices multiply: `b` turns about the axes that `a` leads to."""
+    """As their matrices multiply: `b` turns about the axes that `a` leads to. Unlike SciPy's, it keeps lengths."""
     return np.einsum("...i,...j,ijk->...k", a, b, _PRODUCT)
 
 
@@ -24,8 +31,7 @@ def inverse(quaternion: np.ndarray) -> np.ndarray:
 
 
 def rotate(quaternion: np.ndarray, vector: np.ndarray) -> np.ndarray:
-    pure = np.concatenate([vector, np.zeros_like(vector[..., :1])], axis=-1)
-    return multiply(multiply(quaternion, pure), inverse(quaternion))[..., :3]
+    return (to_matrix(quaternion) @ vector[..., None])[..., 0]
 
 
 def length(vector: np.ndarray) -> np.ndarray:
@@ -49,15 +55,12 @@ def continuous(rows: np.ndarray) -> np.ndarray:
 
 def from_vector(vector: np.ndarray) -> np.ndarray:
     """From the axis times the angle, in radians."""
-    half = length(vector) / 2
-    return np.concatenate([vector * np.sinc(half / np.pi) / 2, np.cos(half)], axis=-1)
+    return _each(lambda rows: Rotation.from_rotvec(rows).as_quat(), vector)
 
 
 def to_vector(quaternion: np.ndarray) -> np.ndarray:
     """The one that is no longer than pi."""
-    axis, real = quaternion[..., :3], quaternion[..., 3:]
-    half = np.arctan2(length(axis), np.abs(real))
-    return axis * np.where(real < 0, -2, 2) / np.sinc(half / np.pi)
+    return _each(lambda rows: Rotation.from_quat(rows).as_rotvec(), quaternion)
 
 
 def angle_between(a: np.ndarray, b: np.ndarray) -> np.ndarray:
@@ -71,43 +74,21 @@ def slerp(a: np.ndarray, b: np.ndarray, share: float | np.ndarray) -> np.ndarray
 
 
 def to_matrix(quaternion: np.ndarray) -> np.ndarray:
-    return rotate(quaternion[..., None, :], np.eye(3)).swapaxes(-1, -2)
+    return _each(lambda rows: Rotation.from_quat(rows).as_matrix(), quaternion)
 
 
 def from_matrix(matrix: np.ndarray) -> np.ndarray:
-    """Each row of `outer` is the quaternion times one of its values. The longest is exact, near pi too."""
-    trace = np.trace(matrix, axis1=-2, axis2=-1)
-    outer = np.empty((*matrix.shape[:-2], 4, 4))
-    outer[..., :3, :3] = matrix + matrix.swapaxes(-1, -2) + (1 - trace)[..., None, None] * np.eye(3)
-    outer[..., 3, :3] = outer[..., :3, 3] = matrix[..., [2, 0, 1], [1, 2, 0]] - matrix[..., [1, 2, 0], [2, 0, 1]]
-    outer[..., 3, 3] = 1 + trace
-    longest = np.diagonal(outer, axis1=-2, axis2=-1).argmax(axis=-1)
-    return normalised(np.take_along_axis(outer, np.asarray(longest)[..., None, None], axis=-2)[..., 0, :])
+    values = matrix.reshape(*matrix.shape[:-2], 9)
+    return _each(lambda rows: Rotation.from_matrix(rows.reshape(-1, 3, 3)).as_quat(), values)
 
 
 def from_euler(angles: np.ndarray, axes: str) -> np.ndarray:
-    """Turns about the fixed `axes`, one after another. `xyz` is ROS's roll, pitch and yaw."""
-    first, second, third = (
-        from_vector(angles[..., [index]] * np.eye(3)["xyz".index(axis)]) for index, axis in enumerate(axes)
-    )
-    return multiply(third, multiply(second, first))
+    """Turns about fixed `axes`, or moving ones if in capitals. `xyz` is ROS's roll, pitch and yaw."""
+    return _each(lambda rows: Rotation.from_euler(axes, rows).as_quat(), angles)
 
 
 def to_euler(quaternion: np.ndarray, axes: str) -> np.ndarray:
-    """By the method of Bernardes and Viollet (2022), which serves every order of axes."""
-    i, j, last = ("xyz".index(axis) for axis in axes)
-    k = 3 - i - j
-    parity = (i - j) * (j - k) * (k - i) / 2
-    a, b, c, d = quaternion[..., 3], quaternion[..., i], quaternion[..., j], quaternion[..., k] * parity
-    if last != i:
-        a, b, c, d = a - c, b + d, c + a, d - b
-    middle = 2 * np.arctan2(np.hypot(c, d), np.hypot(a, b))
-    half_sum, half_difference = np.arctan2(b, a), np.arctan2(d, c)
-    first, third = half_sum - half_difference, half_sum + half_difference
-    if last != i:
-        middle, third = middle - np.pi / 2, third * parity
-    first, third = (angle - 2 * np.pi * np.round(angle / (2 * np.pi)) for angle in (first, third))
-    return np.stack([first, middle, third], axis=-1)
+    return _each(lambda rows: Rotation.from_quat(rows).as_euler(axes), quaternion)
 
 
 def pose(position: ArrayLike, quaternion: ArrayLike) -> np.ndarray:
@@ -122,3 +103,13 @@ def compose(a: np.ndarray, b: np.ndarray) -> np.ndarray:
 def inverse_pose(a: np.ndarray) -> np.ndarray:
     back = inverse(a[..., 3:])
     return pose(-rotate(back, a[..., :3]), back)
+
+
+def _each(convert: Callable[[np.ndarray], np.ndarray], values: np.ndarray) -> np.ndarray:
+    """SciPy takes one leading axis, and raises for a row that is no rotation. Here that gives NaN."""
+    rows = np.array(values, float).reshape(-1, values.shape[-1])
+    try:
+        converted = convert(rows) if len(rows) else convert(_SOUND[rows.shape[1]][None])[:0]
+    except ValueError:
+        converted = np.repeat(convert(_SOUND[rows.shape[1]][None]) * np.nan, len(rows), axis=0)
+    return converted.reshape(*values.shape[:-1], *converted.shape[1:])

@@ -6,7 +6,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from dpa_ros.config.fields import group, setting
+from dpa_ros.config.fields import address, group, setting
 from dpa_ros.spec import MAX_HORIZON, MAX_TRAIN_STEPS, PRECISIONS, SAMPLERS
 
 CONFIG_VERSION = 1
@@ -26,7 +26,7 @@ DEFAULT_SKILL = "default"
 
 @dataclass(frozen=True)
 class InputSettings:
-    topic: str = setting("", "A camera's topic, or a vector's Float64MultiArray topic. A lone camera hears `image`.")
+    topic: str = address("", "A camera's topic, or a vector's Float64MultiArray topic. A lone camera hears `image`.")
     transport: str = setting(
         "auto",
         "Image or CompressedImage. `auto` takes CompressedImage if the topic ends in `/compressed`.",
@@ -38,7 +38,10 @@ class InputSettings:
         "`exact` drops any other resolution.",
         choices=("crop", "stretch", "pad", "exact"),
     )
-    mask: str = setting(
+    rotate: int = setting(
+        0, "Degrees by which each frame is turned clockwise, before it is fitted and masked.", choices=(0, 90, 180, 270)
+    )
+    mask: str = address(
         "",
         "A PNG or JPEG that is black where each frame must be painted black, as UMI paints its gripper. "
         "It has the camera's size or the checkpoint's.",
@@ -64,14 +67,14 @@ class InputSettings:
 
 @dataclass(frozen=True)
 class SourceSettings:
-    topic: str = setting("", "Where it is published.")
+    topic: str = address("", "Where it is published.")
     delay: float = setting(0.0, "Seconds from a measurement to its stamp.", (0, 5))
     stamp: str = setting("header", "As an input's `stamp`.", choices=("header", "arrival"))
 
 
 @dataclass(frozen=True)
 class ArraySettings:
-    topic: str = setting("", "A Float64MultiArray topic.")
+    topic: str = address("", "A Float64MultiArray topic.")
     size: int = setting(1, "How many values it has.", (1, 4096))
     delay: float = setting(0.0, "Seconds from a measurement to its arrival.", (0, 5))
 
@@ -138,7 +141,7 @@ class JointSettings:
 
 @dataclass(frozen=True)
 class ControllerSettings:
-    topic: str = setting("", "Where the controller listens.")
+    topic: str = address("", "Where the controller listens.")
     type: str = setting(
         "trajectory",
         "JointTrajectory chunks for joint_trajectory_controller; a Float64MultiArray `stream` for a forward one; "
@@ -163,12 +166,12 @@ class ControllerSettings:
 
 @dataclass(frozen=True)
 class SkillSettings:
-    checkpoint: str = setting("", "Another checkpoint to keep loaded, for `skill` to name. Empty unloads it.")
+    checkpoint: str = address("", "Another checkpoint to keep loaded, for `skill` to name. Empty unloads it.")
 
 
 @dataclass(frozen=True)
 class NodeSettings:
-    config: str = setting("", "A YAML file of these parameters. Those given directly win over it.")
+    config: str = address("", "A YAML file of these parameters. Those given directly win over it.")
     version: int = setting(CONFIG_VERSION, "The config format's version.", (1, CONFIG_VERSION))
     autostart: bool = setting(True, "Configure and activate at start.")
     use_sim_time: bool = setting(False, "Take the time from `/clock`.")
@@ -181,7 +184,7 @@ class NodeSettings:
         False, "Let other nodes, such as a teleoperator, keep publishers on the command topics while the policy runs."
     )
 
-    checkpoint: str = setting("pusht", "A name, a path or a hub id.")
+    checkpoint: str = address("pusht", "A name, a path or a hub id.")
     skill: str = setting(DEFAULT_SKILL, f"Which of `skills` runs. `{DEFAULT_SKILL}` is `checkpoint`.")
     accelerated: bool = setting(True, "Take the fastest engine that can run here; if false, `eager`.")
     engine: str = setting("", "Insist on this engine, and fail if it cannot run.")
@@ -210,7 +213,7 @@ class NodeSettings:
         (1.0,), "Multiplies the actions that are not absolute: one number, or one for each part."
     )
     joints: tuple[str, ...] = setting((), "The robot's joints, in the checkpoint's order. Required if any is used.")
-    joint_state_topics: tuple[str, ...] = setting(("joint_states",), "The JointState topics that carry the joints.")
+    joint_state_topics: tuple[str, ...] = address(("joint_states",), "The JointState topics that carry the joints.")
 
     speed: float = setting(1.0, "The highest pace. 0.25 plays the policy at a quarter of its speed.", (1e-6, 1))
     seam: str = setting(
@@ -235,7 +238,7 @@ class NodeSettings:
 
     input_timeout: float = setting(0.5, "Stop when an input's newest stamp is this many seconds old.", (0.01, 600))
     max_clock_skew: float = setting(0.1, "Seconds by which a stamp may be ahead of this node's clock.", (0, 5))
-    urdf: str = setting("", "A URDF file with position and speed limits. Of two limits, the tighter holds.")
+    urdf: str = address("", "A URDF file with position and speed limits. Of two limits, the tighter holds.")
     max_speed: float = setting(
         1.0,
         "Joints' units a second. A URDF can lower it, not raise it. "
@@ -258,7 +261,7 @@ class NodeSettings:
     )
     ramp_time: float = setting(0.5, "Seconds over which the speed limits rise from zero as motion starts.", (0, 60))
 
-    record: str = setting("", "A folder in which each run is recorded as a ROS 2 bag. Empty records nothing.")
+    record: str = address("", "A folder in which each run is recorded as a ROS 2 bag. Empty records nothing.")
     record_max_size: float = setting(4000.0, "Megabytes that a run's bag may take. Its oldest files then go.", (1, 1e9))
     record_before_stop: float = setting(
         0.0, "Keep only this many seconds before each stop or other end of a motion. 0 keeps everything.", (0, 3600)

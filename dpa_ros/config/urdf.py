@@ -3,22 +3,25 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Collection, Sequence
-from html.parser import HTMLParser
+from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
-from xml.etree.ElementTree import Element, SubElement
+from typing import Any, NamedTuple
 
-from dpa_ros.config.fields import suggestion
+from lxml import etree
+
+from dpa_ros.config.fields import read_file, suggestion
 from dpa_ros.config.joint_names import spellings
-from dpa_ros.config.text_file import read_text
 from dpa_ros.errors import InputError
-from dpa_ros.util.files import user_path
+from dpa_ros.util.text import one_line
 
 MAX_URDF_BYTES = 16 * 2**20
-_MAX_DEPTH = 64
 _EXPAND = "expand a xacro file with `xacro` first"
 _LIMIT_TAGS = ("limit", "safety_controller")
+# Flaws that lose nothing, and that ROS's own reader passes: `--` in a comment, `&` in a plugin, a stray byte.
+_HARMLESS = re.compile("^(WAR|NS)_|HYPHEN|ENTITY|NAME_REQUIRED|RESERVED_XML|ENCODING|INVALID_CHAR|DOCUMENT_END")
+Element = Any  # lxml's
 
 
 class UrdfLimits(NamedTuple):
@@ -51,42 +54,25 @@ def continuous_joints(path: str | Path, joints: Sequence[str]) -> set[str]:
     return {name for name in joints if any(joint.get("type") == "continuous" for joint in urdf.named(name))}
 
 
-class _Tags(HTMLParser):
-    """An XML parser refuses a whole file for `--` in a comment or `&` in a plugin, which ROS's own reader passes."""
-
-    CDATA_CONTENT_ELEMENTS = RCDATA_CONTENT_ELEMENTS = ()  # type: ignore[misc, assignment, unused-ignore]
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.open = [Element("")]
-
-    def handle_starttag(self, tag: str, attrs: list[tuple[str, str | None]]) -> None:
-        del self.open[_MAX_DEPTH:]
-        self.open.append(SubElement(self.open[-1], tag, {name: (value or "").strip() for name, value in attrs}))
-
-    def handle_endtag(self, tag: str) -> None:
-        for depth in range(len(self.open) - 1, 0, -1):
-            if self.open[depth].tag == tag:
-                del self.open[depth:]
-                return
-
-
 class _Urdf:
     def __init__(self, path: str | Path) -> None:
-        self._path, tags = user_path(path), _Tags()
-        text = read_text(self._path, "URDF", MAX_URDF_BYTES)
-        try:
-            tags.feed(text)
-        except (AssertionError, ValueError) as error:  # the parser's ways to refuse
-            raise InputError(f"cannot read the URDF {self._path}: {error!r:.200}") from None
-        robot = tags.open[0].find(".//robot")
-        if robot is None or robot in tags.open:
-            raise InputError(f"cannot read the URDF {self._path}: it has no whole <robot> element; is it cut short?")
+        self._path = path
+        parser = etree.XMLParser(recover=True, resolve_entities=False, no_network=True)
+        data, robot = read_file(path, "URDF", MAX_URDF_BYTES), None
+        with suppress(etree.XMLSyntaxError):
+            robot = etree.fromstring(data, parser)
+        # The parser stops reporting after a hundred flaws, so it cannot be left to notice the end.
+        if robot is not None and (robot.tag != "robot" or b"</robot" not in data.replace(b"\0", b"")):
+            raise InputError(f"cannot read the URDF {path}: it has no whole <robot> element; is it cut short?")
+        flaws = (flaw for flaw in parser.error_log if not _HARMLESS.search(flaw.type_name))
+        if (flaw := next(flaws, None)) or robot is None:
+            cause = f"{one_line(flaw.message)}, on line {flaw.line}" if flaw else "it is no XML in UTF-8"
+            raise InputError(f"cannot read the URDF {path}: {cause}; mend that")
         self._joints: dict[str, list[Element]] = {}
         # Only the robot's own children: <ros2_control> and <transmission> hold <joint> elements too.
         for joint in robot.findall("joint"):
-            self._joints.setdefault(joint.get("name", ""), []).append(joint)
-        self._is_xacro = any(element.tag.startswith("xacro:") for element in robot.iter())
+            self._joints.setdefault(joint.get("name", "").strip(), []).append(joint)
+        self._is_xacro = any(map(_is_macro, robot.iter("*")))
 
     def named(self, name: str) -> list[Element]:
         return next((self._joints[spelt] for spelt in spellings(name) if spelt in self._joints), [])
@@ -118,11 +104,11 @@ class _Urdf:
     def _own_limits(self, joint: Element) -> UrdfLimits:
         """With `low` not below `high` if the file gives the joint no range."""
         kind, limit = joint.get("type", "revolute"), joint.find("limit")
-        macros = [child for child in joint if child.tag.startswith("xacro:")]
-        hidden = any(inner.tag in _LIMIT_TAGS or "limit" in inner.tag for macro in macros for inner in macro.iter())
+        macros = list(filter(_is_macro, joint.iterchildren("*")))
+        hidden = any(inner.tag in _LIMIT_TAGS or "limit" in inner.tag for macro in macros for inner in macro.iter("*"))
         if "$" in kind or hidden or (macros and limit is None):
             raise InputError(f"{self.about(joint)} leaves its limits to xacro; {_EXPAND}")
-        limit = Element("limit") if limit is None else limit
+        limit = etree.Element("limit") if limit is None else limit
         # CAD exporters write 0 where nothing was entered.
         speed = abs(self._number(joint, limit, "velocity", 0)) or math.inf
         if kind == "continuous":
@@ -147,3 +133,7 @@ class _Urdf:
             cure = _EXPAND if "$" in text else "write a plain number, with a decimal point"
             raise InputError(f"{self.about(joint)} has {attribute}={text[:40]!r}, which is no number; {cure}")
         return number
+
+
+def _is_macro(element: Element) -> bool:
+    return element.prefix == "xacro" or element.tag.startswith("xacro:")  # the latter, if the prefix is not declared

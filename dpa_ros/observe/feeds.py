@@ -9,7 +9,7 @@ from typing import Any
 
 from dpa_ros.config.robot import RobotConfig
 from dpa_ros.observe.buffer import ObservationBuffer
-from dpa_ros.observe.images import CompressedFrame, Frame, RawFrame
+from dpa_ros.observe.images import CompressedFrame, Frame, RawFrame, RotatedFrame
 from dpa_ros.util.clock import SECOND
 
 IMAGE = "sensor_msgs/msg/Image"
@@ -31,7 +31,7 @@ def feeds_of(robot: RobotConfig, buffer: ObservationBuffer) -> list[Feed]:
     settings, inputs, feeds = robot.settings, robot.inputs, []
     for name in buffer.cameras:
         kind = COMPRESSED_IMAGE if inputs[name].transport == "compressed" else IMAGE
-        feeds.append(Feed(inputs[name].topic, kind, partial(_add_frame, buffer, name)))
+        feeds.append(Feed(inputs[name].topic, kind, partial(_add_frame, buffer, name, inputs[name].rotate)))
     for name in buffer.arrays:
         feeds.append(Feed(inputs[name].topic, ARRAY, partial(_add_array, buffer.add_array, name)))
     for name in buffer.part_arrays:
@@ -66,8 +66,11 @@ def read_pose(message: Any) -> tuple[float, ...]:
     return point.x, point.y, point.z, turn.x, turn.y, turn.z, turn.w
 
 
-def _add_frame(buffer: ObservationBuffer, camera: str, message: Any, now: int) -> None:
-    buffer.add_frame(camera, read_time(message.header.stamp), partial(read_frame, message), now)
+def _add_frame(buffer: ObservationBuffer, camera: str, rotate: int, message: Any, now: int) -> None:
+    def make_frame() -> Frame:
+        return RotatedFrame(read_frame(message), rotate) if rotate else read_frame(message)
+
+    buffer.add_frame(camera, read_time(message.header.stamp), make_frame, now)
 
 
 def _add_array(add: Callable[[str, list[float], int], None], name: str, message: Any, now: int) -> None:

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import io
 import re
-import struct
+from contextlib import suppress
 from typing import Protocol
 
 import cv2
 import numpy as np
+from PIL.JpegImagePlugin import JpegImageFile
+from PIL.PngImagePlugin import PngImageFile
 
 from dpa_ros.errors import InputError
 from dpa_ros.spec import ImageInput
@@ -26,9 +29,7 @@ ENCODINGS: dict[str, tuple[int, int | None]] = {
     "uyvy": (2, cv2.COLOR_YUV2RGB_UYVY),
     "yuv422": (2, cv2.COLOR_YUV2RGB_UYVY),
 }
-_PNG = b"\x89PNG\r\n\x1a\n"
-_JPEG = b"\xff\xd8"
-_JPEG_FRAME_MARKERS = frozenset(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
+_TURNS = {90: cv2.ROTATE_90_CLOCKWISE, 180: cv2.ROTATE_180, 270: cv2.ROTATE_90_COUNTERCLOCKWISE}
 # In `rgb8; jpeg compressed bgr8`, only the last word counts: it is the order that OpenCV's encoder was given.
 _RGB_ORDER = re.compile(r";\s*\w+\s+compressed\s+rgb", re.IGNORECASE)
 
@@ -88,6 +89,16 @@ class CompressedFrame:
         return pixels if as_rgb else cv2.cvtColor(pixels, cv2.COLOR_BGR2RGB)
 
 
+class RotatedFrame:
+    def __init__(self, frame: Frame, degrees: int) -> None:
+        """Clockwise."""
+        self._frame, self._turn = frame, _TURNS[degrees]
+        self.size = frame.size if degrees == 180 else (frame.size[1], frame.size[0])
+
+    def rgb(self) -> np.ndarray:
+        return cv2.rotate(self._frame.rgb(), self._turn)
+
+
 def fit(picture: np.ndarray, size: tuple[int, int], mode: str) -> np.ndarray:
     """`picture` at `size`: cut to its centre (`crop`), bordered with black (`pad`), or else stretched."""
     (height, width), (new_height, new_width) = picture.shape[:2], size
@@ -134,19 +145,10 @@ def checked_size(height: int, width: int) -> tuple[int, int]:
 
 def stated_size(data: bytes | memoryview) -> tuple[int, int]:
     """From the header, so that a huge image is refused before it is decoded."""
-    try:
-        if data[:8] == _PNG:
-            width, height = struct.unpack_from(">II", data, 16)
-            return height, width
-        if data[:2] == _JPEG:
-            offset = 2
-            while data[offset] == 0xFF and data[offset + 1] not in _JPEG_FRAME_MARKERS:
-                is_filler = data[offset + 1] == 0xFF
-                offset += 1 if is_filler else 2 + struct.unpack_from(">H", data, offset + 2)[0]
-            # Older builds of OpenCV fill in the missing part of a JPEG with grey, and report nothing.
-            if data[offset] == 0xFF and b"\xff\xd9" in bytes(data[offset:]):
-                height, width = struct.unpack_from(">HH", data, offset + 5)
-                return height, width
-    except (IndexError, struct.error):
-        pass
+    file, is_jpeg = io.BytesIO(data), data[:1] == b"\xff"
+    with suppress(OSError, SyntaxError, ValueError):  # Pillow's ways to refuse
+        picture = JpegImageFile(file) if is_jpeg else PngImageFile(file)
+        # Older builds of OpenCV fill in the missing part of a JPEG with grey, and report nothing.
+        if not is_jpeg or file.getvalue().rfind(b"\xff\xd9") >= file.tell():
+            return picture.height, picture.width
     raise MalformedError(f"{len(data)} bytes of compressed image are not a whole JPEG or PNG")

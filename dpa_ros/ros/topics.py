@@ -1,16 +1,19 @@
-"""Topic names."""
+"""Topic names, and who else is on them."""
 
 from __future__ import annotations
 
 import re
+from collections import Counter
 
 from rclpy.node import Node
 from rclpy.topic_endpoint_info import TopicEndpointInfo
 
-from dpa_ros.errors import InputError
+from dpa_ros.errors import DpaError, InputError
 
 DIAGNOSTICS = "/diagnostics"
+_SHARED = (DIAGNOSTICS, "/rosout", "/parameter_events")
 STATUS = "~/status"
+DISCOVERY_SECONDS = 1.0  # after which a new node knows the others
 MATCH_SECONDS = 0.3  # a subscriber finds a publisher later than it is found, and loses what comes before
 
 
@@ -25,6 +28,22 @@ def resolved(node: Node, topic: str) -> str:
 def node_name(endpoint: TopicEndpointInfo) -> str:
     """The full name of the node that owns a publisher or a subscription."""
     return f"{endpoint.node_namespace.rstrip('/')}/{endpoint.node_name}"
+
+
+def check_no_other_robot(node: Node) -> None:
+    """For a node that plays a robot: raises `DpaError` if another publishes on any of its topics.
+
+    Call it before the first message, once the node is `DISCOVERY_SECONDS` old, and again now and then.
+    """
+    own = Counter(publisher.topic_name for publisher in node.publishers if publisher.topic_name not in _SHARED)
+    for topic, count in own.items():
+        found = Counter(map(node_name, node.get_publishers_info_by_topic(topic)))
+        if others := found - Counter({node.get_fully_qualified_name(): count}):
+            raise other_robot(f"{', '.join(others)} already publishes {topic}")
+
+
+def other_robot(sign: str) -> DpaError:
+    return DpaError(f"{sign}, so another robot or simulator is here; run this one under another ROS_DOMAIN_ID")
 
 
 def seen_topic(camera: str) -> str:

@@ -41,8 +41,9 @@ def test_a_config_written_for_pusht_has_limits_once_its_joints_are_renamed(tmp_p
 def test_init_leaves_a_two_joint_robot_to_be_filled_in_and_limits_it(tmp_path, reach, centre):
     spec = small_pusht_spec(action=ActionSpec((reach,) * 2, (centre,) * 2))
     values = written(tmp_path, spec)
-    assert not {"rate", "joints"} & set(values) and {"max_acceleration", "max_jerk"} <= set(values)
-    assert np.isfinite(motion_limits(make_robot_config(values | PAN_AND_TILT, spec))).all()
+    assert values["rate"] is values["joints"] is None and {"max_acceleration", "max_jerk"} <= set(values)
+    values |= PAN_AND_TILT | {"inputs.image.topic": "camera"}
+    assert np.isfinite(motion_limits(make_robot_config(values, spec))).all()
 
 
 @pytest.mark.parametrize(

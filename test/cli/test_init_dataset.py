@@ -116,7 +116,7 @@ def test_with_no_data_set_that_fits_it_says_so_and_leaves_the_blanks(tmp_path, c
     if is_of_another_robot:
         demonstrate(tmp_path, swings([1, 1]), names=NAMES[:2])
     values, text = init(tmp_path)
-    assert not {"rate", "joints", "action_space"} & set(values) and "proposal" not in text
+    assert values["rate"] is values["joints"] is values["action_space"] is None and "proposal" not in text
     reason = "has 2 values" if is_of_another_robot else "me/reach is not in data/reach (from here"
     assert reason in caplog.text and "--dataset" in caplog.text
     assert main(["init", str(tmp_path / "outputs/reach"), "-", "--dataset", str(tmp_path / "data/reach")]) == 1
@@ -150,7 +150,7 @@ def test_a_state_that_is_not_the_actions_joints_gets_its_own_list(tmp_path, stat
 def test_names_that_are_not_all_joint_positions_give_only_the_rate(tmp_path, names):
     change_info(demonstrate(tmp_path, swings([1, 1, 1]), names=names), fps=12.5)
     values, text = init(tmp_path)
-    assert values["rate"] == "12.5" and not {"joints", "action_space"} & set(values)
+    assert values["rate"] == "12.5" and values["joints"] is values["action_space"] is None
     assert (json.dumps(names) in text) == bool(names)
 
 

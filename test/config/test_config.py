@@ -43,8 +43,6 @@ def under(*keys):
         BODY.encode(),
         BODY.encode("utf-8-sig"),
         BODY.encode("utf-16"),
-        BODY.encode("cp1252"),
-        BODY.replace(" ", "\N{NO-BREAK SPACE}").encode(),
         BODY.replace("\n", "\r\n").encode(),
         under("policy_node", "ros__parameters").encode(),
         under("/**", "ros__parameters").encode(),
@@ -76,20 +74,24 @@ def test_files_as_people_save_them(tmp_path, data):
         ("inputs:\n\tcamera: 1", "not valid YAML"),
         ("policy_node:\n  ros__parameters:\n    rate: 1\n  shadow: true", "outside `ros__parameters`"),
         ("#" * 300_000, "too large"),
+        ("rate:\N{NO-BREAK SPACE}10", "line 1; it has no-break spaces"),
+        ("rate: 10  # caf\udce9", "not UTF-8 text at byte 15; save it as UTF-8"),
+        ("a: {ros__parameters: {rate: 1}}\nb: {ros__parameters: {rate: 1}}", "both a and b"),
+        ("policy_node: {ros__parameters: {rate: 1}}\n/**: {ros__parameters: {rate: 2}}", r"move /\*\* to the top"),
         ("[" * 5000, "not valid YAML"),
         ("a0: &a0 {x: 1}\n" + "".join(f"a{n + 1}: &a{n + 1} {{x: *a{n}, y: *a{n}}}\n" for n in range(40)), "levels"),
     ],
     ids=lambda value: value[:20],
 )
 def test_broken_files_are_refused(tmp_path, text, reason):
-    (tmp_path / "robot.yaml").write_text(text)
+    (tmp_path / "robot.yaml").write_text(text, "utf-8", "surrogateescape")
     with pytest.raises(InputError, match=reason):
         read_config(tmp_path / "robot.yaml")
 
 
 def test_merged_mappings_and_empty_parameters(tmp_path):
     text = """
-rate:
+sampler:
 inputs:
   observation.images.top:
   observation.state: {joints: }
@@ -103,6 +105,41 @@ per_joint:
     (tmp_path / "robot.yaml").write_text(text)
     joint = parse(NodeSettings, read_config(tmp_path / "robot.yaml")).per_joint["c"]
     assert (joint.scale, joint.min, joint.max) == (57, 0, 1)
+
+
+@pytest.mark.parametrize(
+    ("text", "reason"),
+    [
+        ("per_joint: {elbow: {scale: }}", "leaves per_joint.elbow.scale empty"),
+        ("shadow: ~\nurdf:\ncheckpoint: null", "leaves shadow, urdf, checkpoint empty"),
+        ("inputs: {camera: {topic: }}", "leaves inputs.camera.topic empty"),
+        ("controllers: {arm: {topic: , type: trajectory}}", "leaves controllers.arm.topic empty"),
+        ("max_speed: {}", "leaves max_speed empty"),
+        ("max_speed: ''", "must be a number"),
+        ("max_speed: true", "must be a number"),
+        ("checkpoint: ''", "must be text"),
+        ("record: false", "record must be a path"),
+        ("record: 1", "record must be a path"),
+        ("urdf: None", "urdf must be a path"),
+        ("inputs: {camera: {mask: off}}", "mask must be a path"),
+        ("inputs: {camera: {rotate: 45}}", "one of 0, 90, 180, 270"),
+        ("controllers: {arm: {topic: no}}", "topic must be a path or a name"),
+        ("joints: 6", "list of names"),
+        ("joints: [a, ~, b]", "list of names"),
+        ("joint_state_topics: [true]", "list of names"),
+    ],
+)
+def test_a_blank_or_a_wrong_type_is_never_a_default_a_path_or_a_name(tmp_path, text, reason):
+    (tmp_path / "robot.yaml").write_text(text)
+    with pytest.raises(InputError, match=reason):
+        parse(NodeSettings, read_config(tmp_path / "robot.yaml"))
+
+
+def test_numbers_as_yaml_and_launch_files_write_them():
+    given = {"rate": "1e1", "speed": ".5", "steps": "10.", "seed": 3.0, "max_speed": ".INF", "shadow": "True"}
+    settings = parse(NodeSettings, given | {"joints": [1, 2]})
+    assert [getattr(settings, name) for name in given] == [10, 0.5, 10, 3, math.inf, True]
+    assert type(settings.steps) is type(settings.seed) is int and settings.joints == ("1", "2")
 
 
 def test_a_choice_may_be_in_capitals():
@@ -149,6 +186,38 @@ def test_files_are_found_beside_the_config(tmp_path):
 def test_mistakes_are_named(changes, reason):
     with pytest.raises(InputError, match=reason):
         make_arm(**changes)
+
+
+RAW = {"action_space": "other"}
+SERVED = {"controllers.arm.topic": "a", "controllers.hand.topic": "b", "controllers.hand.joints": ["gripper"]}
+
+
+@pytest.mark.parametrize(
+    ("base", "name", "value"),
+    [
+        *((RAW, name, 0.25) for name in ("max_speed", "max_jerk", "max_first_move", "max_tracking_error", "ramp_time")),
+        *((RAW, f"per_joint.elbow.{name}", 0.25) for name in ("min", "max", "max_speed", "max_acceleration")),
+        (RAW, "action_scale", 2),
+        (RAW | {"inputs.state.topic": "state"}, "per_joint.elbow.scale", 2),
+        ({"inputs.state.topic": "state"}, "per_joint.elbow.input_scale", 2),
+        ({"inputs.state.joints": ["shoulder", "elbow", "neck"]}, "per_joint.neck.max", 2),
+        ({}, "stream_rate", 50),
+        ({}, "inputs.state.rotate", 90),
+        ({}, "inputs.state.mask", "mask.png"),
+        ({}, "inputs.camera.reference", "relative"),
+        ({}, "wrenches.wrist.topic", "wrench"),
+        (SERVED | {"controllers.hand.type": "gripper_action"}, "per_joint.gripper.max_speed", 2),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_setting_that_would_do_nothing_is_refused(base, name, value):
+    make_arm(**base)
+    with pytest.raises(InputError, match=f"^{name} would do nothing"):
+        make_arm(**base, **{name: value})
+
+
+def test_limits_that_state_nothing_are_taken_for_any_robot():
+    assert make_arm(**RAW, max_speed=1, max_first_move=0.5, max_tracking_error=math.inf).limits is None
 
 
 @pytest.mark.parametrize("missing", ARM)
@@ -208,20 +277,25 @@ def test_init_writes_a_config_that_works_once_filled_in(tmp_path, capsys):
     save_native(random_model(spec), tmp_path / "policy")
     command = ["init", str(tmp_path / "policy"), str(config := tmp_path / "robot.yaml")]
     assert main(command) == 0
-    with pytest.raises(InputError, match="must state rate"):
+    with pytest.raises(InputError, match=r"leaves rate, action_space, joints, inputs.* empty"):
         make_robot_config(read_config(config), spec)
 
     text = config.read_text()
     for name, value in ARM.items():
         text = re.sub(f"(?m)^    {name}:$", f"    {name}: {value}", text)
-    config.write_text(text)
-    assert make_robot_config(read_config(config), spec).inputs[odd].topic == "image"
+    config.write_text(text := text.replace("topic:\n", "topic: top\n"))
+    assert make_robot_config(read_config(config), spec).inputs[odd].topic == "top"
     assert main(command) == 1 and "--overwrite" in capsys.readouterr().err and config.read_text() == text
 
 
-def test_two_arms_in_one_file_are_not_merged(tmp_path):
+def test_a_plain_section_serves_in_any_namespace_unless_another_names_the_node(tmp_path):
+    sections = {"/sim/**": "max_speed: 10", "policy_node": "rate: 1", "/left/policy_node": "steps: 2"}
     (config := tmp_path / "arms.yaml").write_text(
-        "/left/policy_node: {ros__parameters: {max_speed: 1}}\nright: {policy_node: {ros__parameters: {max_speed: 2}}}"
+        "\n".join(f"{name}: {{ros__parameters: {{{line}}}}}" for name, line in sections.items())
     )
-    with pytest.raises(InputError, match="both left/policy_node and right/policy_node"):
-        read_config(config)
+    assert read_config(config) == read_config(config, "/right/renamed") == {"rate": "1"}
+    assert read_config(config, "/sim/policy_node") == {"rate": "1", "max_speed": "10"}
+    assert read_config(config, "/left/policy_node") == {"steps": "2"}
+    config.write_text("/left/policy_node: {ros__parameters: {rate: 1}}")
+    with pytest.raises(InputError, match="none for /right/policy_node"):
+        read_config(config, "/right/policy_node")

@@ -1,4 +1,4 @@
-"""Every form of a rotation, against SciPy."""
+"""Every form of a rotation, against SciPy's own spelling of it."""
 
 import numpy as np
 import pytest
@@ -7,6 +7,7 @@ from scipy.spatial.transform import Rotation, Slerp
 from dpa_ros.config import rotations
 from dpa_ros.config.rotation_forms import ROTATION_FORMS
 
+pytestmark = pytest.mark.filterwarnings("ignore:Gimbal lock")
 RANDOM = np.random.default_rng(0)
 AXES = np.vstack([np.eye(3), rotations.normalised(RANDOM.normal(size=(5, 3)))])
 ANGLES = (0, 1e-12, 1e-6, np.pi / 2, -np.pi / 2, np.pi - 1e-7, np.pi, np.pi + 1e-7, 5)
@@ -28,7 +29,7 @@ def by_scipy(name, turns):
 
 def assert_same(quaternions, turns):
     np.testing.assert_allclose(np.linalg.norm(quaternions, axis=-1), 1, atol=1e-12)
-    assert (Rotation.from_quat(quaternions) * turns.inv()).magnitude().max() < 1e-9
+    assert (Rotation.from_quat(quaternions) * turns.inv()).magnitude().max() < 1e-6  # SciPy's, at gimbal lock
 
 
 @pytest.mark.parametrize("name", ROTATION_FORMS)
@@ -47,6 +48,16 @@ def test_a_form_and_its_aliases_come_back_near_zero_pi_and_gimbal_lock(name):
         assert_same(form.read(form.write(turns.as_quat())), turns)
     for alias in form.aliases(form.write(ORDINARY.as_quat())):
         assert_same(form.read(alias), ORDINARY)
+
+
+@pytest.mark.filterwarnings("ignore:invalid value")
+@pytest.mark.parametrize("name", ["rotation_6d", "rotation_vector", "quaternion_wxyz", "euler_moving_zyx"])
+def test_any_leading_axes_are_taken_and_a_networks_nan_stays_nan(name):
+    form = ROTATION_FORMS[name]
+    for shape in ((), (0,), (2, 3)):
+        quaternions = np.broadcast_to(ORDINARY[0].as_quat(), (*shape, 4))
+        assert form.read(form.write(quaternions)).shape == (*shape, 4)
+    assert np.isnan(form.write(form.read(np.full((2, form.size), np.nan)))).all()
 
 
 def test_of_a_networks_rows_the_first_keeps_its_direction():

@@ -29,12 +29,11 @@ def read(tmp_path):
 @pytest.mark.parametrize(
     "junk",
     [
-        '<gazebo><sensor:camera name="a"/><plugin filename=lib.so>a && b < c &nbsp;</plugin></gazebo>',
-        "<gazebo><material><script><uri>a</material><title><br></gazebo></stray>",
+        '<gazebo><sensor:camera name="a"/><plugin filename="lib.so">a && b &nbsp;</plugin></gazebo>',
         "<!-- ------ the arm -- mind it ------ -->",
         f"<!-- {joint(LIMIT.replace('2', '9'))} -->",
         f"<gazebo><![CDATA[</gazebo>{joint(LIMIT.replace('2', '9'))}]]></gazebo>",
-        '<ros2_control a="1" a="2"><joint name="elbow"><limit lower="${x}"/></joint></ros2_control>',
+        '<ros2_control><joint name="elbow"><limit lower="${x}"/></joint></ros2_control>',
         '<transmission><joint name="elbow"/>\x0c</transmission><xacro:include filename="$(find a)/b.xacro"/>',
         joint('<limit lower="${-pi}"/>', name="knee") + joint("", name="knee") + "<joint/>",
         joint(),
@@ -118,11 +117,19 @@ def test_a_joint_with_no_range_needs_one_from_the_config(read, body):
         (joint() + joint(LIMIT.replace("2", "9")), "</robot>", "2 times"),
         (joint(name="j1"), "</robot>", "its joints are 'j1'"),
         (joint()[:-8], "", "cut short"),
+        (joint(LIMIT.replace('"3"', "3")), "</robot>", "on line 3"),
+        (joint("<origin>" + LIMIT), "</robot>", "mismatch: origin .* on line 3"),
     ],
 )
 def test_mistakes_are_named(read, body, tail, reason):
     with pytest.raises(InputError, match=reason):
         read(body, tail=tail)
+
+
+def test_an_entity_is_not_read_from_another_file(read, tmp_path):
+    (other := tmp_path / "joint.xml").write_text(joint())
+    with pytest.raises(InputError, match="no joint 'elbow'"):
+        read("&other;", f'<!DOCTYPE robot [<!ENTITY other SYSTEM "{other}">]>')
 
 
 def test_a_missing_file_is_named_once(tmp_path):

@@ -1,11 +1,14 @@
 """Every encoding gives the same picture, and a malformed frame is refused as such."""
 
-import struct
+from types import SimpleNamespace
 
 import cv2
 import numpy as np
 import pytest
+from robots import JOINTS, START, arm_spec, make_arm
 
+from dpa_ros.observe.buffer import ObservationBuffer
+from dpa_ros.observe.feeds import feeds_of
 from dpa_ros.observe.images import CompressedFrame, MalformedError, RawFrame, as_the_model_sees, fit
 from dpa_ros.spec import ImageInput
 
@@ -73,7 +76,8 @@ def test_png_is_exact_and_jpeg_is_close(monkeypatch, old_opencv):
         (lambda: CompressedFrame(b""), "not a whole JPEG"),
         (lambda: CompressedFrame(encoded(".jpg")[:-30]), "not a whole JPEG"),
         (lambda: CompressedFrame(encoded(".png")[:60]), "damaged"),
-        (lambda: CompressedFrame(encoded(".png")[:16] + struct.pack(">II", 90000, 90000)), "90000x90000"),
+        (lambda: CompressedFrame(encoded(".png", np.zeros((1, 9000), np.uint8))), "9000x1"),
+        (lambda: CompressedFrame(encoded(".jpg", np.zeros((9000, 8), np.uint8))), "8x9000"),
     ],
 )
 def test_malformed_frames_are_named(make, reason):
@@ -131,3 +135,17 @@ def test_the_format_tells_the_order_of_the_channels(suffix, label, given_as_rgb)
     orange = np.full((16, 16, 3), (220, 120, 10), np.uint8)
     data = cv2.imencode(suffix, orange if given_as_rgb else orange[..., ::-1])[1].tobytes()
     np.testing.assert_allclose(CompressedFrame(data, label).rgb(), orange, atol=3)
+
+
+@pytest.mark.parametrize("degrees", [90, 180, 270])
+def test_a_camera_is_turned_clockwise_before_it_is_fitted(degrees):
+    upright = np.random.default_rng(0).integers(0, 256, (24, 32, 3), np.uint8)
+    sent = np.rot90(upright, degrees // 90)  # anticlockwise
+    spec = arm_spec(inputs=(ImageInput("camera", (24, 32)), arm_spec().inputs[1]))
+    robot = make_arm(spec, **{"inputs.camera.rotate": degrees, "inputs.camera.fit": "exact"})
+    buffer = ObservationBuffer(robot)
+    header = SimpleNamespace(stamp=SimpleNamespace(sec=1000, nanosec=0))
+    message = SimpleNamespace(header=header, format="png", data=encoded(".png", sent))
+    feeds_of(robot, buffer)[0].add(message, START)
+    buffer.add_joints("joint_states", START, JOINTS, [0.0] * 3, START)
+    np.testing.assert_array_equal(buffer.snapshot(START).decode()["camera"][-1], upright)

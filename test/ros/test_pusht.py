@@ -12,13 +12,15 @@ import pytest
 
 pytest.importorskip("rclpy")
 
+import rclpy
 from factories import random_model, small_pusht_spec, vector
 from PIL import Image as Picture
 from rclpy.guard_condition import GuardCondition
 from rclpy.parameter import Parameter
 from robots import ROOT, Scripted
 from ros_rig import PATIENCE, require_ros2_launch, running
-from sensor_msgs.msg import Image
+from rosgraph_msgs.msg import Clock
+from sensor_msgs.msg import Image, JointState
 from std_msgs.msg import Float64
 
 from dpa_ros.checkpoint.native import save_native
@@ -108,6 +110,20 @@ def test_a_policy_node_that_stops_ends_the_run_with_its_cause(rig):
     assert rig.start(policy, base={})
     with pytest.raises(DpaError, match="the policy gave NaN"):
         play(rig, mode="lockstep")
+
+
+@pytest.mark.parametrize("sign", ["drives shoulder", "publishes .*joint_states", "publishes .*clock", "several nodes"])
+def test_beside_another_robot_the_simulator_resets_and_publishes_nothing(rig, sign):
+    policy, heard = Recording(small_pusht_spec()), rig.listen(JointState, "joint_states")
+    assert rig.start() if "drives" in sign else rig.start(policy, base={})
+    assert rig.call("pause").success
+    if "publishes" in sign:
+        rig.publisher(*((Clock, "clock") if "clock" in sign else (JointState, "joint_states")))
+    if "several" in sign:
+        rig.add(rclpy.create_node("policy_node", **rig.options))
+    with pytest.raises(DpaError, match=f"{sign}.* another ROS_DOMAIN_ID"):
+        play(rig, mode="lockstep")
+    assert rig.next_status()["state"] == "paused" and not heard
 
 
 def test_the_simulator_gives_up_on_a_missing_policy_node(rig):

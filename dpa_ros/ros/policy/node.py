@@ -14,7 +14,7 @@ from rclpy.lifecycle import LifecycleNode, TransitionCallbackReturn
 from dpa_ros.check.findings import units_problem
 from dpa_ros.config.changes import capped_speeds
 from dpa_ros.config.config_file import read_config
-from dpa_ros.config.fields import parse
+from dpa_ros.config.fields import ReadOnce, parse
 from dpa_ros.config.robot import RobotConfig, make_robot_config
 from dpa_ros.config.settings import NodeSettings
 from dpa_ros.errors import DpaError, InputError
@@ -55,7 +55,8 @@ class PolicyNode(LifecycleNode):
         self._load = loader
         self._settings = Parameters(self, NodeSettings)
         self._config: dict[str, object] = {}
-        self._caps_joints = "max_speed" in self._settings.given and not self._is_filed_with_joints(arguments)
+        name = self.get_fully_qualified_name()
+        self._caps_joints = "max_speed" in self._settings.given and given_as_cap(arguments, name)
         self._operator = Services(self)
         self.runner: PolicyRunner | None = None
         survive_refused_transitions(self)
@@ -121,10 +122,12 @@ class PolicyNode(LifecycleNode):
     def _values(self) -> dict[str, object]:
         given = self._settings.given
         config = parse(NodeSettings, given).config
-        self._config = read_config(config, self.get_name()) if config else {}
+        self._config = read_config(config, self.get_fully_qualified_name()) if config else {}
         if "config" in self._config:
             raise InputError(f"{config} names another config; put all the parameters in one file")
-        return self._config | given | self._caps({})
+        values = self._config | given | self._caps({})
+        # Each live change builds the robot's config anew, and must find the URDF as it was.
+        return values | {"urdf": ReadOnce(urdf)} if (urdf := parse(NodeSettings, values).urdf) else values
 
     def _change(self, changes: Mapping[str, object]) -> None:
         assert self.runner is not None
@@ -136,16 +139,17 @@ class PolicyNode(LifecycleNode):
         is_cap = self._caps_joints or "max_speed" in {*self._settings.changed, *changes}
         return capped_speeds({**self._config, **self._settings.given, **changes}) if is_cap else {}
 
-    def _is_filed_with_joints(self, arguments: Sequence[str]) -> bool:
-        """Whether `max_speed` is that of a robot's config which came as a `--params-file`, beside the joints' own."""
-        stated: dict[str, object] = {}
-        for flag, value in pairwise(arguments):
-            if flag in ("-p", "--param") and value.partition(":=")[0].rpartition(":")[2] == "max_speed":
-                return False
-            with suppress(InputError):  # another node's file
-                if flag == "--params-file" and "max_speed" in (values := read_config(value, self.get_name())):
-                    stated = values
-        return any(name.startswith("per_joint.") for name in stated)
+
+def given_as_cap(arguments: Sequence[str], node: str) -> bool:
+    """Whether a `max_speed` among ROS's arguments caps every joint: unless one file has it beside the joints' own."""
+    stated: dict[str, object] = {}
+    for flag, value in pairwise(arguments):
+        if flag in ("-p", "--param") and value.partition(":=")[0].rpartition(":")[2] == "max_speed":
+            return True
+        with suppress(InputError):  # another node's file
+            if flag == "--params-file" and "max_speed" in (values := read_config(value, node)):
+                stated = values
+    return not any(name.startswith("per_joint.") for name in stated)
 
 
 def run(arguments: Sequence[str]) -> int:

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 from diagnostic_msgs.msg import DiagnosticArray, DiagnosticStatus
+from rcl_interfaces.srv import GetParameters
 from rclpy.node import Node
 from rosgraph_msgs.msg import Clock
 from sensor_msgs.msg import Image, JointState
@@ -18,8 +19,8 @@ from std_msgs.msg import Float64
 from std_srvs.srv import Trigger
 from trajectory_msgs.msg import JointTrajectory
 
-from dpa_ros.config.fields import parse, setting
-from dpa_ros.config.pusht import BLOCK_JOINTS, BLOCK_TOPIC, PUSHER_JOINTS
+from dpa_ros.config.fields import address, parse, setting
+from dpa_ros.config.pusht import BLOCK_JOINTS, BLOCK_TOPIC, PUSHER_JOINTS, PUSHER_TOPIC
 from dpa_ros.config.settings import MAX_SEED
 from dpa_ros.errors import DpaError
 from dpa_ros.observe.feeds import read_time
@@ -32,7 +33,7 @@ from dpa_ros.pusht.sim.video import open_video
 from dpa_ros.ros.messages import image_message, joint_state_message, read_trajectory, time_message
 from dpa_ros.ros.parameters import Parameters
 from dpa_ros.ros.process import Spinner, logging_to, ros_session
-from dpa_ros.ros.topics import DIAGNOSTICS, node_name, resolved
+from dpa_ros.ros.topics import DIAGNOSTICS, DISCOVERY_SECONDS, check_no_other_robot, node_name, other_robot, resolved
 from dpa_ros.util.clock import SECOND, nanoseconds
 
 logger = logging.getLogger(__name__)
@@ -40,7 +41,7 @@ logger = logging.getLogger(__name__)
 _PERIOD = nanoseconds(CONTROL_PERIOD)
 _REPEAT_SECONDS = 0.5
 _RESET_SECONDS = 5.0
-_DISCOVERY_SECONDS = 3.0
+_STATUS_SECONDS = 3.0
 _REMINDER_SECONDS = 20.0
 
 
@@ -55,8 +56,8 @@ class SimSettings:
     seed: int = setting(0, "The first episode's seed; each next one takes one more.", (0, MAX_SEED))
     max_steps: int = setting(MAX_STEPS, "The longest episode, in steps of 0.1 s.", (1, 1_000_000))
     image_size: int = setting(0, "The side of `image`, in pixels. 0 takes the policy's, or else 96.", (0, FIELD_SIZE))
-    video: str = setting("", "A .gif or .mp4 file to write, with each chunk drawn in.")
-    policy_node: str = setting("policy_node", "The node to reset between episodes.")
+    video: str = address("", "A .gif or .mp4 file to write, with each chunk drawn in.")
+    policy_node: str = address("policy_node", "The node to reset between episodes.")
     timeout: float = setting(600.0, "Seconds to wait for the policy node, or for a chunk.", (0.1, 86_400))
 
 
@@ -70,7 +71,7 @@ class PushTNode(Node):
         self.results: list[EpisodeResult] = []
         self._lockstep = self.settings.mode == "lockstep"
 
-        self.create_subscription(JointTrajectory, "action_chunk", self._on_chunk, 10)
+        self.create_subscription(JointTrajectory, PUSHER_TOPIC, self._on_chunk, 10)
         self.create_subscription(DiagnosticArray, DIAGNOSTICS, self._on_diagnostics, 10)
         self._image = self.create_publisher(Image, "image", 100)
         self._pusher = self.create_publisher(JointState, "joint_states", 100)
@@ -79,6 +80,8 @@ class PushTNode(Node):
         self._score = self.create_publisher(Float64, "~/score", 100)
         self._clock_topic = self.create_publisher(Clock, "/clock", 10) if self._lockstep else None
         self._reset: Any = self.create_client(Trigger, f"{self.settings.policy_node}/reset")
+        self._get: Any = self.create_client(GetParameters, f"{self.settings.policy_node}/get_parameters")
+        self._discovered_at = time.monotonic() + DISCOVERY_SECONDS
         self._policy_name = self.resolve_service_name(self.settings.policy_node)
 
         self._policy_side = IMAGE_SIZE
@@ -151,6 +154,7 @@ class PushTNode(Node):
             self._draw(world, None)
 
     def _publish(self, world: PushT) -> None:
+        check_no_other_robot(self)
         if self._clock_topic is not None:
             self._clock_topic.publish(Clock(clock=time_message(self._now)))
         state = world.state
@@ -169,25 +173,52 @@ class PushTNode(Node):
 
     def _reset_policy(self) -> int | None:
         """Returns how many steps the policy node takes between chunks, if it says."""
-        self._wait(self._reset.service_is_ready, self._reset.srv_name)
-        calls = [self._reset.call_async(Trigger.Request())]
-
-        def call_again() -> None:
-            # A server that has not yet discovered its caller loses the reply.
-            calls.append(self._reset.call_async(Trigger.Request()))
-
-        self._wait(lambda: calls[-1].done(), f"a reply from {self._reset.srv_name}", call_again, _RESET_SECONDS)
-        reply = calls[-1].result()
+        self._check_policy_is_ours()
+        reply = self._call(self._reset, Trigger.Request())
         if not reply.success:
             raise DpaError(f"the policy node refused a new episode: {reply.message}")
         return self._read_protocol()
 
+    def _check_policy_is_ours(self) -> None:
+        """A reset lifts a pause, so it must never reach a node that drives anything but this simulator."""
+
+        def alone_until(is_done: Callable[[], bool], what: str) -> None:
+            self._wait(is_done, what, self._check_alone)
+            self._check_alone()
+
+        alone_until(self._reset.service_is_ready, self._reset.srv_name)
+        alone_until(lambda: time.monotonic() > self._discovered_at, "discovery")
+        if self._get.service_is_ready():
+            values = self._call(self._get, GetParameters.Request(names=["joints"])).values
+            joints = [joint for value in values for joint in value.string_array_value if joint]
+            if not set(joints) <= set(PUSHER_JOINTS):
+                raise other_robot(f"{self._policy_name} drives {', '.join(joints)}")
+        alone_until(lambda: self._policy_publishes(PUSHER_TOPIC), f"a publisher on {resolved(self, PUSHER_TOPIC)}")
+
+    def _check_alone(self) -> None:
+        check_no_other_robot(self)
+        names = [f"{space.rstrip('/')}/{name}" for name, space in self.get_node_names_and_namespaces()]
+        if names.count(self._policy_name) > 1:  # each would take the call
+            raise other_robot(f"several nodes are called {self._policy_name}")
+
+    def _call(self, client: Any, request: Any) -> Any:
+        calls = [client.call_async(request)]
+
+        def call_again() -> None:
+            # A server that has not yet discovered its caller loses the reply.
+            self._check_alone()
+            calls.append(client.call_async(request))
+
+        self._wait(lambda: calls[-1].done(), f"a reply from {client.srv_name}", call_again, _RESET_SECONDS)
+        return calls[-1].result()
+
     def _read_protocol(self) -> int | None:
         """From the policy node's status. Another node that answers `reset` may have none."""
-        patience = time.monotonic() + _DISCOVERY_SECONDS
+        patience = time.monotonic() + _STATUS_SECONDS
 
         def is_settled() -> bool:
-            return self._policy_fields is not None or (time.monotonic() > patience and not self._policy_reports())
+            is_silent = time.monotonic() > patience and not self._policy_publishes(DIAGNOSTICS)
+            return self._policy_fields is not None or is_silent
 
         self._wait(is_settled, "a status")
         fields = self._policy_fields = self._policy_fields or {}
@@ -205,9 +236,8 @@ class PushTNode(Node):
             logger.warning("The policy node's status gives no replan_steps, so each chunk is played to its end")
         return None
 
-    def _policy_reports(self) -> bool:
-        publishers = self.get_publishers_info_by_topic(resolved(self, DIAGNOSTICS))
-        return self._policy_name in map(node_name, publishers)
+    def _policy_publishes(self, topic: str) -> bool:
+        return self._policy_name in map(node_name, self.get_publishers_info_by_topic(resolved(self, topic)))
 
     def _wait(
         self,

@@ -1,0 +1,67 @@
+"""Where the node's settings come from: ROS's parameter files, the config, the command line and live changes."""
+
+import pytest
+
+pytest.importorskip("rclpy")
+
+import rclpy
+from rclpy.parameter import Parameter
+from robots import JOINTS
+
+from dpa_ros.config.config_file import read_config
+from dpa_ros.ros.policy.node import given_as_cap
+
+SECTIONS = ["/**", "/*", "/arm/**", "/arm/*", "/*/policy_node", "/**/arm/*", "/**/policy_node", "/policy_node"]
+OWN_LIMIT = "max_speed: 1.0, per_joint: {elbow: {max_speed: 2.0}}"
+
+
+def change(rig, **values):
+    (result,) = rig.node.set_parameters([Parameter(name, value=value) for name, value in values.items()])
+    assert result.successful, result.reason
+    rig.step(3, camera=False, joints=False)
+    return rig.node.runner.loop.robot.limits
+
+
+@pytest.mark.parametrize("namespace", ["", "/arm", "/cell/arm"])
+def test_sections_are_those_that_ros_takes(rig, tmp_path, namespace):
+    sections = [*SECTIONS, "arm/policy_node", "/arm/other"]
+    (path := tmp_path / "robot.yaml").write_text(
+        "\n".join(f"{name}: {{ros__parameters: {{p{index}: 1}}}}" for index, name in enumerate(sections))
+    )
+    options = {"context": rig.context, "cli_args": ["--ros-args", "--params-file", str(path)]}
+    options |= {"namespace": namespace, "automatically_declare_parameters_from_overrides": True}
+    node = rig.add(rclpy.create_node("policy_node", **options))
+    taken = {name for name in node.get_parameters_by_prefix("") if name.startswith("p")}
+    if len(taken) < 3:
+        pytest.skip("this rclpy knows no wildcard but /**")
+    assert set(read_config(path, f"{namespace}/policy_node")) == taken
+
+
+def test_a_given_max_speed_caps_every_joint_and_raising_it_gives_their_own_back(rig, tmp_path):
+    (path := tmp_path / "robot.yaml").write_text(f"{{{OWN_LIMIT}}}")
+    assert rig.start(config=str(path), max_speed=0.2, wait_for_start=True)
+    assert rig.node.runner.loop.robot.limits.speed.tolist() == [0.2] * 3
+    assert change(rig, max_speed=3.0).speed.tolist() == [3, 2, 3]
+    assert change(rig, max_speed=0.1).speed.tolist() == [0.1] * 3
+
+
+def test_a_max_speed_beside_the_joints_own_in_one_parameter_file_is_no_cap(tmp_path):
+    for name, text in {"robot": OWN_LIMIT, "launch": "max_speed: 0.2"}.items():
+        (tmp_path / name).write_text(f"/**: {{ros__parameters: {{{text}}}}}")
+    robot, launch = (["--params-file", str(tmp_path / name)] for name in ("robot", "launch"))
+    assert not given_as_cap(robot, "/policy_node")
+    assert given_as_cap(robot + launch, "/policy_node") and given_as_cap([*robot, "-p", "max_speed:=1"], "/policy_node")
+
+
+def test_a_live_change_finds_the_urdf_as_it_was_when_the_node_was_configured(rig, tmp_path):
+    limit = '<joint name="{}" type="revolute"><limit lower="-1" upper="0.3"/></joint>'
+    (urdf := tmp_path / "arm.urdf").write_text(f"<robot>{''.join(map(limit.format, JOINTS))}</robot>")
+    assert rig.start(urdf=str(urdf), wait_for_start=True)
+    urdf.write_text(urdf.read_text().replace("0.3", "3"))
+    assert change(rig, episode_duration=5.0).high.tolist() == [0.3] * 3
+    text = urdf.read_text()
+    urdf.unlink()
+    assert change(rig, shadow=True).high.tolist() == [0.3] * 3
+    urdf.write_text(text)
+    rig.node.trigger_deactivate(), rig.node.trigger_cleanup(), rig.node.trigger_configure()
+    assert rig.node.runner.loop.robot.limits.high.tolist() == [3] * 3
