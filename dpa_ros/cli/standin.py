@@ -13,6 +13,7 @@ in the frame base_link. A stream's uneven arrival counts towards the figures. It
 from __future__ import annotations
 
 import argparse
+from importlib.util import find_spec
 
 from dpa_ros.cli import arguments
 from dpa_ros.cli.nodes import require_ros
@@ -32,15 +33,23 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default="jazzy",
         help="the release of joint_trajectory_controller to play (default: %(default)s)",
     )
-    add("--from-desired-state", action="store_true", help="set that controller's interpolate_from_desired_state")
+    add(
+        "--from-desired-state",
+        action="store_true",
+        help="set that controller's interpolate_from_desired_state, as is always done without control_msgs",
+    )
     add("--scaling", type=float, default=1, metavar="SHARE", help="slow that controller to this share of its speed")
+    add("--hide-scaling", action="store_true", help="and do not report it, as Universal Robots' controller does not")
+    add("--dead-band", type=float, default=0, metavar="RAD", help="let the joints rest this far short of a command")
+    add("--blocked", nargs="+", default=(), metavar="JOINT", help="these do not move; all, as with inactive hardware")
     add("--inactive", type=float, default=0, metavar="S", help="activate the controllers this late; inf for never")
     add("--loss", type=float, default=0, metavar="SHARE", help="lose this share of the commands, at random")
     add(
         "--gripper",
-        choices=("GripperCommand", "ParallelGripperCommand"),
+        choices=("GripperCommand", "ParallelGripperCommand", "franka"),
         default="GripperCommand",
-        help="the action that a gripper's server takes (default: %(default)s)",
+        help="the action that a gripper's server takes; a Franka's goals are slow, and wait for each other "
+        "(default: %(default)s)",
     )
 
 
@@ -48,8 +57,8 @@ def run(args: argparse.Namespace) -> int:
     rates_fit = all(0.1 <= rate <= 10_000 for rate in (args.camera_rate, args.joint_rate))
     if not (0 <= args.lag <= 10 and rates_fit and all(1 <= side <= 4096 for side in args.camera_size)):
         raise InputError("--lag must be from 0 to 10, each rate from 0.1 to 10000, and each side from 1 to 4096")
-    if not (0 <= args.scaling <= 1 and 0 <= args.loss <= 1 and args.inactive >= 0):
-        raise InputError("--scaling and --loss must be from 0 to 1, and --inactive 0 or more")
+    if not (0 <= args.scaling <= 1 and 0 <= args.loss <= 1 and args.inactive >= 0 and args.dead_band >= 0):
+        raise InputError("--scaling and --loss must be from 0 to 1, and --inactive and --dead-band 0 or more")
     require_ros()
     from dpa_ros.checkpoint import load_model
     from dpa_ros.config.config_file import read_config
@@ -58,18 +67,23 @@ def run(args: argparse.Namespace) -> int:
     from dpa_ros.config.settings import NodeSettings
     from dpa_ros.mock.trajectory_controller import Rules
     from dpa_ros.ros.mock import node as mock_node
-    from dpa_ros.ros.mock.controllers import Behaviour
 
     values = read_config(args.config)
     robot = make_robot_config(values, load_model(args.checkpoint or parse(NodeSettings, values).checkpoint).spec)
+    if unknown := set(args.blocked) - set(known := [*robot.settings.joints, *robot.commanded_poses]):
+        raise InputError(f"--blocked names {', '.join(sorted(unknown))}, but the config has {', '.join(known)}")
     width, height = args.camera_size
     rates = {"camera_rate": args.camera_rate, "joint_rate": args.joint_rate}
-    behaviour = Behaviour(
+    behaviour = mock_node.Behaviour(
         Rules(args.rules),
-        args.from_desired_state,
+        # With no controller_state either, the node would wait for this setting.
+        args.from_desired_state or find_spec("control_msgs") is None,
         scaling=args.scaling,
         inactive=args.inactive,
         loss=args.loss,
+        reports_scaling=not args.hide_scaling,
+        dead_band=args.dead_band,
+        blocked=args.blocked,
         gripper=args.gripper,
     )
     return mock_node.run(

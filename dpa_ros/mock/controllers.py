@@ -7,6 +7,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import Enum, auto
 
 import numpy as np
 
@@ -22,26 +24,36 @@ class RejectedError(ValueError):
 
 
 class Controller:
-    """Inactive at first. `command` is what it gave the arm in its last cycle, which ran at `time`."""
+    """Inactive at first. `command` is what it gave in its last cycle, which ran at `time`.
+
+    The arm gets `output`. That is the command, unless a `top_speed` is set: then, as under the controller manager's
+    `enforce_command_limits`, it is within one period at that speed of the last output, however long the cycle took.
+    """
 
     def __init__(self, arm: Arm, now: int, period: int = CYCLE) -> None:
         self.arm, self.time, self.period = arm, now, period
         self.active = False
-        self.command = arm.positions
+        self.command = self.output = arm.positions
+        self.top_speed: float | np.ndarray | None = None
 
     def activate(self) -> None:
-        self.active, self.command = True, self.arm.positions
+        self.active, self.command, self.output = True, self.arm.positions, self.arm.positions
 
     def deactivate(self) -> None:
         self.active = False
 
     def cycle(self, now: int) -> None:
-        """The arm moves towards the last command, and then the controller gives the next one."""
+        """The arm moves towards the last output, and then the controller gives the next one."""
         elapsed, self.time = now - self.time, now
         if elapsed > 0:
-            self.arm.move(self.command, elapsed / SECOND)
+            self.arm.move(self.output, elapsed / SECOND)
         if self.active:
             self._update(max(elapsed, 0))
+            if self.top_speed is None:
+                self.output = self.command
+            else:
+                stride = self.top_speed * self.period / SECOND
+                self.output = np.clip(self.command, self.output - stride, self.output + stride)
 
     def run_until(self, now: int) -> list[np.ndarray]:
         """Runs every cycle that is due by `now`, and returns their commands."""
@@ -89,23 +101,51 @@ class CartesianController(ForwardController):
         self.receive(pose)
 
 
+class Outcome(Enum):
+    REACHED = auto()
+    STALLED = auto()
+    REPLACED = auto()
+    TOO_WIDE = auto()
+
+
+@dataclass(eq=False)
+class Goal:
+    position: float
+    effort: float
+    outcome: Outcome | None = None  # once it has ended
+
+
 class GripperController(Controller):
-    """Moves its one joint to the newest goal at `speed`, but stalls on what it holds, which is at `held`."""
+    """Moves its one joint to a goal at `speed`, but stalls on what it holds, which is at `held`.
 
-    def __init__(self, arm: Arm, now: int, speed: float) -> None:
+    A new goal replaces the old one. With `preempts` off, as on a Franka, it waits its turn in `goals`. A goal beyond
+    `widest` is accepted and then aborted, as all are on a Franka that has not been homed.
+    """
+
+    def __init__(self, arm: Arm, now: int, speed: float, preempts: bool = True) -> None:
         super().__init__(arm, now)
-        self.speed, self.held = speed, -math.inf
-        self.goal, self.effort = float(arm.positions[0]), 0.0
+        self.speed, self.preempts, self.held, self.widest = speed, preempts, -math.inf, math.inf
+        self.goal, self.effort = float(arm.positions[0]), 0.0  # of the last that it began
+        self.goals: list[Goal] = []  # those that have not ended
 
-    def receive(self, positions: Sequence[float] | np.ndarray, effort: float = 0.0) -> None:
+    def receive(self, positions: Sequence[float] | np.ndarray, effort: float = 0.0) -> Goal:
         if len(positions) != 1 or not np.isfinite([*positions, effort]).all():
             raise RejectedError("it must hold one finite position")
-        self.goal, self.effort = float(positions[0]), effort
-
-    @property
-    def is_moving(self) -> bool:
-        return bool(self.command[0] != max(self.goal, self.held))
+        goal = Goal(float(positions[0]), effort)
+        if goal.position > self.widest:
+            goal.outcome = Outcome.TOO_WIDE
+            return goal
+        if self.preempts and self.goals:
+            self.goals.pop().outcome = Outcome.REPLACED
+        self.goals.append(goal)
+        self.goal, self.effort = self.goals[0].position, self.goals[0].effort
+        return goal
 
     def _update(self, elapsed: int) -> None:
-        stride = self.speed * elapsed / SECOND
-        self.command = np.clip(max(self.goal, self.held), self.command - stride, self.command + stride)
+        if not self.goals:
+            return
+        self.goal, self.effort = self.goals[0].position, self.goals[0].effort
+        stride, end = self.speed * elapsed / SECOND, max(self.goal, self.held)
+        self.command = np.clip(end, self.command - stride, self.command + stride)
+        if self.command[0] == end:
+            self.goals.pop(0).outcome = Outcome.REACHED if end == self.goal else Outcome.STALLED

@@ -9,24 +9,30 @@ import numpy as np
 
 
 class Arm:
-    """Joints that follow their command with a time constant of `lag` seconds, unless `blocked`.
+    """Joints that follow their command with a time constant of `lag` seconds, and rest `dead_band` short of it.
 
-    The joints of `wraps` read from -pi to pi, and turn the short way to their command.
+    Set `blocked` at any time: a flag for each joint, or True for all of them, which is also what inactive hardware
+    does. The joints of `wraps` read from -pi to pi, and turn the short way to their command.
     """
 
     def __init__(
-        self, joints: Sequence[str], positions: Sequence[float] | np.ndarray, lag: float, wraps: Collection[str] = ()
+        self,
+        joints: Sequence[str],
+        positions: Sequence[float] | np.ndarray,
+        lag: float,
+        wraps: Collection[str] = (),
+        dead_band: float | Sequence[float] = 0.0,
     ) -> None:
-        self.joints = tuple(joints)
-        self.lag = lag
-        self.blocked = False
+        self.joints, self.lag, self.dead_band = tuple(joints), lag, np.array(dead_band)
+        self.blocked: bool | Sequence[bool] = False
         self._wraps = [index for index, joint in enumerate(joints) if joint in wraps]
         self.positions = wrapped(np.array(positions, np.float64), self._wraps)
         self.velocity = np.zeros_like(self.positions)
 
     def move(self, command: np.ndarray, seconds: float) -> None:
-        share = 0.0 if self.blocked else -math.expm1(-seconds / self.lag) if self.lag else 1.0
-        step = wrapped(command - self.positions, self._wraps) * share
+        error = wrapped(command - self.positions, self._wraps)
+        error = error - np.copysign(np.minimum(np.abs(error), self.dead_band), error)
+        step = np.where(self.blocked, 0.0, error * (-math.expm1(-seconds / self.lag) if self.lag else 1.0))
         self.positions, self.velocity = wrapped(self.positions + step, self._wraps), step / seconds
 
 

@@ -70,8 +70,8 @@ class Point(NamedTuple):
 class _Spline:
     """Lines, cubics or quintics, by what both ends of each segment give. From its last point on, it stays there."""
 
-    def __init__(self, points: Sequence[Point]) -> None:
-        self.points = points
+    def __init__(self, points: Sequence[Point], interpolates: bool = True) -> None:
+        self.points, self._interpolates = points, interpolates
         self.end = points[-1].time
         self._times = [point.time for point in points]
         self._segments: dict[int, np.ndarray] = {}
@@ -82,6 +82,8 @@ class _Spline:
         if time >= self.end:
             return self._last
         index = max(bisect_right(self._times, time) - 1, 0)
+        if not self._interpolates:
+            return _padded(self.points[index + 1].state)
         if index not in self._segments:
             self._segments[index] = _coefficients(self.points[index], self.points[index + 1])
         start, end = self._times[index], self._times[index + 1]
@@ -93,7 +95,8 @@ class TrajectoryController(Controller):
     """joint_trajectory_controller. Set `scaling` at any time, as a teach pendant's slider would.
 
     `from_desired_state` is its `interpolate_from_desired_state` (on Humble, `open_loop_control`), `tolerance` its
-    `constraints.<joint>.trajectory` (0 for none), and `wraps` the joints that its URDF calls continuous.
+    `constraints.<joint>.trajectory` (0 for none), and `wraps` the joints that its URDF calls continuous. With
+    `interpolates` off it has `interpolation_method: none`, and with `reports_scaling` off it is Universal Robots'.
     """
 
     def __init__(
@@ -107,11 +110,15 @@ class TrajectoryController(Controller):
         tolerance: float = 0.0,
         wraps: Collection[str] = (),
         scaling: float = 1.0,
+        reports_scaling: bool = True,
+        interpolates: bool = True,
     ) -> None:
         super().__init__(arm, now, period)
         self.rules, self.from_desired_state, self.tolerance = rules, from_desired_state, tolerance
-        self.scaling = scaling
+        self.scaling, self.reports_scaling, self.interpolates = scaling, reports_scaling, interpolates
         self.aborts = 0
+        self.has_goal = False  # of its action server
+        self.goals_replaced = 0  # by a message on its topic
         self._waiting: tuple[int, list[Point]] | None  # a stamp and its points, for the next cycle
         self._wraps = [index for index, joint in enumerate(arm.joints) if joint in wraps]
         self._hold()
@@ -123,18 +130,33 @@ class TrajectoryController(Controller):
 
     @property
     def time_from_start(self) -> int:
-        """That of `reference`."""
-        return self._cursor - self._start
+        """That of `reference`. Universal Robots' controller on Humble leaves it out."""
+        return 0 if self.rules is Rules.HUMBLE and not self.reports_scaling else self._cursor - self._start
+
+    @property
+    def elapsed(self) -> int:
+        """The `time_from_start` of its feedback: by the clock, since the stamp of the trajectory that it plays."""
+        return self.time - self._start
+
+    @property
+    def reported_scaling(self) -> float | None:
+        """Its `speed_scaling_factor`, which Humble's message lacks."""
+        return None if self.rules is Rules.HUMBLE else self.scaling if self.reports_scaling else 1.0
 
     def activate(self) -> None:
         super().activate()
         self._hold()
 
-    def receive(self, message: Trajectory, now: int) -> None:
-        """The next cycle takes the newest message. One that comes while the controller is inactive is dropped."""
+    def receive(self, message: Trajectory, now: int, as_goal: bool = False) -> None:
+        """The next cycle takes the newest. One that comes while the controller is inactive is dropped.
+
+        A goal lasts until a trajectory has been played to its end: its own, or the one that replaced it.
+        """
         points = _checked_points(message, self.arm.joints, now)
         if self.active:
             self._waiting, self._holding = (message.stamp, points), False
+            self.goals_replaced += self.has_goal and not as_goal
+            self.has_goal |= as_goal
 
     def _hold(self) -> None:
         self._points = [Point(self.time, self.arm.positions[None])]
@@ -142,7 +164,7 @@ class TrajectoryController(Controller):
         self._start = self._cursor = self.time  # the cursor is the moment of the spline that it has reached
         self._commanded = Point(self.time, self.reference)
         self._waiting = None
-        self._holding = True
+        self._holding, self.has_goal = True, False
 
     def _update(self, elapsed: int) -> None:
         waiting, self._waiting = self._waiting, None
@@ -152,11 +174,12 @@ class TrajectoryController(Controller):
             self._cursor += round(elapsed * self.scaling)
         due = self._cursor + (0 if self.rules is Rules.HUMBLE else self.period)
         if self.tolerance and not self._holding and (waiting or due < self._spline.end) and self._has_strayed():
-            self.aborts += 1
+            self.aborts, self.has_goal = self.aborts + 1, False
             self._waiting, self._holding = (0, [Point(0, self.arm.positions[None])]), True
             return
         self._commanded = Point(self.time, self._spline.at(due))
         self.command = self._commanded.state[0]
+        self.has_goal &= due < self._spline.end
 
     def _has_strayed(self) -> bool:
         return bool(np.abs(wrapped(self.reference[0] - self.arm.positions, self._wraps)).max() > self.tolerance)
@@ -169,7 +192,8 @@ class TrajectoryController(Controller):
         self._points = [Point(self._start + offset, state) for offset, state in points]
         origin, first = self._origin(), self._points[0]
         # A first point that is not in the future gets no lead-in: the command steps onto the message's curve.
-        self._spline = _Spline([origin, *self._points] if first.time > origin.time else self._points)
+        points = [origin, *self._points] if first.time > origin.time else self._points
+        self._spline = _Spline(points, self.interpolates)
 
     def _origin(self) -> Point:
         """Where the spline to the first point begins."""

@@ -1,7 +1,7 @@
-"""Builds the control_msgs beside this file from the ROS wheels, which have none. `make test` runs it once.
+"""Builds the packages beside this file from the ROS wheels, which lack them. `make test` runs it once.
 
-Its libraries go into this environment's lib/, where the wheels look for theirs. Its Python package goes into
-test_interfaces/, which only the tests put on their path, so the product never takes it for the real one.
+Their libraries go into this environment's lib/, where the wheels look for theirs. Their Python packages go into
+test_interfaces/, which only the tests put on their path, so the product never takes them for the real ones.
 """
 
 import os
@@ -16,11 +16,12 @@ from pathlib import Path
 import numpy as np
 
 ENVIRONMENT = Path(sys.prefix)
+PACKAGES = ("control_msgs", "controller_manager_msgs")
 
 
 def mended_prefix(folder):
     """A view of the environment whose CMake files name this Python's headers, not those of the wheels' builder."""
-    shutil.copytree(ENVIRONMENT / "share", folder / "share", ignore=shutil.ignore_patterns("control_msgs"))
+    shutil.copytree(ENVIRONMENT / "share", folder / "share", ignore=shutil.ignore_patterns(*PACKAGES))
     for name in ("bin", "include", "lib", "lib64"):
         (folder / name).symlink_to(ENVIRONMENT / name)
     for path in (folder / "share").rglob("*.cmake"):
@@ -29,7 +30,7 @@ def mended_prefix(folder):
     return folder
 
 
-def main():
+def build_package(package):
     with tempfile.TemporaryDirectory() as scratch:
         prefix, build = mended_prefix(Path(scratch, "prefix")), Path(scratch, "build")
         search = {"AMENT_PREFIX_PATH": str(prefix), "PATH": f"{ENVIRONMENT / 'bin'}{os.pathsep}{os.environ['PATH']}"}
@@ -40,7 +41,7 @@ def main():
             "Python3_EXECUTABLE": sys.executable,
             "BUILD_TESTING": "OFF",
         }
-        source = Path(__file__).with_name("control_msgs")
+        source = Path(__file__).with_name(package)
         for arguments in (
             ["-S", source, "-B", build, "-G", "Ninja", *(f"-D{name}={value}" for name, value in settings.items())],
             ["--build", build, "--target", "install"],
@@ -49,4 +50,5 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    for name in sys.argv[1:] or PACKAGES:
+        build_package(name)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from pytest import approx
 
-from dpa_ros.mock.controllers import CYCLE, ForwardController, RejectedError
+from dpa_ros.mock.controllers import CYCLE, ForwardController, GripperController, Outcome, RejectedError
 from dpa_ros.mock.hardware import Arm
 from dpa_ros.mock.trajectory_controller import Rules, Trajectory, TrajectoryController
 from dpa_ros.util.clock import MILLISECOND, SECOND
@@ -214,3 +214,64 @@ def test_a_forward_controller_steps_to_what_it_hears_while_active():
     for wrong in ([1], [1, math.inf]):
         with pytest.raises(RejectedError, match="2 finite values"):
             controller.receive(wrong)
+
+
+def test_a_joint_rests_a_dead_band_short_of_its_command_and_one_joint_can_be_blocked():
+    controller = ForwardController(Arm("abc", [0, 0, 0], 0.01, dead_band=0.1), START)
+    controller.arm.blocked = [False, False, True]
+    controller.activate()
+    for command, expected in (([1, 0.09, 1], [0.9, 0, 0]), ([-1, -0.09, -1], [-0.9, 0, 0])):
+        controller.receive(command)
+        controller.run_until(controller.time + SECOND)
+        assert controller.arm.positions == approx(expected)
+
+
+def test_a_manager_that_enforces_limits_clamps_to_its_last_output_and_its_nominal_period():
+    controller = active()
+    controller.top_speed, controller.arm.blocked = 2, True
+    send(controller, 0, (0, 1))
+    after(controller, 100)
+    assert (controller.command, controller.output) == approx((1, 0.2))
+    controller.cycle(controller.time + SECOND)
+    assert controller.output == approx(0.204)
+
+
+@pytest.mark.parametrize(
+    ("rules", "reports", "factor", "milliseconds"),
+    [(Rules.JAZZY, True, 0.5, 50), (Rules.JAZZY, False, 1, 50), (Rules.HUMBLE, False, None, 0)],
+)
+def test_universal_robots_controller_is_scaled_without_saying_so(rules, reports, factor, milliseconds):
+    controller = active(rules=rules, scaling=0.5, reports_scaling=reports)
+    send(controller, FIRST, (0, 0), (1000, 1))
+    assert after(controller, 102)[0] == approx(0.05) and controller.elapsed == 100 * MILLISECOND
+    assert (controller.reported_scaling, controller.time_from_start) == (factor, milliseconds * MILLISECOND)
+
+
+def test_with_no_interpolation_it_steps_from_point_to_point():
+    controller = active(interpolates=False)
+    send(controller, FIRST, (0, 0), (100, 0.1), (200, 0.3))
+    assert [after(controller, 60)[0] for _ in range(4)] == [0.1, 0.3, 0.3, 0.3]
+
+
+def test_a_message_replaces_a_goal_which_then_ends_with_it():
+    controller = active()
+    controller.receive(Trajectory(["a"], 0, [SECOND], [[1]]), START, as_goal=True)
+    after(controller, 500)
+    send(controller, 0, (100, 0.5))
+    assert controller.has_goal and controller.goals_replaced == 1
+    assert after(controller, 110)[0] == 0.5 and not controller.has_goal
+
+
+@pytest.mark.parametrize(
+    ("preempts", "first", "lowest"), [(True, Outcome.REPLACED, 0.9), (False, Outcome.STALLED, 0.3)]
+)
+def test_a_grippers_goal_replaces_the_last_or_waits_for_it_and_one_too_wide_moves_nothing(preempts, first, lowest):
+    gripper = GripperController(Arm(["a"], [1], 0), START, speed=1, preempts=preempts)
+    gripper.held, gripper.widest = 0.3, 1
+    gripper.activate()
+    goals = [gripper.receive([0])]
+    gripper.run_until(START + 100 * MILLISECOND)
+    goals += [gripper.receive([0.95]), gripper.receive([1.5])]
+    commands = gripper.run_until(START + 2 * SECOND)
+    assert [goal.outcome for goal in goals] == [first, Outcome.REACHED, Outcome.TOO_WIDE]
+    assert (np.min(commands), commands[-1][0]) == approx((lowest, 0.95), abs=0.003)

@@ -21,8 +21,7 @@ from trajectory_msgs.msg import JointTrajectory
 from dpa_ros.check import findings
 from dpa_ros.cli.main import main
 from dpa_ros.mock.trajectory_controller import Rules
-from dpa_ros.ros.mock.controllers import Behaviour
-from dpa_ros.ros.mock.node import MockRobotNode
+from dpa_ros.ros.mock.node import Behaviour, MockRobotNode
 from dpa_ros.ros.tools.checker import Checker
 
 WIRING = {"controllers.arm.topic": "arm/joint_trajectory"}

@@ -17,8 +17,7 @@ from dpa_ros.control.loop import State
 from dpa_ros.control.port import Joining
 from dpa_ros.mock.trajectory_controller import Rules
 from dpa_ros.ros.messages import time_message
-from dpa_ros.ros.mock.controllers import Behaviour
-from dpa_ros.ros.mock.node import MockRobotNode
+from dpa_ros.ros.mock.node import Behaviour, MockRobotNode
 from dpa_ros.ros.policy import controller, runner
 from dpa_ros.util.clock import MILLISECOND
 

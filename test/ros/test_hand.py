@@ -26,8 +26,7 @@ from dpa_ros.errors import InputError
 from dpa_ros.mock.controllers import RejectedError
 from dpa_ros.ros.messages import pose_message, read_time
 from dpa_ros.ros.mock import node as mock_node
-from dpa_ros.ros.mock.controllers import Behaviour
-from dpa_ros.ros.mock.node import MockRobotNode
+from dpa_ros.ros.mock.node import Behaviour, MockRobotNode
 from dpa_ros.ros.policy import gripper_port
 from dpa_ros.ros.process import ros_session
 from dpa_ros.spec import ActionSpec, VectorInput

@@ -8,6 +8,7 @@ pytest.importorskip("rclpy")
 
 import numpy as np
 import yaml
+from action_msgs.msg import GoalStatus, GoalStatusArray
 from builtin_interfaces.msg import Duration
 from rcl_interfaces.srv import GetParameters, ListParameters
 from rclpy.parameter import Parameter, parameter_value_to_python
@@ -20,10 +21,9 @@ from trajectory_msgs.msg import JointTrajectory, JointTrajectoryPoint
 
 from dpa_ros.cli.main import main
 from dpa_ros.config.config_file import read_config
-from dpa_ros.mock.trajectory_controller import Rules
+from dpa_ros.mock.trajectory_controller import Rules, Trajectory
 from dpa_ros.ros.messages import read_time
-from dpa_ros.ros.mock.controllers import Behaviour
-from dpa_ros.ros.mock.node import MockRobotNode
+from dpa_ros.ros.mock.node import Behaviour, MockRobotNode
 from dpa_ros.util.clock import MILLISECOND, SECOND
 
 TOPIC = "arm/joint_trajectory"
@@ -74,7 +74,7 @@ def parameters(rig, node):
 @pytest.mark.parametrize(
     ("rules", "own"),
     [
-        (Rules.HUMBLE, {"open_loop_control": True}),
+        (Rules.HUMBLE, {"open_loop_control": True, "state_publish_rate": 50}),
         (Rules.JAZZY, {"interpolate_from_desired_state": True}),
         (Rules.NEWEST, {"interpolate_from_desired_state": True, "allow_trajectory_replacement": True}),
     ],
@@ -89,7 +89,11 @@ def test_each_controller_is_a_node_with_its_releases_parameters_that_listens_bes
         tolerance=0.2,
     )
     tolerances = {"constraints.shoulder.trajectory": 0.2, "constraints.elbow.trajectory": 0.2}
-    assert parameters(rig, "arm") == {"joints": ["shoulder", "elbow"]} | own | tolerances
+    assert (
+        parameters(rig, "arm")
+        == {"joints": ["shoulder", "elbow"], "interpolation_method": "splines"} | own | tolerances
+    )
+    assert parameters(rig, "controller_manager") == ({} if rules is Rules.HUMBLE else {"enforce_command_limits": True})
     assert parameters(rig, "hand") == {"joints": ["gripper"]}
     for topic in (TOPIC, "hand/commands"):
         (peer,) = rig.probe.get_subscriptions_info_by_topic(f"{rig.namespace}/{topic}")
@@ -118,6 +122,36 @@ def test_a_controller_reports_its_reference_and_scaling_only_while_active(rig):
     assert robot.interfaces[0].peaks.speed == pytest.approx([0.52] * 3)  # its first cycle is not scaled
 
 
+@pytest.mark.parametrize(("enforces", "reached"), [(True, 0.1 * np.pi), (False, 1)])
+def test_the_manager_lists_its_controllers_and_clamps_their_commands_if_it_enforces_limits(rig, enforces, reached):
+    from controller_manager_msgs.srv import ListControllers
+
+    stream = {"controllers.arm.topic": "arm/commands", "controllers.arm.type": "stream"}
+    robot = start(rig, stream, enforces_limits=enforces, dead_band=0.1, blocked=["elbow"])
+    before = robot.controllers[0].arm.positions
+    command(rig, "arm/commands", Float64MultiArray(data=(before + 1).tolist()))
+    play(rig, 102)
+    assert (robot.controllers[0].arm.positions - before)[:2] == pytest.approx([reached - 0.1, 0])
+    client = rig.probe.create_client(ListControllers, "controller_manager/list_controllers")
+    rig.until(client.service_is_ready)
+    for state in ("active", "inactive"):
+        rig.until((call := client.call_async(ListControllers.Request())).done)
+        assert [(entry.name, entry.state) for entry in call.result().controller] == [("arm", state)]
+        robot.controllers[0].deactivate()
+
+
+def test_a_goal_shows_on_the_actions_status_topic(rig):
+    statuses = rig.listen(GoalStatusArray, "arm/follow_joint_trajectory/_action/status")
+    start(rig).controllers[0].receive(Trajectory(JOINTS, 0, [SECOND // 2], [[0.1] * 3]), rig.now, as_goal=True)
+    rig.until(lambda: statuses)
+    play(rig, 600)
+    rig.until(lambda: len(statuses) == 2)
+    assert [array.status_list[0].status for array in statuses] == [
+        GoalStatus.STATUS_EXECUTING,
+        GoalStatus.STATUS_SUCCEEDED,
+    ]
+
+
 def test_it_runs_without_control_msgs_and_says_so(rig, without_control_msgs, caplog):
     robot = start(rig)
     command(rig, TOPIC, line_to(1.0))
@@ -131,9 +165,10 @@ def test_it_runs_without_control_msgs_and_says_so(rig, without_control_msgs, cap
 def test_controllers_are_activated_late_and_lose_commands_when_asked(rig):
     robot = start(rig, inactive=0.2, loss=0.75)
     rig.until(lambda: robot.controllers[0].active, lambda: play(rig, 10))
-    for _ in range(100):
-        robot._on_command(robot.interfaces[0], line_to(1.0))
-    assert 10 < robot.accepted < 40
+    for _ in range(60):
+        rig.publish(TOPIC, line_to(1.0))
+        rig.settle()
+    assert 0 < robot.accepted < 25
 
 
 def test_two_arms_with_the_same_joint_names_each_use_their_namespace(rig):
@@ -157,7 +192,7 @@ def test_two_arms_with_the_same_joint_names_each_use_their_namespace(rig):
     assert newest == [(["lift"], 0.3), (["waist"], 0.1), (["waist"], 0.2)]
 
 
-@pytest.mark.parametrize("option", ["--scaling=50", "--loss=-1", "--inactive=nan"])
+@pytest.mark.parametrize("option", ["--scaling=50", "--loss=-1", "--inactive=nan", "--dead-band=-1"])
 def test_the_standin_command_refuses_a_share_or_a_time_out_of_range(option, capsys):
     assert main(["standin", str(EXAMPLE), option]) == 1 and "must be from 0 to 1" in capsys.readouterr().err
 

@@ -5,8 +5,9 @@ from __future__ import annotations
 import logging
 import random
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from itertools import compress
 from typing import Any
 
@@ -21,12 +22,18 @@ from std_msgs.msg import Float64MultiArray
 from dpa_ros.config.joint_names import JointNames, spellings
 from dpa_ros.config.robot import RobotConfig
 from dpa_ros.config.settings import ControllerSettings
-from dpa_ros.mock.controllers import CartesianController, Controller, GripperController, RejectedError
+from dpa_ros.mock.controllers import (
+    CartesianController,
+    Controller,
+    ForwardController,
+    GripperController,
+    RejectedError,
+)
 from dpa_ros.mock.hardware import Arm, Hand
 from dpa_ros.mock.start import Start, middle
+from dpa_ros.mock.trajectory_controller import Rules, TrajectoryController
 from dpa_ros.ros.messages import compressed_message, image_message, joint_state_message, pose_message, time_message
-from dpa_ros.ros.mock.controllers import Behaviour, Interface, TopicInterface, make_controller
-from dpa_ros.ros.mock.gripper import GripperServer
+from dpa_ros.ros.mock.controllers import GripperInterface, Interface, TopicInterface, controller_manager
 from dpa_ros.ros.process import Spinner, logging_to, ros_session
 from dpa_ros.ros.topics import resolved
 
@@ -34,8 +41,27 @@ logger = logging.getLogger(__name__)
 
 FRAME = "base_link"
 _PICTURES = 8
-_STROKES_A_SECOND = 2
+_TOP_SPEED = np.pi  # what its URDF would give the manager, or twice the config's limit where that is more
+_TRAJECTORY_OPTIONS = ("rules", "from_desired_state", "tolerance", "interpolates", "scaling", "reports_scaling")
 _STATE_RATE = 100  # each time, the controllers run the 2 ms cycles that are due
+
+
+@dataclass(frozen=True)
+class Behaviour:
+    """How the mock robot is set up, and what goes wrong with it."""
+
+    rules: Rules = Rules.JAZZY
+    from_desired_state: bool = False
+    tolerance: float = 0.0
+    interpolates: bool = True
+    scaling: float = 1.0
+    reports_scaling: bool = True
+    enforces_limits: bool = True  # Humble's manager cannot
+    inactive: float = 0.0  # seconds before the controllers are activated
+    loss: float = 0.0  # the share of commands that never arrive
+    dead_band: float = 0.0  # of each joint that is no gripper
+    blocked: Collection[str] = ()  # joints and poses, by the config's names
+    gripper: str = "GripperCommand"  # the action of a gripper's server, or "franka"
 
 
 class MockRobotNode(Node):
@@ -56,6 +82,7 @@ class MockRobotNode(Node):
         Under Fast DDS a participant's messages share 512 KiB, so a raw frame crowds out poses and a gripper's answers.
         """
         self.interfaces: list[Interface] = []  # rclpy destroys even a node that could not be built
+        self._nodes: list[Node] = []  # the controllers' and their managers'
         self._camera_node: Node | None = None
         super().__init__("mock_robot", **options)
         self.accepted = 0
@@ -73,6 +100,7 @@ class MockRobotNode(Node):
         self.interfaces = [self._interface(robot, wiring, names.at(wiring), lag) for wiring in robot.controllers]
         self.controllers = [interface.controller for interface in self.interfaces]
         self._wirings = robot.controllers
+        self._manage(robot)
         self._activation: float | None = time.monotonic() + self._behaviour.inactive
         self._activate_when_due()
 
@@ -110,6 +138,11 @@ class MockRobotNode(Node):
     def destroy_node(self) -> None:
         for interface in self.interfaces:
             interface.close()
+        while self._nodes:
+            node = self._nodes.pop()
+            if executor := node.executor:
+                executor.remove_node(node)
+            node.destroy_node()
         if (cameras := self._camera_node) is not None:
             self._camera_node = None
             cameras.destroy_node()
@@ -117,32 +150,53 @@ class MockRobotNode(Node):
         super().destroy_node()
 
     def _interface(self, robot: RobotConfig, wiring: ControllerSettings, names: Sequence[str], lag: float) -> Interface:
-        topic, now = resolved(self, wiring.topic), self._time()
+        topic, now, behaviour = resolved(self, wiring.topic), self._time(), self._behaviour
         is_continuous = [joint in robot.continuous_joints for joint in wiring.joints]
         wraps = list(compress(names, is_continuous))
-        arm = Arm(names, [self._positions[joint] for joint in wiring.joints], lag, wraps)
+        if wiring.pose:
+            arm: Arm = Hand(wiring.pose, self._poses[wiring.pose], lag)
+        else:
+            dead_band = [0 if robot.settings.joint(joint).grips else behaviour.dead_band for joint in wiring.joints]
+            arm = Arm(names, [self._positions[joint] for joint in wiring.joints], lag, wraps, dead_band)
+        arm.blocked = [name in behaviour.blocked for name in wiring.joints or arm.joints]
         interface: Interface
         controller: Controller
         if wiring.type == "gripper_action":
-            controller = GripperController(arm, now, _STROKES_A_SECOND * (robot.stroke(wiring.joints[0]) or 1))
-            interface = GripperServer(
-                self, topic, controller, self._behaviour.gripper, lambda goal: self._take(interface, goal)
-            )
+            is_franka, stroke = behaviour.gripper == "franka", robot.stroke(wiring.joints[0]) or 1
+            controller = GripperController(arm, now, stroke * (1 if is_franka else 2), preempts=not is_franka)
+            kind = "GripperCommand" if is_franka else behaviour.gripper
+            interface = GripperInterface(self, topic, controller, kind, lambda goal: self._take(interface, goal))
             return interface
-        if wiring.pose:
-            controller = CartesianController(Hand(wiring.pose, self._poses[wiring.pose], lag), now, FRAME)
+        if isinstance(arm, Hand):
+            controller = CartesianController(arm, now, FRAME)
+        elif wiring.type == "trajectory":
+            options = {name: getattr(behaviour, name) for name in _TRAJECTORY_OPTIONS}
+            controller = TrajectoryController(arm, now, wraps=wraps, **options)
         else:
-            controller = make_controller(wiring.type, arm, wraps, self._behaviour, now)
+            controller = ForwardController(arm, now)
         interface = TopicInterface(
-            self, topic, wiring.type, controller, is_continuous, lambda got: self._on_command(interface, got)
+            self, topic, wiring.type, controller, is_continuous, lambda message: self._on_command(interface, message)
         )
         return interface
 
+    def _manage(self, robot: RobotConfig) -> None:
+        """Gives the controllers of each namespace a manager."""
+        enforces = None if self._behaviour.rules is Rules.HUMBLE else self._behaviour.enforces_limits
+        namespaces: dict[str, dict[str, Controller]] = {}
+        for interface, wiring in zip(self.interfaces, robot.controllers, strict=True):
+            if (node := interface.node) is not None:
+                self._nodes.append(node)
+                namespaces.setdefault(node.get_namespace(), {})[node.get_name()] = interface.controller
+                if enforces and wiring.joints and (limits := robot.limits):
+                    speeds = limits.speed[[limits.joints.index(joint) for joint in wiring.joints]]
+                    interface.controller.top_speed = np.maximum(2 * speeds, _TOP_SPEED)
+        self._nodes += [controller_manager(self, *entry, enforces) for entry in namespaces.items()]
+
     def _share_executor(self) -> None:
         """Whatever spins this node spins its controllers' nodes too."""
-        for interface in self.interfaces:
-            if interface.node is not None and self.executor is not None:
-                self.executor.add_node(interface.node)
+        if self.executor is not None:
+            for node in self._nodes:
+                self.executor.add_node(node)
 
     def _activate_when_due(self) -> None:
         if self._activation is not None and time.monotonic() >= self._activation:

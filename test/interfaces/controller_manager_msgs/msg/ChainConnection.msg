@@ -1,0 +1,2 @@
+string name
+string[] reference_interfaces
