@@ -19,7 +19,7 @@ from dpa_ros.errors import InputError
 from dpa_ros.util.signals import ending_as_ctrl_c
 
 if TYPE_CHECKING:
-    from dpa_ros.replay.source import Episode, Source
+    from dpa_ros.replay.source import SampleSource, SourceEpisode
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -52,14 +52,14 @@ def run(args: argparse.Namespace) -> int:
     identity = fingerprint(model)
     source = open_source(args.source, model.spec, args.config, identity)
     episodes = _chosen_episodes(source, args.episodes)
-    variants = load_variants(model, identity, args, source.account)
+    variants = load_variants(model, identity, args, source.summary)
     return compare_and_report(Comparison(source, variants, args.seed), episodes, args, files)
 
 
-def _chosen_episodes(source: Source, words: Sequence[str] | None) -> list[Episode]:
+def _chosen_episodes(source: SampleSource, words: Sequence[str] | None) -> list[SourceEpisode]:
     if not words:
         return list(source.episodes)
-    chosen: dict[int, Episode] = {}
+    chosen: dict[int, SourceEpisode] = {}
     for word in " ".join(words).replace(",", " ").split():
         if not (span := re.fullmatch(r"(\d{1,9})(?:-(\d{1,9}))?", word)):
             raise InputError(f"--episodes takes numbers and ranges, such as 0 3 10-19, not {word!r}")

@@ -14,8 +14,9 @@ from dpa_ros.errors import InputError
 from dpa_ros.replay.compare import Comparison
 from dpa_ros.replay.plot import save_plot
 from dpa_ros.replay.results import Results, results, save_json
-from dpa_ros.replay.source import Episode
-from dpa_ros.util.text import Column, format_seconds, format_table, printable
+from dpa_ros.replay.source import SourceEpisode
+from dpa_ros.util.table import Column, format_seconds, format_table
+from dpa_ros.util.text import printable
 
 _WORST_EPISODES = 3
 
@@ -51,7 +52,7 @@ _VARIANTS = (
 
 
 def compare_and_report(
-    comparison: Comparison, episodes: Sequence[Episode], args: argparse.Namespace, files: Mapping[str, Path]
+    comparison: Comparison, episodes: Sequence[SourceEpisode], args: argparse.Namespace, files: Mapping[str, Path]
 ) -> int:
     """What was compared is reported even after Ctrl-C, or at a damaged file."""
     try:
@@ -60,7 +61,7 @@ def compare_and_report(
         if comparison.chunks:
             _report(comparison, args, files)
     if not comparison.chunks:
-        cause = "NaN or infinity in every moment" if comparison.skipped else "no observation with actions after it"
+        cause = "NaN or infinity in every sample" if comparison.skipped else "no observation with actions after it"
         raise InputError(f"nothing was compared: the {comparison.source.kind} has {cause}; try other episodes")
     return int(any(variant.not_finite for variant in comparison.variants))
 
@@ -80,9 +81,9 @@ def _report(comparison: Comparison, args: argparse.Namespace, files: Mapping[str
         ]
     parts += ["Over all joints, as a share of each one's range", format_table(_VARIANTS, found["variants"])]
     parts.append("\n".join(_remarks(comparison, found)))
-    if account := comparison.source.account:
-        parts.append(describe(account, comparison))
-        found["recording"] = asdict(account)
+    if summary := comparison.source.summary:
+        parts.append(describe(summary, comparison))
+        found["recording"] = {("makers" if key == "runs" else key): value for key, value in asdict(summary).items()}
     print(*parts, sep="\n\n", flush=True)
     if "json" in files:
         save_json(files["json"], {"checkpoint": args.checkpoint, "source": args.source, "hardware": hardware, **found})

@@ -6,8 +6,9 @@ from collections.abc import Iterator
 from dataclasses import asdict
 
 from dpa_ros.replay.compare import Comparison
-from dpa_ros.replay.summary import Account, Maker, Moved
-from dpa_ros.util.text import Column, format_seconds, format_table, printable
+from dpa_ros.replay.summary import Moved, RecordingSummary, Run
+from dpa_ros.util.table import Column, format_seconds, format_table
+from dpa_ros.util.text import printable
 
 _LISTED_STOPS = 20
 _CHOICES = ("fingerprint", "engine", "device", "precision", "sampler", "steps")
@@ -22,21 +23,21 @@ _MOTION = (
 )
 
 
-def describe(account: Account, comparison: Comparison) -> str:
-    parts = ["\n".join([*_verdicts(account, comparison), *map(_describe_maker, account.makers)])]
-    if account.motion:
-        rows = [asdict(moved) | {"share": moved.changed / moved.rows} for moved in account.motion]
+def describe(summary: RecordingSummary, comparison: Comparison) -> str:
+    parts = ["\n".join([*_verdicts(summary, comparison), *map(_describe_run, summary.runs)])]
+    if summary.motion:
+        rows = [asdict(moved) | {"share": moved.changed / moved.rows} for moved in summary.motion]
         parts += ["The policy's targets against what was sent, in the robot's units", format_table(_MOTION, rows)]
-        parts.append(_blame(account.motion))
-    if shadowed := sum(maker.shadow_chunks for maker in account.makers):
+        parts.append(_blame(summary.motion))
+    if shadowed := sum(run.shadow_chunks for run in summary.runs):
         parts.append(f"{shadowed} chunks were made in shadow mode. They were not sent, and count as if they had been.")
-    parts.append("\n".join(_stops(account)))
+    parts.append("\n".join(_stops(summary)))
     return "\n\n".join(parts)
 
 
-def _verdicts(account: Account, comparison: Comparison) -> Iterator[str]:
+def _verdicts(summary: RecordingSummary, comparison: Comparison) -> Iterator[str]:
     """Why bits differ that the user may have expected to be the same."""
-    recorded = [maker.provenance for maker in account.makers if maker.is_replayed and maker.provenance]
+    recorded = [run.provenance for run in summary.runs if run.is_replayed and run.provenance]
     for variant in comparison.variants:
         if recorded and variant.identical < comparison.chunks:
             own = asdict(variant.policy._provenance)
@@ -47,15 +48,15 @@ def _verdicts(account: Account, comparison: Comparison) -> Iterator[str]:
             yield f"{variant}: {count} of {comparison.chunks} chunks differ from the recorded ones ({cause})"
 
 
-def _describe_maker(maker: Maker) -> str:
+def _describe_run(run: Run) -> str:
     how = ""
-    if made := maker.provenance:
+    if made := run.provenance:
         where = ", ".join(filter(None, [made.weights, f"fingerprint {made.fingerprint}"]))
         how = f" ({where}) on {made.engine}{' in int8' * (made.precision == 'int8')}, {made.sampler} {made.steps}"
     return printable(
-        f"{maker.chunks} chunks{'' if maker.is_replayed else ', which were not replayed,'} were made by "
-        f"{maker.checkpoint}{how}. The slowest took {format_seconds(maker.longest_predict)}, "
-        f"and {format_seconds(maker.longest_latency)} from stamp to command."
+        f"{run.chunks} chunks{'' if run.is_replayed else ', which were not replayed,'} were made by "
+        f"{run.checkpoint}{how}. The slowest took {format_seconds(run.longest_predict)}, "
+        f"and {format_seconds(run.longest_latency)} from stamp to command."
     )
 
 
@@ -69,15 +70,15 @@ def _blame(motion: list[Moved]) -> str:
     )
 
 
-def _stops(account: Account) -> Iterator[str]:
-    if not account.stops:
+def _stops(summary: RecordingSummary) -> Iterator[str]:
+    if not summary.stops:
         yield "The recording has no stop."
-    if (left_out := len(account.stops) - _LISTED_STOPS) > 0:
+    if (left_out := len(summary.stops) - _LISTED_STOPS) > 0:
         yield f"{left_out} earlier stops are not shown here; --json has them all."
-    for stop in account.stops[-_LISTED_STOPS:]:
+    for stop in summary.stops[-_LISTED_STOPS:]:
         when = f"in episode {stop.episode}, before any chunk"
         if stop.time is not None:
             when = f"at {stop.time:.2f} s of episode {stop.episode}, after chunk {stop.after_chunk}"
         yield printable(f"Stopped {when} ({stop.cause}): {stop.sentence}")
-    for gap in account.gaps[-_LISTED_STOPS:]:
+    for gap in summary.gaps[-_LISTED_STOPS:]:
         yield printable(f"Warning: {gap}.")

@@ -14,8 +14,8 @@ from dpa_ros.engine.select import INT8_ENGINES
 from dpa_ros.errors import EngineUnavailableError, InputError
 from dpa_ros.model.diffusion_policy import DiffusionPolicy
 from dpa_ros.policy import Policy
-from dpa_ros.replay.compare import Variant
-from dpa_ros.replay.summary import Account
+from dpa_ros.replay.compare import ComparedPolicy
+from dpa_ros.replay.summary import RecordingSummary
 
 logger = logging.getLogger(__name__)
 
@@ -23,13 +23,13 @@ MAX_VARIANTS = 16  # each holds its own weights
 
 
 def load_variants(
-    model: DiffusionPolicy, fingerprint: str, args: argparse.Namespace, account: Account | None
-) -> list[Variant]:
+    model: DiffusionPolicy, fingerprint: str, args: argparse.Namespace, summary: RecordingSummary | None
+) -> list[ComparedPolicy]:
     """What the command line leaves open is as it was in the recording, if the source is one."""
-    maker = next(maker for maker in account.makers if maker.is_replayed) if account else None
-    if maker is None or (made := maker.provenance) is None:
+    run = next(run for run in summary.runs if run.is_replayed) if summary else None
+    if run is None or (made := run.provenance) is None:
         return _load(model, args, args.engines, args.device)
-    sampling = made if made.fingerprint == fingerprint else maker
+    sampling = made if made.fingerprint == fingerprint else run
     args = copy.copy(args)
     precision = made.precision if set(args.engines or ()) <= {"auto", *INT8_ENGINES} else "fp16"
     args.precision, args.threads = args.precision or [precision], args.threads or made.threads
@@ -47,7 +47,9 @@ def load_variants(
     return _load(model, args, args.engines, args.device)
 
 
-def _load(model: DiffusionPolicy, args: argparse.Namespace, engines: list[str] | None, device: str) -> list[Variant]:
+def _load(
+    model: DiffusionPolicy, args: argparse.Namespace, engines: list[str] | None, device: str
+) -> list[ComparedPolicy]:
     lists = engines or ["auto"], args.precision or ["fp16"], args.samplers or [None], args.steps or [None]
     combinations: list[tuple[Any, ...]] = list(itertools.product(*map(dict.fromkeys, lists)))
     if len(combinations) > MAX_VARIANTS:
@@ -57,5 +59,5 @@ def _load(model: DiffusionPolicy, args: argparse.Namespace, engines: list[str] |
         named, place = None if engine == "auto" else engine, "cpu" if engine == "cpu" else device
         policy = Policy(model, True, place, sampler, steps, engine=named, threads=args.threads, precision=precision)
         usual = "fp32" if policy.engine_name == "eager" else "fp16"
-        variants.append(Variant(policy, precision if policy.engine_name in INT8_ENGINES else usual))
+        variants.append(ComparedPolicy(policy, precision if policy.engine_name in INT8_ENGINES else usual))
     return variants

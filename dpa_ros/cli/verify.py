@@ -139,12 +139,12 @@ def _observations(spec: PolicySpec, args: argparse.Namespace) -> Sequence[Mappin
     if args.source is None:
         return [_observation(spec, seed) for seed in range(args.chunks)]
     from dpa_ros.replay.kinds import open_source
-    from dpa_ros.replay.samples import sample_moments
+    from dpa_ros.replay.samples import pick_samples
 
     source = open_source(args.source, spec, args.config)
-    moments = sample_moments(source, args.chunks)
-    print(f"Observations: {len(moments)} from the {source.kind}")
-    return [moment.observation for moment in moments]
+    samples = pick_samples(source, args.chunks)
+    print(f"Observations: {len(samples)} from the {source.kind}")
+    return [sample.observation for sample in samples]
 
 
 def _observation(spec: PolicySpec, seed: int) -> dict[str, np.ndarray]:

@@ -14,7 +14,7 @@ from dpa_ros.control.targets import Targets
 
 
 @dataclass(frozen=True, eq=False)
-class Chunk:
+class ChunkEntry:
     number: int
     episode: int
     episode_start: int  # the stamp of its first chunk
@@ -29,14 +29,14 @@ class Chunk:
 
 
 @dataclass(frozen=True, eq=False)
-class Trajectory:
+class TrajectoryEntry:
     topic: str
     names: tuple[str, ...]
     command: Command
 
 
 @dataclass(frozen=True, eq=False)
-class Point:
+class PointEntry:
     topic: str
     names: tuple[str, ...]
     stamp: int
@@ -44,7 +44,7 @@ class Point:
 
 
 @dataclass(frozen=True, eq=False)
-class StateChange:
+class StatusEntry:
     stamp: int
     state: str
     episode: int
@@ -53,9 +53,9 @@ class StateChange:
 
 
 @dataclass(frozen=True)
-class Loss:
+class LossEntry:
     stamp: int
     entries: int  # left out since the last one, for want of room in the queue
 
 
-Entry = Chunk | Trajectory | Point | StateChange | Loss
+Entry = ChunkEntry | TrajectoryEntry | PointEntry | StatusEntry | LossEntry

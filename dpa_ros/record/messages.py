@@ -18,7 +18,7 @@ from dpa_ros.config.robot import RobotConfig
 from dpa_ros.control.port import Command
 from dpa_ros.observe.snapshot import DamagedFrameError
 from dpa_ros.record import format as names
-from dpa_ros.record.entries import Chunk, Entry, Loss, Point, StateChange, Trajectory
+from dpa_ros.record.entries import ChunkEntry, Entry, LossEntry, PointEntry, StatusEntry, TrajectoryEntry
 from dpa_ros.record.format import Message, topic_under
 from dpa_ros.util.clock import MILLISECOND, SECOND
 
@@ -45,22 +45,22 @@ def prepare_types() -> dict[str, str]:
 
 
 def encode(entry: Entry) -> Iterator[Message]:
-    if isinstance(entry, Chunk):
+    if isinstance(entry, ChunkEntry):
         yield from _chunk(entry)
-    elif isinstance(entry, Trajectory):
+    elif isinstance(entry, TrajectoryEntry):
         yield _trajectory(entry.topic, entry.names, entry.command)
-    elif isinstance(entry, Point):
+    elif isinstance(entry, PointEntry):
         position = entry.position.astype(np.float64)
         state = _new("sensor_msgs/JointState", _header(entry.stamp), list(entry.names), position, _NONE, _NONE)
         yield _message(entry.topic, state)
-    elif isinstance(entry, StateChange):
+    elif isinstance(entry, StatusEntry):
         values = {"state": entry.state, "cause": entry.stop.cause.value if entry.stop else "", "episode": entry.episode}
         yield _status(names.STATE, entry.stamp, _ERROR if entry.stop else _OK, str(entry.stop or entry.state), values)
-    elif isinstance(entry, Loss):
+    elif isinstance(entry, LossEntry):
         yield _status(names.LOST, entry.stamp, _WARN, "the disk was too slow", {"entries": entry.entries})
 
 
-def setup_message(chunk: Chunk) -> Message:
+def setup_message(chunk: ChunkEntry) -> Message:
     robot, provenance = chunk.robot, chunk.result.provenance
     limits = {} if robot.limits is None else asdict(robot.limits) | {"noticeable": robot.limits.noticeable}
     poses = {name: asdict(own) | {"noticeable": own.noticeable} for name, own in robot.pose_limits.items()}
@@ -90,7 +90,7 @@ def action_names(robot: RobotConfig) -> list[str]:
     return value_names(robot.action_parts) or list(names.target_names(robot))
 
 
-def _chunk(chunk: Chunk) -> Iterator[Message]:
+def _chunk(chunk: ChunkEntry) -> Iterator[Message]:
     result, request, targets = chunk.result, chunk.result.request, chunk.targets
     failure = result.actions if isinstance(result.actions, Exception) else None
     if not isinstance(failure, DamagedFrameError):
@@ -119,7 +119,7 @@ def _chunk(chunk: Chunk) -> Iterator[Message]:
     yield _status(names.CHUNK, request.stamp, _OK if failure is None else _ERROR, text, facts)
 
 
-def _observation(chunk: Chunk) -> Iterator[Message]:
+def _observation(chunk: ChunkEntry) -> Iterator[Message]:
     """Frames are decoded again. The node's own pictures are overwritten, and a copy would hold up its command."""
     request = chunk.result.request
     robot = request.snapshot.robot

@@ -17,7 +17,7 @@ from dpa_ros.control.port import Command, Peer, Port, Report
 from dpa_ros.control.stops import Stop
 from dpa_ros.control.targets import Targets
 from dpa_ros.errors import InputError
-from dpa_ros.record.entries import Chunk, Entry, Point, StateChange, Trajectory
+from dpa_ros.record.entries import ChunkEntry, Entry, PointEntry, StatusEntry, TrajectoryEntry
 from dpa_ros.record.format import ASKED, COMMANDED, MEASURED, SENT, require_bag_libraries, target_names, topic_under
 from dpa_ros.util.files import user_path
 
@@ -58,8 +58,8 @@ class Recorder:
         due, names, self._next_row = slice(self._next_row, end), target_names(loop.robot), end
         if (sent := loop.links.sent(targets.times[due], now)) is not None:
             for time, asked, commanded in zip(targets.times[due].tolist(), targets.positions[due], sent, strict=True):
-                writer.put(Point(ASKED, names, time, asked))
-                writer.put(Point(COMMANDED, names, time, commanded))
+                writer.put(PointEntry(ASKED, names, time, asked))
+                writer.put(PointEntry(COMMANDED, names, time, commanded))
 
     def add_chunk(self, result: ChunkResult, loop: ControlLoop) -> None:
         """After `loop.finish(result)`."""
@@ -73,7 +73,7 @@ class Recorder:
         self._chunks += 1
         if result.request.starts_episode and loop.episode.number != self._episode:
             self._episode, self._episode_start = loop.episode.number, result.request.stamp
-        self._writer.put(Chunk(self._chunks, self._episode, self._episode_start, result, now, targets))
+        self._writer.put(ChunkEntry(self._chunks, self._episode, self._episode_start, result, now, targets))
         self.watch(loop)
 
     def watch(self, loop: ControlLoop) -> None:
@@ -84,12 +84,12 @@ class Recorder:
         if (state := (loop.state, loop.stop)) != self._state:
             was_moving = self._state is not None and self._state[0] in MOVING
             is_end = loop.stop is not None or (was_moving and loop.state not in MOVING)
-            self._writer.put(StateChange(self._clock(), loop.state.value, loop.episode.number, loop.stop, is_end))
+            self._writer.put(StatusEntry(self._clock(), loop.state.value, loop.episode.number, loop.stop, is_end))
             self._state = state
         if loop.robot.action_parts and (loop.state in MOVING or not loop.links.are_at_rest):
             pose = loop.buffer.pose()
             if np.isfinite(pose).all() and (stamp := min(loop.buffer.pose_stamps())) != self._measured_at:
-                self._writer.put(Point(MEASURED, target_names(loop.robot), stamp, pose))
+                self._writer.put(PointEntry(MEASURED, target_names(loop.robot), stamp, pose))
                 self._measured_at = stamp
 
     def close(self) -> None:
@@ -121,11 +121,11 @@ class _Tap:
 
     def send(self, command: Command) -> None:
         self._port.send(command)
-        self._put(Trajectory(self._topic, self._names, command))
+        self._put(TrajectoryEntry(self._topic, self._names, command))
 
     def send_point(self, position: np.ndarray) -> None:
         self._port.send_point(position)
-        self._put(Point(self._topic, self._names, self._clock(), position.copy()))
+        self._put(PointEntry(self._topic, self._names, self._clock(), position.copy()))
 
 
 def _start(folder: str, megabytes: float, before_stop: float, clock: Callable[[], int]) -> Writer:

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from dpa_ros.record.bag_folder import BagFolder
-from dpa_ros.record.entries import Chunk, Entry, Loss, StateChange
+from dpa_ros.record.entries import ChunkEntry, Entry, LossEntry, StatusEntry
 from dpa_ros.record.format import Message
 from dpa_ros.record.messages import encode, prepare_types, setup_message
 from dpa_ros.util.clock import SECOND, nanoseconds
@@ -53,7 +53,7 @@ class Writer:
             return
         now, size, queued = self._epoch + time.monotonic_ns(), _size(entry), self._bytes_put - self._bytes_taken
         # A full queue still has room for a stop.
-        if queued > MAX_QUEUED_BYTES and not isinstance(entry, StateChange):
+        if queued > MAX_QUEUED_BYTES and not isinstance(entry, StatusEntry):
             self._lost += 1
             if now >= self._next_warning:
                 self._next_warning = now + _WARNING_TIME
@@ -63,7 +63,7 @@ class Writer:
         self._bytes_put += size
         self._queue.append((now, entry, size))
         # A chunk's commands have just gone, so this is when the node has the most time to spare.
-        if isinstance(entry, (Chunk, StateChange)):
+        if isinstance(entry, (ChunkEntry, StatusEntry)):
             self._wake.set()
 
     def close(self) -> None:
@@ -76,7 +76,7 @@ class Writer:
 
     def _note_loss(self, now: int) -> None:
         if self._lost:
-            self._queue.append((now, Loss(self._clock(), self._lost), 0))
+            self._queue.append((now, LossEntry(self._clock(), self._lost), 0))
             self._lost = 0
 
     # ---- On its own thread ----
@@ -114,8 +114,8 @@ class Writer:
             self._bag.flush()
 
     def _take(self, when: int, entry: Entry) -> None:
-        setup = self._setup_of(entry) if isinstance(entry, Chunk) else None
-        is_end = isinstance(entry, StateChange) and entry.is_end
+        setup = self._setup_of(entry) if isinstance(entry, ChunkEntry) else None
+        is_end = isinstance(entry, StatusEntry) and entry.is_end
         if is_end:
             self._keeps_until = when + _AFTER_STOP
             self._let_go(when)
@@ -163,7 +163,7 @@ class Writer:
                     )
             self._held_bytes -= self._held.popleft()[-1]
 
-    def _setup_of(self, chunk: Chunk) -> Message:
+    def _setup_of(self, chunk: ChunkEntry) -> Message:
         key = chunk.result.provenance, chunk.robot
         if self._setup is None or self._setup[0] != key:
             self._setup = key, setup_message(chunk)
@@ -178,7 +178,7 @@ class Writer:
 
 def _size(entry: Entry) -> int:
     """About how much memory it keeps from being freed."""
-    if not isinstance(entry, Chunk):
+    if not isinstance(entry, ChunkEntry):
         return _ENTRY_BYTES
     frames = (frame for frames in entry.result.request.snapshot.frames.values() for frame in frames)
     noise = 0 if entry.result.noise is None else entry.result.noise.nbytes

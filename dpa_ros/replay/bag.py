@@ -22,7 +22,7 @@ from dpa_ros.observe.snapshot import DamagedFrameError, Snapshot
 from dpa_ros.record.messages import TYPES, action_names
 from dpa_ros.replay.bag_commands import MESSAGE_TYPES, Commands
 from dpa_ros.replay.bag_topics import BagTopics
-from dpa_ros.replay.source import Episode, Moment, Source
+from dpa_ros.replay.source import Sample, SampleSource, SourceEpisode
 from dpa_ros.util.clock import SECOND, nanoseconds
 from dpa_ros.util.text import printable
 
@@ -31,7 +31,7 @@ logger = logging.getLogger(__name__)
 _CLOCK = "/clock", "rosgraph_msgs/msg/Clock"
 
 
-def open_bag(path: Path, robot: RobotConfig) -> Source:
+def open_bag(path: Path, robot: RobotConfig) -> SampleSource:
     """A rosbag2 folder, or one .mcap or .db3 file. It is one episode."""
     if not robot.action_parts:
         raise InputError(
@@ -52,10 +52,10 @@ def open_bag(path: Path, robot: RobotConfig) -> Source:
             logger.warning("The bag has no commands on %s, so later readings stand in for %s", controller.topic, moved)
     clock = topics.of_type(*_CLOCK) if robot.settings.use_sim_time else None
 
-    def moments() -> Iterator[Moment]:
-        return _Playing(robot, inputs, commands, clock).moments(path)
+    def samples() -> Iterator[Sample]:
+        return _Playing(robot, inputs, commands, clock).samples(path)
 
-    return Source("ROS 2 bag", tuple(action_names(robot)), robot.settings.rate, [Episode(0, moments)])
+    return SampleSource("ROS 2 bag", tuple(action_names(robot)), robot.settings.rate, [SourceEpisode(0, samples)])
 
 
 @contextmanager
@@ -110,7 +110,7 @@ class _Playing:
         self._last = self._made = 0
         self._problem = ""
 
-    def moments(self, path: Path) -> Iterator[Moment]:
+    def samples(self, path: Path) -> Iterator[Sample]:
         simulated = None
         for topic, message, logged in self._messages(path):
             if topic == self._clock_topic:
@@ -164,7 +164,7 @@ class _Playing:
                 waiting.rows.append(row)
                 waiting.is_over = len(waiting.rows) > self._robot.spec.future_steps
 
-    def _finish(self, waiting: _Waiting) -> Iterator[Moment]:
+    def _finish(self, waiting: _Waiting) -> Iterator[Sample]:
         if len(waiting.rows) < 2:
             return
         try:
@@ -177,11 +177,11 @@ class _Playing:
         middle = np.tile(action.offset, (len(rows) - 1, 1))
         actions = self._space.encode(rows[1:], Origin(waiting.snapshot.observed, rows[0]), like=middle)
         self._made += 1
-        yield Moment((waiting.stamp - (self._first or 0)) / SECOND, observation, actions)
+        yield Sample((waiting.stamp - (self._first or 0)) / SECOND, observation, actions)
 
     def _sum_up(self, path: Path) -> None:
         if not self._made:
             reason = self._problem or "it is shorter than one control period"
-            raise InputError(printable(f"{path} has no moment with every input and a later action: {reason}"))
+            raise InputError(printable(f"{path} has no sample with every input and a later action: {reason}"))
         if count := self._buffer.drops + sum(commands.refused for commands in self._commands):
             logger.warning("%d of the bag's messages were malformed or badly stamped, and were left out", count)

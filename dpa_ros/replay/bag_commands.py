@@ -1,4 +1,4 @@
-"""What a bag's controllers were told, as a position for any recent moment."""
+"""What a bag's controllers were told, as a position for any recent time."""
 
 from __future__ import annotations
 
@@ -96,7 +96,7 @@ class Commands:
         ahead = times > now
         for column, place in places.items():
             track, values = self._tracks[column], positions[:, place]
-            # The controller sets out from its command of this moment, unless the message says where that is.
+            # The controller sets out from its command of this instant, unless the message says where that is.
             was = track.on_lines(now) if ahead[0] else float(np.interp(0, times - now, values))
             lead_times, lead_values = ([], []) if was is None else ([now], [was])
             track.replace_from(now, lead_times + times[ahead].tolist(), lead_values + values[ahead].tolist())

@@ -1,4 +1,4 @@
-"""Predicted against recorded actions, summed up as the moments go by, so that no moment is kept."""
+"""Predicted against recorded actions, summed up as the samples go by, so that no sample is kept."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from dpa_ros.policy import Policy
-from dpa_ros.replay.source import Episode, Moment, Source
+from dpa_ros.replay.source import Sample, SampleSource, SourceEpisode
 from dpa_ros.spec import PolicySpec
 from dpa_ros.util.text import progress_bar
 
@@ -55,7 +55,7 @@ class Errors:
 
 
 @dataclass
-class Variant:
+class ComparedPolicy:
     """A policy, and how it has done."""
 
     policy: Policy
@@ -83,34 +83,34 @@ class TracedChunk:
 
 
 class Comparison:
-    """Every variant is given each moment, with the same noise. What it holds is whole after each moment."""
+    """Every variant is given each sample, with the same noise. What it holds is whole after each sample."""
 
-    def __init__(self, source: Source, variants: Sequence[Variant], seed: int = 0) -> None:
+    def __init__(self, source: SampleSource, variants: Sequence[ComparedPolicy], seed: int = 0) -> None:
         self.source, self.variants, self.seed = source, variants, seed
         self.spec = spec = variants[0].policy.spec
         self.holding_still = Errors(spec)  # a yardstick: each chunk's first recorded action, kept throughout
         self.low, self.high = np.full(spec.action_dim, np.inf), np.full(spec.action_dim, -np.inf)
         self.chunks = 0
-        self.skipped = 0  # moments in which the source has NaN or infinity
+        self.skipped = 0  # samples in which the source has NaN or infinity
         self.is_complete = False
         self.traced_episode: int | None = None
         self.trace: list[TracedChunk] = []
 
-    def run(self, episodes: Sequence[Episode]) -> None:
+    def run(self, episodes: Sequence[SourceEpisode]) -> None:
         lengths = [episode.length for episode in episodes if episode.length is not None]
         with progress_bar(total=sum(lengths) if len(lengths) == len(episodes) else None, unit="chunk") as bar:
             for episode in episodes:
                 sums, rows = np.zeros((len(self.variants), self.spec.action_dim)), 0
-                for index, moment in enumerate(episode.moments()):
-                    if not moment.has_finite_observation():
+                for index, sample in enumerate(episode.samples()):
+                    if not sample.has_finite_observation():
                         self.skipped += 1
-                    elif not np.isfinite(moment.actions).all():
+                    elif not np.isfinite(sample.actions).all():
                         self.skipped += 1
                         for variant in self.variants:  # a recording's NaN is the very thing to repeat
-                            chunk, _ = self._predict(variant.policy, moment, [self.seed, episode.number, index])
+                            chunk, _ = self._predict(variant.policy, sample, [self.seed, episode.number, index])
                             variant.not_finite += not np.isfinite(chunk).all()
                     else:
-                        sizes = self._compare(moment, episode.number, index)
+                        sizes = self._compare(sample, episode.number, index)
                         sums, rows = sums + sizes.sum(1), rows + sizes.shape[1]
                         for variant, own in zip(self.variants, sums, strict=True):
                             variant.by_episode[episode.number] = own / rows
@@ -122,14 +122,14 @@ class Comparison:
         moved = self.high > self.low
         return (errors[..., moved] / (self.high - self.low)[moved]).sum(-1) / (moved.sum() or np.nan)
 
-    def _compare(self, moment: Moment, episode: int, index: int) -> np.ndarray:
+    def _compare(self, sample: Sample, episode: int, index: int) -> np.ndarray:
         """Returns the size of each variant's errors in the executed rows."""
-        timed = [self._predict(variant.policy, moment, [self.seed, episode, index]) for variant in self.variants]
-        chunks, recorded = [chunk for chunk, _ in timed], moment.actions.astype(float)
-        times, executed = moment.time + np.arange(len(recorded)) / self.source.rate, slice(self.spec.action_steps)
+        timed = [self._predict(variant.policy, sample, [self.seed, episode, index]) for variant in self.variants]
+        chunks, recorded = [chunk for chunk, _ in timed], sample.actions.astype(float)
+        times, executed = sample.time + np.arange(len(recorded)) / self.source.rate, slice(self.spec.action_steps)
         for variant, (chunk, seconds) in zip(self.variants, timed, strict=True):
             variant.seconds += seconds
-            variant.identical += chunk.tobytes() == moment.actions.astype(np.float32).tobytes()
+            variant.identical += chunk.tobytes() == sample.actions.astype(np.float32).tobytes()
             variant.not_finite += not np.isfinite(chunk).all()
             variant.from_recorded.add(chunk - recorded, episode, times)
             variant.from_first.add(chunk - chunks[0], episode, times)
@@ -142,12 +142,12 @@ class Comparison:
         self.chunks += 1
         return np.abs(chunks - recorded)[:, executed]
 
-    def _predict(self, policy: Policy, moment: Moment, seed: list[int]) -> tuple[np.ndarray, float]:
+    def _predict(self, policy: Policy, sample: Sample, seed: list[int]) -> tuple[np.ndarray, float]:
         """The rows that the source has too, and the seconds that they took."""
         noise = np.random.default_rng(seed).standard_normal(policy.spec.noise_shape, np.float32)
-        if moment.noise is not None and moment.noise.shape[1:] == noise.shape[1:]:
-            noise[: len(moment.noise)] = moment.noise[: len(noise)]  # another sampler still starts where that one did
+        if sample.noise is not None and sample.noise.shape[1:] == noise.shape[1:]:
+            noise[: len(sample.noise)] = sample.noise[: len(noise)]  # another sampler still starts where that one did
         for _ in range(1 if self.chunks else 2):  # an engine's first chunk is slow
             start = time.perf_counter()
-            chunk = policy.predict(moment.observation, noise, moment.committed, guide=moment.guide, whole_horizon=True)
-        return chunk[: len(moment.actions)], time.perf_counter() - start
+            chunk = policy.predict(sample.observation, noise, sample.committed, guide=sample.guide, whole_horizon=True)
+        return chunk[: len(sample.actions)], time.perf_counter() - start

@@ -10,7 +10,7 @@ from dpa_ros.config.robot import make_robot_config
 from dpa_ros.errors import InputError
 from dpa_ros.record.format import require_bag_libraries
 from dpa_ros.replay.lerobot.info import INFO, need_readers, read_info, reading, root_of
-from dpa_ros.replay.source import Source
+from dpa_ros.replay.source import SampleSource
 from dpa_ros.spec import PolicySpec
 from dpa_ros.util.files import user_path
 
@@ -20,7 +20,7 @@ _BAG_SUFFIXES = (".mcap", ".db3")
 _BAG_METADATA = "metadata.yaml"
 
 
-def open_source(given: str, spec: PolicySpec, config: str | None = None, fingerprint: str = "") -> Source:
+def open_source(given: str, spec: PolicySpec, config: str | None = None, fingerprint: str = "") -> SampleSource:
     """`config` is the path of a robot's config. `fingerprint` picks a checkpoint's own chunks from a recording."""
     path = user_path(given)
     if not path.exists():
@@ -30,7 +30,7 @@ def open_source(given: str, spec: PolicySpec, config: str | None = None, fingerp
             logger.warning("%s is not read: a data set is in the checkpoint's units already", config)
         with reading(root):
             need_readers("pyarrow")
-            from dpa_ros.replay.lerobot.moments import as_source
+            from dpa_ros.replay.lerobot.samples import as_source
 
             return as_source(read_info(root), spec)
     if _is_bag(path):
@@ -49,7 +49,7 @@ def _is_bag(path: Path) -> bool:
     return any(file.name == _BAG_METADATA or file.suffix in _BAG_SUFFIXES for file in files)
 
 
-def _open_any_bag(path: Path, spec: PolicySpec, config: str | None, fingerprint: str) -> Source:
+def _open_any_bag(path: Path, spec: PolicySpec, config: str | None, fingerprint: str) -> SampleSource:
     require_bag_libraries()
     from dpa_ros.record.reader import recording_files
     from dpa_ros.replay.bag import open_bag

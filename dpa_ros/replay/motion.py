@@ -13,11 +13,11 @@ from dpa_ros.record.reader import DueRow, Measured, RecordedChunk, Setup
 from dpa_ros.replay.summary import Moved
 from dpa_ros.util.clock import MILLISECOND, SECOND
 
-_SAME_MOMENT = 25 * MILLISECOND
+_SAME_TIME = 25 * MILLISECOND
 _MAX_UNMEASURED_ROWS = 1024
 
 
-class Motion:
+class MotionTally:
     """Give it a recording's entries in order."""
 
     def __init__(self) -> None:
@@ -59,7 +59,7 @@ class Motion:
         while self._unmeasured and self._unmeasured[0][0].stamp <= reading.stamp:
             row, setup = self._unmeasured.popleft()
             nearest = before if abs(before.stamp - row.stamp) < reading.stamp - row.stamp else reading
-            if abs(nearest.stamp - row.stamp) <= _SAME_MOMENT:
+            if abs(nearest.stamp - row.stamp) <= _SAME_TIME:
                 for name, error in zip(_measures(setup), _distances(setup, row.commanded, nearest.pose), strict=True):
                     self.moved[name].arm_error = max(self.moved[name].arm_error or 0.0, float(error))
 

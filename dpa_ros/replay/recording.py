@@ -1,4 +1,4 @@
-"""The node's own recording as a source. Its moments have all that `predict` was given, and what it gave."""
+"""The node's own recording as a source. Its samples have all that `predict` was given, and what it gave."""
 
 from __future__ import annotations
 
@@ -24,16 +24,16 @@ from dpa_ros.record.reader import (
     missing_files,
     read_files,
 )
-from dpa_ros.replay.motion import Motion
-from dpa_ros.replay.source import Episode, Moment, Source
-from dpa_ros.replay.summary import Account, Maker, Stopped
+from dpa_ros.replay.motion import MotionTally
+from dpa_ros.replay.source import Sample, SampleSource, SourceEpisode
+from dpa_ros.replay.summary import RecordingSummary, Run, Stopped
 from dpa_ros.spec import PolicySpec
 from dpa_ros.util.clock import SECOND
 from dpa_ros.util.text import printable
 
 logger = logging.getLogger(__name__)
 
-_MakerKey = tuple[object, ...]
+_RunKey = tuple[object, ...]
 
 
 @dataclass
@@ -46,17 +46,17 @@ class _Stretch:
     first: int  # of its chunks
     last_file: int = 0
     last: int = 0
-    with_actions: Counter[_MakerKey] = field(default_factory=Counter)
+    with_actions: Counter[_RunKey] = field(default_factory=Counter)
 
 
 class _Survey:
     """One pass over a recording."""
 
     def __init__(self, files: Sequence[Path], spec: PolicySpec) -> None:
-        self.account, self._spec, self._motion = Account(gaps=list(missing_files(files))), spec, Motion()
-        self.makers: dict[_MakerKey, Maker] = {}
-        self.setups: dict[_MakerKey, Setup] = {}
-        self.misfits: dict[_MakerKey, str] = {}
+        self.summary, self._spec, self._motion = RecordingSummary(gaps=list(missing_files(files))), spec, MotionTally()
+        self.runs: dict[_RunKey, Run] = {}
+        self.setups: dict[_RunKey, Setup] = {}
+        self.misfits: dict[_RunKey, str] = {}
         self.stretches: list[_Stretch] = []
         for file, entry in read_files(files):
             if isinstance(entry, RecordedChunk):
@@ -68,20 +68,20 @@ class _Survey:
             elif isinstance(entry, DueRow):
                 self._motion.add_row(entry)
             elif isinstance(entry, Gap):
-                self.account.gaps.append(entry.sentence)
-        self.account.makers, self.account.motion = list(self.makers.values()), list(self._motion.moved.values())
+                self.summary.gaps.append(entry.sentence)
+        self.summary.runs, self.summary.motion = list(self.runs.values()), list(self._motion.moved.values())
 
     def _add_chunk(self, file: int, chunk: RecordedChunk) -> None:
         setup, key, stretches = chunk.setup, _key(chunk.setup), self.stretches
         if not stretches or chunk.episode != stretches[-1].episode or chunk.number <= stretches[-1].last:
             stretches.append(_Stretch(chunk.episode, chunk.episode_start, file, chunk.number))
         stretches[-1].last_file, stretches[-1].last = file, chunk.number
-        new = Maker(setup.checkpoint, setup.provenance, setup.config["sampler"], setup.config["steps"])
-        maker = self.makers.setdefault(key, new)
-        maker.chunks += 1
-        maker.shadow_chunks += bool(setup.config["shadow"])
-        maker.longest_predict = max(maker.longest_predict, chunk.predict_seconds)
-        maker.longest_latency = max(maker.longest_latency, chunk.latency)
+        new = Run(setup.checkpoint, setup.provenance, setup.config["sampler"], setup.config["steps"])
+        run = self.runs.setdefault(key, new)
+        run.chunks += 1
+        run.shadow_chunks += bool(setup.config["shadow"])
+        run.longest_predict = max(run.longest_predict, chunk.predict_seconds)
+        run.longest_latency = max(run.longest_latency, chunk.latency)
         if ACTIONS in chunk.messages:
             stretches[-1].with_actions[key] += 1
             if key not in self.setups:
@@ -96,38 +96,38 @@ class _Survey:
         after_chunk = time = None
         if self.stretches and (stretch := self.stretches[-1]).episode == state.episode:
             after_chunk, time = stretch.last, (state.stamp - stretch.start) / SECOND
-        self.account.stops.append(Stopped(state.cause, state.sentence, state.episode, after_chunk, time))
+        self.summary.stops.append(Stopped(state.cause, state.sentence, state.episode, after_chunk, time))
 
 
-def open_recording(files: Sequence[Path], spec: PolicySpec, fingerprint: str = "") -> Source:
+def open_recording(files: Sequence[Path], spec: PolicySpec, fingerprint: str = "") -> SampleSource:
     """With the chunks that the checkpoint of `fingerprint` made or, if it made none, with all that fit `spec`."""
     survey = _Survey(files, spec)
-    for sentence in survey.account.gaps:
+    for sentence in survey.summary.gaps:
         logger.warning("%s", printable(sentence))
     fitting = [key for key, misfit in survey.misfits.items() if not misfit]
     own = [key for key in fitting if (made := survey.setups[key].provenance) and made.fingerprint == fingerprint]
     if not (chosen := own or fitting):
-        raise InputError(printable(next(iter(survey.misfits.values()), "") or _why_empty(survey.account)))
+        raise InputError(printable(next(iter(survey.misfits.values()), "") or _why_empty(survey.summary)))
     for key in chosen:
-        survey.makers[key].is_replayed = True
-    moments = _Moments(files, chosen, spec)
+        survey.runs[key].is_replayed = True
+    samples = _Samples(files, chosen, spec)
     episodes = [
-        Episode(stretch.episode, partial(moments.of, stretch), length)
+        SourceEpisode(stretch.episode, partial(samples.of, stretch), length)
         for stretch in survey.stretches
         if (length := sum(stretch.with_actions[key] for key in chosen))
     ]
     setup = survey.setups[chosen[0]]
-    return Source("recording", setup.actions, setup.config["rate"], episodes, survey.account)
+    return SampleSource("recording", setup.actions, setup.config["rate"], episodes, survey.summary)
 
 
-class _Moments:
+class _Samples:
     """A file is read from its start, so an episode goes on from where the last one ended in it."""
 
-    def __init__(self, files: Sequence[Path], chosen: Sequence[_MakerKey], spec: PolicySpec) -> None:
+    def __init__(self, files: Sequence[Path], chosen: Sequence[_RunKey], spec: PolicySpec) -> None:
         self._files, self._chosen, self._spec = files, chosen, spec
         self._ended: tuple[_Stretch, Iterator[tuple[int, Recorded]]] | None = None
 
-    def of(self, stretch: _Stretch) -> Iterator[Moment]:
+    def of(self, stretch: _Stretch) -> Iterator[Sample]:
         (before, entries), self._ended = self._ended or (None, None), None
         if not (before and entries and before.last_file == stretch.first_file and before.last < stretch.first):
             entries = read_files(self._files[stretch.first_file :])
@@ -135,18 +135,18 @@ class _Moments:
             if not isinstance(chunk, RecordedChunk) or chunk.number < stretch.first:
                 continue
             if _key(chunk.setup) in self._chosen and (actions := chunk.array(ACTIONS)) is not None:
-                yield _moment(chunk, actions, self._spec.future_steps)
+                yield _sample(chunk, actions, self._spec.future_steps)
             if chunk.number >= stretch.last:
                 self._ended = stretch, entries
                 return
 
 
-def _moment(chunk: RecordedChunk, actions: np.ndarray, rows: int) -> Moment:
+def _sample(chunk: RecordedChunk, actions: np.ndarray, rows: int) -> Sample:
     """Another checkpoint may have fewer `rows`."""
     committed = _first(chunk.array(COMMITTED), rows)
     guide = _first(chunk.array(GUIDE), rows - (0 if committed is None else len(committed)))
     time = (chunk.stamp - chunk.episode_start) / SECOND
-    return Moment(time, _observation(chunk), actions[:rows], chunk.array(NOISE), committed, guide)
+    return Sample(time, _observation(chunk), actions[:rows], chunk.array(NOISE), committed, guide)
 
 
 def _observation(chunk: RecordedChunk) -> dict[str, np.ndarray]:
@@ -157,7 +157,7 @@ def _first(rows: np.ndarray | None, count: int) -> np.ndarray | None:
     return None if rows is None else rows[:count]
 
 
-def _key(setup: Setup) -> _MakerKey:
+def _key(setup: Setup) -> _RunKey:
     return setup.checkpoint, setup.provenance
 
 
@@ -174,7 +174,7 @@ def _misfit(chunk: RecordedChunk, spec: PolicySpec) -> str:
     return ""
 
 
-def _why_empty(account: Account) -> str:
-    if account.stops:
-        return f"the recording has no chunk with actions to replay; its last stop was: {account.stops[-1].sentence}"
+def _why_empty(summary: RecordingSummary) -> str:
+    if summary.stops:
+        return f"the recording has no chunk with actions to replay; its last stop was: {summary.stops[-1].sentence}"
     return "the recording has no chunk: the node never ran, or record_before_stop was set and no motion ended"

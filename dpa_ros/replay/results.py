@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from dpa_ros.replay.compare import Comparison, Variant
+from dpa_ros.replay.compare import ComparedPolicy, Comparison
 from dpa_ros.util.files import written_aside
 
 FORMAT_VERSION = 1
@@ -35,7 +35,7 @@ def save_json(path: Path, facts: Mapping[str, object]) -> None:
         aside.write_text(json.dumps({"format_version": FORMAT_VERSION, **facts}, indent=2) + "\n")
 
 
-def _variant(comparison: Comparison, variant: Variant) -> Results:
+def _variant(comparison: Comparison, variant: ComparedPolicy) -> Results:
     errors, sampler, share = variant.from_recorded, variant.policy.spec.sampler, comparison.share_of_range
     is_first = variant is comparison.variants[0]
     return {

@@ -1,4 +1,4 @@
-"""What every source of stored observations yields: episodes of moments."""
+"""What every source of stored observations yields: episodes of samples."""
 
 from __future__ import annotations
 
@@ -7,11 +7,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from dpa_ros.replay.summary import Account
+from dpa_ros.replay.summary import RecordingSummary
 
 
 @dataclass(frozen=True)
-class Moment:
+class Sample:
     """What a policy is given for one chunk, and what was done then. All is in the checkpoint's units."""
 
     time: float  # of the newest observation, in seconds from the episode's start
@@ -28,17 +28,17 @@ class Moment:
 
 
 @dataclass(frozen=True)
-class Episode:
+class SourceEpisode:
     number: int  # as the source counts them, from 0 up
     # Reads them one by one, in order, each time it is called. Demonstrations have one for every `spec.action_steps`.
-    moments: Callable[[], Iterator[Moment]]
-    length: int | None = None  # how many moments, if that is known before they are read
+    samples: Callable[[], Iterator[Sample]]
+    length: int | None = None  # how many samples, if that is known before they are read
 
 
 @dataclass(frozen=True)
-class Source:
+class SampleSource:
     kind: str  # as the report and its JSON name it, such as "LeRobot data set"
     columns: tuple[str, ...]  # a name for each of an action's values
     rate: float  # of the actions, in Hz
-    episodes: Sequence[Episode]
-    account: Account | None = None  # of a recording
+    episodes: Sequence[SourceEpisode]
+    summary: RecordingSummary | None = None  # of a recording

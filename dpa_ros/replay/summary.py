@@ -1,4 +1,4 @@
-"""What a recording says of its run, beside the moments."""
+"""What a recording says of its run, beside the samples."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from dpa_ros.spec import Provenance
 
 
 @dataclass
-class Maker:
+class Run:
     """A checkpoint, as it was run."""
 
     checkpoint: str
@@ -47,8 +47,8 @@ class Moved:
 
 
 @dataclass
-class Account:
-    makers: list[Maker] = field(default_factory=list)
+class RecordingSummary:
+    runs: list[Run] = field(default_factory=list)
     stops: list[Stopped] = field(default_factory=list)
     motion: list[Moved] = field(default_factory=list)
     gaps: list[str] = field(default_factory=list)  # what it lacks, and why

@@ -25,7 +25,7 @@ from dpa_ros.config.settings import NodeSettings
 from dpa_ros.control.port import Peer
 from dpa_ros.errors import InputError
 from dpa_ros.record import bag_folder, writer
-from dpa_ros.record.entries import Point
+from dpa_ros.record.entries import PointEntry
 from dpa_ros.record.format import ACTIONS, topic_under
 from dpa_ros.record.messages import input_topics
 from dpa_ros.record.reader import DueRow, Gap, RecordedChunk, RecordedState, recording_files
@@ -226,7 +226,7 @@ def test_what_waits_for_a_stop_gives_the_garbage_collector_nothing_to_walk(tmp_p
 
     own, before = writer.Writer(tmp_path, 10**9, 3600, int), tracked()
     for stamp in range(2000):
-        own.put(Point("/dpa/measured", JOINTS, stamp, np.zeros(3)))
+        own.put(PointEntry("/dpa/measured", JOINTS, stamp, np.zeros(3)))
     own.close()
     assert len(own._held) == 2000 and tracked() < before + 1000
 

@@ -11,8 +11,8 @@ from factories import random_model, random_noise, random_observation
 from dpa_ros.checkpoint.native import save_native
 from dpa_ros.cli.main import main
 from dpa_ros.policy import Policy
-from dpa_ros.replay.compare import MAX_TRACED_CHUNKS, Comparison, Variant
-from dpa_ros.replay.source import Episode, Moment, Source
+from dpa_ros.replay.compare import MAX_TRACED_CHUNKS, ComparedPolicy, Comparison
+from dpa_ros.replay.source import Sample, SampleSource, SourceEpisode
 
 SPEC = arm_spec(camera=False)
 
@@ -87,7 +87,7 @@ def test_a_damaged_file_keeps_what_was_compared_before_it(replay, tmp_path, caps
     assert "Stopped early" in printed.out and "file-001.parquet is damaged" in printed.err
 
 
-def test_moments_with_nan_are_left_out_and_counted(replay):
+def test_samples_with_nan_are_left_out_and_counted(replay):
     actions = states_of(0, range(40))
     actions[31, 1] = np.nan
     status, found = replay(actions=[actions])
@@ -119,13 +119,13 @@ def test_bad_options_are_refused_before_the_work(replay, capsys, options, messag
     assert replay(*options) == (1, None) and message in capsys.readouterr().err
 
 
-def test_a_moments_own_noise_and_seam_give_its_bits_and_the_trace_is_bounded():
+def test_a_samples_own_noise_and_seam_give_its_bits_and_the_trace_is_bounded():
     policy, observation = Policy(random_model(SPEC), False, "cpu", steps=1), random_observation(SPEC)
     noise, committed, guide = random_noise(policy.spec), np.ones((2, 3), np.float32), np.zeros((3, 3), np.float32)
     actions = policy.predict(observation, noise, committed, guide=guide, whole_horizon=True)
-    moments = [Moment(0, observation, actions, noise, committed, guide)] * MAX_TRACED_CHUNKS
-    moments.append(Moment(0, observation, actions, None, committed, guide))
-    source = Source("test", ("a", "b", "c"), 10, [Episode(0, moments.__iter__)])
-    comparison = Comparison(source, [Variant(policy, "fp32")])
+    samples = [Sample(0, observation, actions, noise, committed, guide)] * MAX_TRACED_CHUNKS
+    samples.append(Sample(0, observation, actions, None, committed, guide))
+    source = SampleSource("test", ("a", "b", "c"), 10, [SourceEpisode(0, samples.__iter__)])
+    comparison = Comparison(source, [ComparedPolicy(policy, "fp32")])
     comparison.run(source.episodes)
     assert comparison.variants[0].identical == len(comparison.trace) == comparison.chunks - 1

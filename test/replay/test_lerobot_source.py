@@ -20,13 +20,13 @@ DATA_PATH = "data/chunk-000/file-{file_index:03d}.parquet"
 
 
 def read_all(root, spec=None):
-    return [list(episode.moments()) for episode in open_source(str(root), spec or arm_spec()).episodes]
+    return [list(episode.samples()) for episode in open_source(str(root), spec or arm_spec()).episodes]
 
 
 @pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize("camera", ["video", "image"])
 @pytest.mark.parametrize("version", ["v2.1", "v3.0"])
-def test_each_moment_has_its_own_frames_states_and_actions(tmp_path, version, camera, seed):
+def test_each_sample_has_its_own_frames_states_and_actions(tmp_path, version, camera, seed):
     lengths = [*np.random.default_rng(seed).integers(14, 40, 3).tolist(), 1]
     obs_steps, action_steps, spacing = [(2, 12, 1), (3, 1, 1), (3, 2, 3)][seed]
     write_dataset(tmp_path, version, lengths, camera, row_group=[13, 1000, 5][seed], key_frames=[2, 9, 50][seed])
@@ -36,16 +36,16 @@ def test_each_moment_has_its_own_frames_states_and_actions(tmp_path, version, ca
     assert (source.columns, source.rate) == (tuple(NAMES), RATE)
     assert [episode.number for episode in source.episodes] == [0, 1, 2, 3]
     for episode in reversed(source.episodes):
-        moments, length = list(episode.moments()), lengths[episode.number]
-        assert len(moments) == episode.length
-        for newest, moment in zip(range(0, length, action_steps), moments, strict=True):
+        samples, length = list(episode.samples()), lengths[episode.number]
+        assert len(samples) == episode.length
+        for newest, sample in zip(range(0, length, action_steps), samples, strict=True):
             frames = [max(newest - spacing * back, 0) for back in reversed(range(obs_steps))]
             following = range(newest, min(newest + 17 - obs_steps, length))
-            assert moment.time == pytest.approx(newest / RATE)
-            assert np.array_equal(moment.observation[STATE], states_of(episode.number, frames))
-            assert np.array_equal(moment.actions, states_of(episode.number, following) + 0.5)
+            assert sample.time == pytest.approx(newest / RATE)
+            assert np.array_equal(sample.observation[STATE], states_of(episode.number, frames))
+            assert np.array_equal(sample.actions, states_of(episode.number, following) + 0.5)
             colours = np.array([colour_of(episode.number, frame) for frame in frames], int)
-            assert np.abs(moment.observation[CAMERA] - colours[:, None, None]).max() <= 3 * (camera == "video")
+            assert np.abs(sample.observation[CAMERA] - colours[:, None, None]).max() <= 3 * (camera == "video")
 
 
 @pytest.mark.parametrize(
@@ -67,8 +67,8 @@ def test_names_are_read_in_each_of_their_layouts(tmp_path, names, columns):
 
 def test_short_names_and_another_picture_size_are_fitted_and_said(tmp_path, caplog):
     inputs = (VectorInput("agent_pos", (1.0,) * 3, (0.0,) * 3), ImageInput("top", (16, 16)))
-    moment = read_all(write_dataset(tmp_path, camera="image"), arm_spec(inputs=inputs))[0][0]
-    assert moment.observation["top"].shape == (2, 16, 16, 3) and moment.observation["agent_pos"].shape == (2, 3)
+    sample = read_all(write_dataset(tmp_path, camera="image"), arm_spec(inputs=inputs))[0][0]
+    assert sample.observation["top"].shape == (2, 16, 16, 3) and sample.observation["agent_pos"].shape == (2, 3)
     assert caplog.text.count("top is 48x32 in the data set and 16x16 in the checkpoint") == 1
 
 
@@ -142,6 +142,6 @@ def test_a_missing_reader_names_the_extra(tmp_path, monkeypatch, module):
 def test_av1_videos_that_lerobot_wrote_give_the_same_frame_by_seeking_and_in_order():
     inputs = (ImageInput("observation.images.front", (120, 160)),)
     specs = [arm_spec(inputs=inputs, action=ActionSpec((1.0,) * 6, (0.0,) * 6), action_steps=n) for n in (1, 15)]
-    every, some = (list(open_source(str(REAL), spec).episodes[23].moments()) for spec in specs)
-    pictures = [[moment.observation[inputs[0].name] for moment in moments] for moments in (every[::15], some)]
+    every, some = (list(open_source(str(REAL), spec).episodes[23].samples()) for spec in specs)
+    pictures = [[sample.observation[inputs[0].name] for sample in samples] for samples in (every[::15], some)]
     assert len(every) == 90 and np.array_equal(*pictures) and not np.array_equal(*pictures[0][1])

@@ -20,7 +20,7 @@ from dpa_ros.policy import Policy, load_policy
 from dpa_ros.record.reader import DueRow, RecordedChunk, RecordedState, recording_files
 from dpa_ros.replay import recording
 from dpa_ros.replay.kinds import open_source
-from dpa_ros.replay.samples import sample_moments
+from dpa_ros.replay.samples import pick_samples
 from dpa_ros.spec import ActionSpec, ImageInput
 
 
@@ -56,9 +56,9 @@ def test_with_no_options_a_recording_gives_the_same_bits(run, saved, replay):
     assert any(result.request.guide is not None for result in run.results)
     assert found["variants"][0]["identical_chunks"] == found["chunks"] == len(run.results) > 10
     assert [episode["episode"] for episode in found["variants"][0]["episodes"]] == [1, 2]
-    (stop,), (maker,) = found["recording"]["stops"], found["recording"]["makers"]
+    (stop,), (made,) = found["recording"]["stops"], found["recording"]["makers"]
     assert (stop["cause"], stop["episode"]) == ("input", 1) and 1.9 < stop["time"] < 2.1
-    assert maker["provenance"]["weights"] == str(saved / "a" / "weights.safetensors")
+    assert made["provenance"]["weights"] == str(saved / "a" / "weights.safetensors")
     assert "bit for bit" in text and "differ" not in text and "(input): image (input camera) has been silent" in text
 
 
@@ -167,7 +167,7 @@ def test_episodes_in_order_take_one_pass_and_any_other_order_gives_the_same(tmp_
     monkeypatch.setattr(recording, "read_files", lambda files: passes.append(files) or read_files(files))
 
     def greys(episode):
-        return [moment.observation["camera"][-1, 0, 0, 0] for moment in episode.moments()]
+        return [sample.observation["camera"][-1, 0, 0, 0] for sample in episode.samples()]
 
     own = list(map(greys, episodes))
     assert np.concatenate(own).tolist() == [
@@ -194,7 +194,7 @@ def test_the_observation_that_gave_nan_is_run_again(tmp_path, saved, replay, mon
         found, text = replay(saved / "a", world.run(1).close(), status=1)
     assert found["variants"][0]["not_finite_chunks"] == found["skipped_chunks"] == 1 and "(policy)" in text
     assert "FAILED" not in replay(saved / "a", world.bag)[1]
-    assert len(sample_moments(open_source(str(world.bag), arm_spec()), 99)) == len(world.results)
+    assert len(pick_samples(open_source(str(world.bag), arm_spec()), 99)) == len(world.results)
 
 
 def test_a_cut_recording_is_replayed_and_says_so(run, saved, replay, tmp_path):
@@ -211,7 +211,7 @@ def test_it_tells_the_policys_motion_from_the_limiters(tmp_path, kind):
     limits = {"per_joint.elbow.max_speed": 0.1, "ramp_time": 0}
     world = RecordedWorld(tmp_path, Scripted(speed=0.3), kind=kind, lag=0.1, **limits).run(4)
     bag = world.close()
-    shoulder, elbow, _ = open_source(str(bag), arm_spec()).account.motion
+    shoulder, elbow, _ = open_source(str(bag), arm_spec()).summary.motion
     assert shoulder.asked_speed == pytest.approx(0.3, rel=0.01) and shoulder.changed < shoulder.rows / 6
     assert 0.025 < shoulder.arm_error < 0.08  # it lags by 0.1 s
     assert elbow.asked_speed > 0.29 and elbow.sent_speed <= 0.101 and elbow.changed > elbow.rows * 3 / 4
@@ -225,7 +225,7 @@ def test_it_tells_the_policys_motion_from_the_limiters(tmp_path, kind):
 def test_a_pose_is_judged_by_its_position_and_its_rotation(tmp_path):
     policy = Reaching(velocity=(0.005, 0, 0), spin=(0, 0, 1))
     bag = RecordedPoseWorld(tmp_path, policy, **{"poses.hand.max_angular_speed": 0.3}).run(3).close()
-    _, position, rotation = open_source(str(bag), hand_spec()).account.motion
+    _, position, rotation = open_source(str(bag), hand_spec()).summary.motion
     assert (position.name, position.changed) == ("hand.position", 0)
     assert rotation.asked_speed > 0.99 and rotation.sent_speed <= 0.301 and rotation.changed > rotation.rows / 2
 
@@ -247,7 +247,7 @@ def test_rows_that_came_due_just_before_the_next_chunk_are_not_blamed_on_the_lim
 def test_in_shadow_mode_no_speed_is_taken_across_a_seam(tmp_path):
     """Each chunk sets out from an arm that has not moved."""
     bag = RecordedWorld(tmp_path, Scripted(speed=0.3), shadow=True).run(3).close()
-    moved = open_source(str(bag), arm_spec()).account.motion[0]
+    moved = open_source(str(bag), arm_spec()).summary.motion[0]
     assert moved.asked_speed == pytest.approx(0.3, rel=0.01) and 0.29 < moved.sent_speed <= 1
 
 

@@ -24,7 +24,7 @@ _ALIASES = {"agent_pos": "observation.state"}
 
 
 @dataclass(frozen=True)
-class Feature:
+class DatasetFeature:
     key: str
     dtype: str
     size: int
@@ -36,11 +36,11 @@ class Feature:
 
 
 @dataclass(frozen=True)
-class Info:
+class DatasetInfo:
     root: Path
     version: str
     rate: float
-    features: Mapping[str, Feature]
+    features: Mapping[str, DatasetFeature]
     episodes_a_chunk: int
     data_path: str
     video_path: str
@@ -58,15 +58,15 @@ class Info:
             raise InputError(f"{INFO} leads to {str(path)!r}, which is not inside the data set's folder; mend it")
         return self.root / path
 
-    def action_for(self, spec: PolicySpec) -> Feature:
+    def action_for(self, spec: PolicySpec) -> DatasetFeature:
         return self._sized(self._named(ACTION, [ACTION], is_camera=False), spec.action_dim)
 
-    def feature_for(self, item: ImageInput | VectorInput) -> Feature:
+    def feature_for(self, item: ImageInput | VectorInput) -> DatasetFeature:
         keys = [item.name, f"observation.{item.name}", f"observation.images.{item.name}", _ALIASES.get(item.name, "")]
         feature = self._named(item.name, keys, is_camera=isinstance(item, ImageInput))
         return feature if isinstance(item, ImageInput) else self._sized(feature, item.size)
 
-    def _named(self, name: str, keys: list[str], *, is_camera: bool) -> Feature:
+    def _named(self, name: str, keys: list[str], *, is_camera: bool) -> DatasetFeature:
         fitting = {key: feature for key, feature in self.features.items() if feature.is_camera == is_camera}
         if found := [fitting[key] for key in keys if key in fitting]:
             return found[0]
@@ -76,7 +76,7 @@ class Info:
             "give a data set with the features that the policy was trained on"
         )
 
-    def _sized(self, feature: Feature, size: int) -> Feature:
+    def _sized(self, feature: DatasetFeature, size: int) -> DatasetFeature:
         if feature.size != size:
             raise InputError(
                 f"its {feature.key!r} has {feature.size} values, and the checkpoint's has {size}; "
@@ -92,7 +92,7 @@ def root_of(path: Path) -> Path | None:
     return next((place for place in places if (place / INFO).is_file()), None)
 
 
-def read_info(root: Path) -> Info:
+def read_info(root: Path) -> DatasetInfo:
     info = Config.read(root / INFO)
     if (version := info.text("codebase_version")) not in VERSIONS:
         raise InputError(f"its format is {version!r}, and dpa_ros reads {', '.join(VERSIONS)}; convert it with LeRobot")
@@ -101,10 +101,10 @@ def read_info(root: Path) -> Info:
     table = info.table("features")
     features = {key: _feature(key, table.table(key)) for key in table.names()}
     paths = info.text("data_path"), info.text("video_path", None) or ""
-    return Info(root, version, rate, features, max(info.integer("chunks_size", 1000), 1), *paths)
+    return DatasetInfo(root, version, rate, features, max(info.integer("chunks_size", 1000), 1), *paths)
 
 
-def _feature(key: str, entry: Config) -> Feature:
+def _feature(key: str, entry: Config) -> DatasetFeature:
     shape = entry.value("shape")
     size = math.prod(shape) if isinstance(shape, list) and all(type(side) is int for side in shape) else 0
     names = entry.value("names", None)
@@ -115,7 +115,7 @@ def _feature(key: str, entry: Config) -> Feature:
     groups = names if isinstance(names, list) else []
     flat = tuple(name for group in groups for name in (group if isinstance(group, list) else [group]))
     is_named = len(flat) == size and all(isinstance(name, str) and name for name in flat)
-    return Feature(key, entry.text("dtype"), size, flat if is_named else ())
+    return DatasetFeature(key, entry.text("dtype"), size, flat if is_named else ())
 
 
 @contextmanager

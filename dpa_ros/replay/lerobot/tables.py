@@ -14,7 +14,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from dpa_ros.errors import InputError
-from dpa_ros.replay.lerobot.info import Feature, Info
+from dpa_ros.replay.lerobot.info import DatasetFeature, DatasetInfo
 from dpa_ros.util.text import one_line
 
 _EPISODE = "episode_index"
@@ -35,7 +35,7 @@ class StoredEpisode:
             raise ValueError(f"episode {self.number} has a number, length or start that is not from 0 to {_MAX_NUMBER}")
 
 
-def list_episodes(info: Info) -> list[StoredEpisode]:
+def list_episodes(info: DatasetInfo) -> list[StoredEpisode]:
     cameras = [key for key, feature in info.features.items() if feature.dtype == "video"]
     listed = _of_version_3(info, cameras) if info.version == "v3.0" else _of_version_2(info, cameras)
     if not (episodes := sorted((each for each in listed if each.frames > 0), key=lambda each: each.number)):
@@ -43,7 +43,7 @@ def list_episodes(info: Info) -> list[StoredEpisode]:
     return episodes
 
 
-def _of_version_2(info: Info, cameras: Sequence[str]) -> Iterator[StoredEpisode]:
+def _of_version_2(info: DatasetInfo, cameras: Sequence[str]) -> Iterator[StoredEpisode]:
     with _whole(info.root / "meta/episodes.jsonl") as path, path.open(encoding="utf-8-sig") as lines:
         for entry in map(json.loads, filter(str.strip, lines)):
             number = int(entry[_EPISODE])
@@ -52,7 +52,7 @@ def _of_version_2(info: Info, cameras: Sequence[str]) -> Iterator[StoredEpisode]
             yield StoredEpisode(number, int(entry["length"]), info.file(info.data_path, **place), videos)
 
 
-def _of_version_3(info: Info, cameras: Sequence[str]) -> Iterator[StoredEpisode]:
+def _of_version_3(info: DatasetInfo, cameras: Sequence[str]) -> Iterator[StoredEpisode]:
     def place(entry: Mapping[str, Any], prefix: str) -> dict[str, int]:
         return {name: int(entry[f"{prefix}/{name}"]) for name in ("chunk_index", "file_index")}
 
@@ -74,7 +74,7 @@ def _of_version_3(info: Info, cameras: Sequence[str]) -> Iterator[StoredEpisode]
 class Vectors:
     """Reads these features, an episode at a time. Many episodes may share a row group, so the last one is kept."""
 
-    def __init__(self, features: Sequence[Feature]) -> None:
+    def __init__(self, features: Sequence[DatasetFeature]) -> None:
         self._sizes = {feature.key: feature.size for feature in features}
         self._path: Path | None = None
         self._spans: np.ndarray

@@ -12,7 +12,7 @@ from dpa_ros.checkpoint.config import Config
 from dpa_ros.checkpoint.load import Checkpoint
 from dpa_ros.errors import InputError
 from dpa_ros.init.demonstrations import Demonstrations, Motion
-from dpa_ros.replay.lerobot.info import INFO, Info, need_readers, read_info, reading, root_of
+from dpa_ros.replay.lerobot.info import INFO, DatasetInfo, need_readers, read_info, reading, root_of
 from dpa_ros.spec import PolicySpec
 from dpa_ros.util.files import user_path
 from dpa_ros.util.text import printable, progress_bar
@@ -86,7 +86,7 @@ def _read(root: Path, spec: PolicySpec, with_motion: bool) -> Demonstrations:
     return shown
 
 
-def _motion(info: Info, spec: PolicySpec) -> Motion:
+def _motion(info: DatasetInfo, spec: PolicySpec) -> Motion:
     need_readers("pyarrow")
     from dpa_ros.replay.lerobot.tables import Vectors, list_episodes
 

@@ -13,29 +13,29 @@ from dpa_ros.errors import InputError
 from dpa_ros.observe.images import fit
 from dpa_ros.observe.windows import observation_window
 from dpa_ros.replay.lerobot.cameras import table_pictures, video_pictures
-from dpa_ros.replay.lerobot.info import Feature, Info, need_readers, reading
+from dpa_ros.replay.lerobot.info import DatasetFeature, DatasetInfo, need_readers, reading
 from dpa_ros.replay.lerobot.tables import StoredEpisode, Vectors, list_episodes
-from dpa_ros.replay.source import Episode, Moment, Source
+from dpa_ros.replay.source import Sample, SampleSource, SourceEpisode
 from dpa_ros.spec import ImageInput, PolicySpec
 from dpa_ros.util.text import printable
 
-_TIME = Feature("timestamp", "float32", 1, ())
+_TIME = DatasetFeature("timestamp", "float32", 1, ())
 
 logger = logging.getLogger(__name__)
 
 
-def as_source(info: Info, spec: PolicySpec) -> Source:
+def as_source(info: DatasetInfo, spec: PolicySpec) -> SampleSource:
     reader = _Reader(info, spec)
     episodes = [
-        Episode(each.number, partial(reader.moments, each), len(range(0, each.frames, spec.action_steps)))
+        SourceEpisode(each.number, partial(reader.samples, each), len(range(0, each.frames, spec.action_steps)))
         for each in list_episodes(info)
     ]
     columns = reader.action.names or tuple(f"[{index}]" for index in range(spec.action_dim))
-    return Source("LeRobot data set", columns, info.rate, episodes)
+    return SampleSource("LeRobot data set", columns, info.rate, episodes)
 
 
 class _Reader:
-    def __init__(self, info: Info, spec: PolicySpec) -> None:
+    def __init__(self, info: DatasetInfo, spec: PolicySpec) -> None:
         references = {spec.action.reference, *(item.reference for item in spec.vectors)}
         if references - {"", ABSOLUTE} or any(item.spacing % 1 for item in spec.inputs):
             raise InputError(
@@ -49,7 +49,7 @@ class _Reader:
         if any(feature.dtype == "video" for feature in self._features.values()):
             need_readers("av")
 
-    def moments(self, episode: StoredEpisode) -> Iterator[Moment]:
+    def samples(self, episode: StoredEpisode) -> Iterator[Sample]:
         spec = self._spec
         with reading(self._info.root):
             rows = self._vectors.read(episode)
@@ -65,7 +65,7 @@ class _Reader:
                     inputs[item.name] = iter(rows[self._features[item.name].key][windows])
             for frame in newest:
                 observation = {name: next(steps) for name, steps in inputs.items()}
-                yield Moment(float(times[frame]), observation, rows[self.action.key][frame : frame + spec.future_steps])
+                yield Sample(float(times[frame]), observation, rows[self.action.key][frame : frame + spec.future_steps])
 
     def _pictures(
         self, episode: StoredEpisode, camera: ImageInput, windows: np.ndarray, times: np.ndarray
