@@ -53,6 +53,7 @@ setup(
         "scipy>=1.8",
         "torch>=2.2",
         "tqdm>=4.60",
+        "zstandard>=0.15",
     ],
     extras_require={
         # Only where there is no ROS: beside a sourced one, these wheels mix their libraries with its own.

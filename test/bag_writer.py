@@ -2,8 +2,10 @@
 
 import cv2
 import numpy as np
+import yaml
+import zstandard
 from robots import JOINTS, START
-from rosbags.rosbag2 import StoragePlugin, Writer
+from rosbags.rosbag2 import CompressionFormat, CompressionMode, StoragePlugin, Writer
 from rosbags.typesys import Stores, get_typestore
 
 TYPES = get_typestore(Stores.ROS2_JAZZY)
@@ -43,7 +45,7 @@ def array(seconds):
     return new("std_msgs/Float64MultiArray", new("std_msgs/MultiArrayLayout", [], 0), SPEEDS * seconds + LEAD)
 
 
-def trajectory(seconds):
+def trajectory(seconds, skew=0.0):
     """Its last point, which the next message replaces, is far off."""
     points = [
         new(
@@ -51,7 +53,7 @@ def trajectory(seconds):
         )
         for at, positions in [(at, SPEEDS * (seconds + at) + LEAD + (at > 1)) for at in (0, 0.3, 0.7, 1.2)]
     ]
-    return new("trajectory_msgs/JointTrajectory", header(seconds), JOINTS[::-1], points)
+    return new("trajectory_msgs/JointTrajectory", header(seconds + skew), JOINTS[::-1], points)
 
 
 def pose(seconds, lead=0.0):
@@ -67,15 +69,41 @@ def clock(seconds):
 INPUTS = {"/image": (20, image), "/joint_states": (50, joint_state)}
 
 
-def write_bag(path, topics=INPUTS, seconds=4, storage="mcap", logged=lambda seconds: seconds):
+def messages_of(topics=INPUTS, seconds=4, logged=lambda seconds: seconds):
     """`topics` has each one's rate, and what makes its message for a time. That may make None."""
     times = sorted((step / rate, topic) for topic, (rate, _) in topics.items() for step in range(round(seconds * rate)))
-    with Writer(path, version=8, storage_plugin=StoragePlugin[storage.upper()]) as writer:
-        connections = {}
-        for index, (at, topic) in enumerate(times):
-            if (message := topics[topic][1](at)) is not None:
+    return [
+        (topic, kind, START + round(logged(at) * 1e9) + index, bytes(TYPES.serialize_cdr(message, kind)))
+        for index, (at, topic) in enumerate(times)
+        if (message := topics[topic][1](at)) is not None and (kind := message.__msgtype__)
+    ]
+
+
+def write_bag(path, topics=INPUTS, seconds=4, logged=lambda seconds: seconds, **layout):
+    return store(path, messages_of(topics, seconds, logged), **layout)
+
+
+def store(path, messages, storage="mcap", compression="none", files=1):
+    """Another library writes each file. They are named and listed as rosbag2 splits a bag."""
+    path.mkdir()
+    names = []
+    for number in range(files):
+        part = path.with_name(f"{path.name}_{number}")
+        writer, connections = Writer(part, version=8, storage_plugin=StoragePlugin[storage.upper()]), {}
+        if compression not in ("none", "file"):
+            writer.set_compression(CompressionMode[compression.upper()], CompressionFormat.ZSTD)
+        with writer:
+            for topic, kind, time, data in messages[
+                len(messages) * number // files : len(messages) * (number + 1) // files
+            ]:
                 if topic not in connections:
-                    connections[topic] = writer.add_connection(topic, message.__msgtype__, typestore=TYPES)
-                data = TYPES.serialize_cdr(message, message.__msgtype__)
-                writer.write(connections[topic], START + round(logged(at) * 1e9) + index, data)
+                    connections[topic] = writer.add_connection(topic, kind, typestore=TYPES)
+                writer.write(connections[topic], time, data)
+        (file,) = part.glob(f"{part.name}.*")
+        names.append(file.name + ".zstd" * (compression == "file"))
+        (path / names[-1]).write_bytes(
+            zstandard.compress(file.read_bytes()) if compression == "file" else file.read_bytes()
+        )
+    listing = {"rosbag2_bagfile_information": {"relative_file_paths": names}}
+    (path / "metadata.yaml").write_text(yaml.safe_dump(listing))
     return path

@@ -1,13 +1,21 @@
-"""The control loop and the mock controller with a recorder, joined as the node joins them."""
+"""Recordings: of the control loop and the mock controller, joined as the node joins them, or made up by hand."""
 
-import math
-
+import numpy as np
 from pose_world import PoseWorld
-from robots import Bench, arm_spec
+from robots import JOINTS, START, Bench, arm_spec, make_arm
 from world import World
 
-from dpa_ros.record.reader import read_files, recording_files
+from dpa_ros.observe.buffer import ObservationBuffer
+from dpa_ros.observe.images import RawFrame
+from dpa_ros.record.format import WAYPOINTS, ChunkEntry, PointEntry, StatusEntry, TrajectoryEntry
 from dpa_ros.record.recorder import Recorder
+from dpa_ros.record.writer import Writer
+from dpa_ros.replay.bag_files import Bag
+from dpa_ros.replay.recording_entries import RecordedChunk, read_entries
+from dpa_ros.spec import ImageInput
+
+PERIOD = 100_000_000
+LARGE = arm_spec(inputs=(ImageInput("camera", (120, 160)), arm_spec().inputs[1]))  # 0.12 MB a chunk
 
 
 def small_policy(seed=0, spec=None, **options):
@@ -20,12 +28,9 @@ def small_policy(seed=0, spec=None, **options):
 
 
 class _Recorded:
-    def __init__(self, folder, policy=None, megabytes=100, before_stop=0, *, flushes=False, **changes):
-        """Unless it `flushes` by the wall's clock, as the node does, a file's blocks are the same in every run."""
+    def __init__(self, folder, policy=None, megabytes=100, before_stop=0, **changes):
         self.folder, self.results = folder, []
         self.recorder = Recorder(str(folder), megabytes, before_stop, self.clock)
-        if folder and not flushes:
-            self.recorder._writer._flushed_at = math.inf
         # Random weights may start anywhere in their range.
         super().__init__(policy, delay=40_000_000, **{"max_first_move": 1.5} | changes)
         finish = self.loop.finish
@@ -78,5 +83,53 @@ class RecordedPoseWorld(_Recorded, PoseWorld):
     pass
 
 
+class MadeUpRun:
+    """Entries for the writer, with no control loop. Its frames are noise, which no compression shrinks."""
+
+    def __init__(self, folder, spec=LARGE, megabytes=100, before_stop=0, **changes):
+        self.robot, self.now, self.count = make_arm(spec, **changes), START, 0
+        self.writer = Writer(folder, round(megabytes * 1e6), before_stop, lambda: self.now)
+        self.bag = self.writer.path
+
+    def chunks(self, count=1, frame=None, path=None, pace=1):
+        """`path` has where the command is, and then each row. The clock goes on by a period before each."""
+        spec = self.robot.spec
+        size, rows = spec.cameras[0].size, spec.future_steps
+        path = np.zeros((rows + 1, 3)) if path is None else path
+        for _ in range(count):
+            self.now, self.count = self.now + PERIOD, self.count + 1
+            shown = frame or RawFrame(np.random.default_rng(self.count).bytes(3 * size[0] * size[1]), "rgb8", *size, 0)
+            buffer = ObservationBuffer(self.robot)
+            buffer.add_frame("camera", self.now, lambda shown=shown: shown, self.now)
+            buffer.add_joints("joint_states", self.now, JOINTS, [0.0] * 3, self.now)
+            self.snapshot, offsets = buffer.snapshot(self.now), round(PERIOD / pace) * np.arange(rows + 1)
+            times = dict.fromkeys(("stamp", "finished"), self.now) | {"frame_times": {"camera": [self.now] * 2}}
+            plan = {"row_times": self.now + offsets[1:], "actions": path[1:].astype(np.float32)}
+            plan["waypoints"] = TrajectoryEntry(WAYPOINTS, JOINTS, self.now, offsets, path)
+            rest = dict.fromkeys(("committed", "guide", "noise", "provenance")) | {"predict_seconds": 0.0}
+            place = {"number": self.count, "episode": 1, "episode_start": START + PERIOD}
+            self.writer.put(ChunkEntry(snapshot=self.snapshot, **place, **times, **plan, **rest))
+        return self
+
+    def point(self, topic, position):
+        self.writer.put(PointEntry(topic, JOINTS, self.now, np.array(position, float)))
+
+    def running(self, pace=1.0, reason=""):
+        self.writer.put(StatusEntry(self.now, 1, "running", "", "", pace, reason))
+        return self
+
+    def stop(self):
+        self.writer.put(StatusEntry(self.now, 1, "stopped", "input", "the camera is silent", 1.0, "", is_end=True))
+        return self
+
+    def close(self):
+        self.writer.close()
+        return self.bag
+
+
 def entries_of(bag, kind):
-    return [entry for _, entry in read_files(recording_files(bag)) if isinstance(entry, kind)]
+    return [entry for entry in read_entries(Bag(bag)) if isinstance(entry, kind)]
+
+
+def numbers(bag):
+    return [chunk.number for chunk in entries_of(bag, RecordedChunk)]

@@ -8,18 +8,30 @@ gives NaN or infinity.
 from __future__ import annotations
 
 import argparse
+import itertools
+import json
+import logging
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from dpa_ros.cli import arguments
 from dpa_ros.cli.outputs import PLOT_SUFFIXES, output_files
-from dpa_ros.errors import InputError
+from dpa_ros.errors import EngineUnavailableError, InputError
+from dpa_ros.util.files import written_aside
 from dpa_ros.util.signals import ending_as_ctrl_c
+from dpa_ros.util.text import printable
 
 if TYPE_CHECKING:
+    from dpa_ros.model.diffusion_policy import DiffusionPolicy
+    from dpa_ros.replay.compare import ComparedPolicy, Comparison
     from dpa_ros.replay.source import SampleSource, SourceEpisode
+    from dpa_ros.replay.summary import RecordingSummary
+
+logger = logging.getLogger(__name__)
+
+MAX_VARIANTS = 16  # each holds its own weights
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -43,17 +55,40 @@ def run(args: argparse.Namespace) -> int:
         raise InputError(f"--seed must be from 0 up, not {args.seed}")
     from dpa_ros.checkpoint import load_model
     from dpa_ros.checkpoint.fingerprint import fingerprint
-    from dpa_ros.cli.replay_report import compare_and_report
-    from dpa_ros.cli.replay_variants import load_variants
     from dpa_ros.replay.compare import Comparison
-    from dpa_ros.replay.kinds import open_source
+    from dpa_ros.replay.source import open_source
 
     model = load_model(args.checkpoint)
     identity = fingerprint(model)
     source = open_source(args.source, model.spec, args.config, identity)
     episodes = _chosen_episodes(source, args.episodes)
-    variants = load_variants(model, identity, args, source.summary)
-    return compare_and_report(Comparison(source, variants, args.seed), episodes, args, files)
+    comparison = Comparison(source, _load_variants(model, identity, args, source.summary), args.seed)
+    try:
+        comparison.run(episodes)
+    finally:  # what was compared is reported even after Ctrl-C, or at a damaged file
+        if comparison.chunks:
+            _report(comparison, args, files)
+    if not comparison.chunks:
+        cause = "NaN or infinity in every sample" if comparison.skipped else "no observation with actions after it"
+        raise InputError(f"nothing was compared: the {source.kind} has {cause}; try other episodes")
+    return int(any(variant.not_finite for variant in comparison.variants))
+
+
+def _report(comparison: Comparison, args: argparse.Namespace, files: Mapping[str, Path]) -> None:
+    from dpa_ros.bench.timing import describe_hardware
+    from dpa_ros.engine.select import resolve_device
+    from dpa_ros.replay.plot import save_plot
+    from dpa_ros.replay.report import FORMAT_VERSION, describe, results
+
+    found, hardware = results(comparison), describe_hardware(resolve_device(args.device))
+    title = printable(f"{args.checkpoint} on the {found['kind']} {args.source}")
+    print(describe(comparison, found, title, hardware), flush=True)
+    if "json" in files:
+        head = {"format_version": FORMAT_VERSION, "checkpoint": args.checkpoint, "source": args.source}
+        with written_aside(files["json"]) as aside:
+            aside.write_text(json.dumps({**head, "hardware": hardware, **found}, indent=2) + "\n")
+    if "plot" in files:
+        save_plot(files["plot"], comparison, title)
 
 
 def _chosen_episodes(source: SampleSource, words: Sequence[str] | None) -> list[SourceEpisode]:
@@ -69,3 +104,52 @@ def _chosen_episodes(source: SampleSource, words: Sequence[str] | None) -> list[
             raise InputError(f"the {source.kind} has no episode {word}; its episodes run from {first} to {last}")
         chosen |= found
     return list(chosen.values())
+
+
+def _load_variants(
+    model: DiffusionPolicy, fingerprint: str, args: argparse.Namespace, summary: RecordingSummary | None
+) -> list[ComparedPolicy]:
+    """What the command line leaves open is as it was in the recording, if the source is one."""
+    import torch
+
+    from dpa_ros.engine.select import INT8_ENGINES
+
+    run = next(run for run in summary.runs if run.is_replayed) if summary else None
+    if run is None or (made := run.provenance) is None:
+        return _load(model, args, args.engines, args.device)
+    sampling = made if made.fingerprint == fingerprint else run
+    args = argparse.Namespace(**vars(args))
+    precision = made.precision if set(args.engines or ()) <= {"auto", *INT8_ENGINES} else "fp16"
+    args.precision, args.threads = args.precision or [precision], args.threads or made.threads
+    args.samplers, args.steps = args.samplers or [sampling.sampler or None], args.steps or [sampling.steps or None]
+    if made.engine == "eager":  # whose order of summing goes by its threads
+        torch.set_num_threads(made.threads)
+    if args.engines in (None, [made.engine]):
+        device = "cpu" if args.device == "auto" and made.device == "cpu" else args.device
+        try:
+            return _load(model, args, [made.engine], device)
+        except EngineUnavailableError as error:
+            if args.engines:
+                raise
+            logger.warning("The recording's engine is not used, so the bits may differ: %s", error)
+    return _load(model, args, args.engines, args.device)
+
+
+def _load(
+    model: DiffusionPolicy, args: argparse.Namespace, engines: list[str] | None, device: str
+) -> list[ComparedPolicy]:
+    from dpa_ros.engine.select import INT8_ENGINES
+    from dpa_ros.policy import Policy
+    from dpa_ros.replay.compare import ComparedPolicy
+
+    lists = engines or ["auto"], args.precision or ["fp16"], args.samplers or [None], args.steps or [None]
+    combinations: list[tuple[Any, ...]] = list(itertools.product(*map(dict.fromkeys, lists)))
+    if len(combinations) > MAX_VARIANTS:
+        raise InputError(f"that makes {len(combinations)} combinations; compare at most {MAX_VARIANTS} at once")
+    variants = []
+    for engine, precision, sampler, steps in combinations:
+        named, place = None if engine == "auto" else engine, "cpu" if engine == "cpu" else device
+        policy = Policy(model, True, place, sampler, steps, engine=named, threads=args.threads, precision=precision)
+        usual = "fp32" if policy.engine_name == "eager" else "fp16"
+        variants.append(ComparedPolicy(policy, precision if policy.engine_name in INT8_ENGINES else usual))
+    return variants

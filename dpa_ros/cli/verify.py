@@ -138,8 +138,7 @@ def _with_default_arithmetic(
 def _observations(spec: PolicySpec, args: argparse.Namespace) -> Sequence[Mapping[str, np.ndarray]]:
     if args.source is None:
         return [_observation(spec, seed) for seed in range(args.chunks)]
-    from dpa_ros.replay.kinds import open_source
-    from dpa_ros.replay.samples import pick_samples
+    from dpa_ros.replay.source import open_source, pick_samples
 
     source = open_source(args.source, spec, args.config)
     samples = pick_samples(source, args.chunks)

@@ -73,7 +73,7 @@ class RawFrame:
 class CompressedFrame:
     def __init__(self, data: bytes | memoryview, label: str = "") -> None:
         """`label` is the message's `format`."""
-        self._data, self._is_swapped = data, bool(_RGB_ORDER.search(label))
+        self.data, self._is_swapped = data, bool(_RGB_ORDER.search(label))
         self.size = checked_size(*stated_size(data))
 
     def rgb(self) -> np.ndarray:
@@ -81,7 +81,7 @@ class CompressedFrame:
         as_rgb = cv2.IMREAD_COLOR if self._is_swapped else getattr(cv2, "IMREAD_COLOR_RGB", 0)
         flags = (as_rgb or cv2.IMREAD_COLOR) | cv2.IMREAD_IGNORE_ORIENTATION
         try:
-            pixels = cv2.imdecode(np.frombuffer(self._data, np.uint8), flags)
+            pixels = cv2.imdecode(np.frombuffer(self.data, np.uint8), flags)
         except cv2.error:
             pixels = None
         if pixels is None:

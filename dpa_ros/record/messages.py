@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import json
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import asdict
 from typing import Any
 
+import cv2
 import numpy as np
 from rosbags.typesys import Stores, get_typestore
 
@@ -15,11 +16,18 @@ import dpa_ros
 from dpa_ros.config.fields import flatten
 from dpa_ros.config.parts import value_names
 from dpa_ros.config.robot import RobotConfig
-from dpa_ros.control.port import Command
+from dpa_ros.observe.images import CompressedFrame, Frame
 from dpa_ros.observe.snapshot import DamagedFrameError
 from dpa_ros.record import format as names
-from dpa_ros.record.entries import ChunkEntry, Entry, LossEntry, PointEntry, StatusEntry, TrajectoryEntry
-from dpa_ros.record.format import Message, topic_under
+from dpa_ros.record.format import (
+    ChunkEntry,
+    Entry,
+    Message,
+    PointEntry,
+    StatusEntry,
+    TrajectoryEntry,
+    topic_under,
+)
 from dpa_ros.util.clock import MILLISECOND, SECOND
 
 # These types are the same in every distribution.
@@ -28,7 +36,8 @@ _WRITTEN = (
     "std_msgs/msg/String",
     "std_msgs/msg/Float32MultiArray",
     "std_msgs/msg/Float64MultiArray",
-    "sensor_msgs/msg/Image",
+    "std_msgs/msg/Int64MultiArray",
+    "sensor_msgs/msg/CompressedImage",
     "sensor_msgs/msg/JointState",
     "trajectory_msgs/msg/JointTrajectory",
     "diagnostic_msgs/msg/DiagnosticArray",
@@ -48,23 +57,25 @@ def encode(entry: Entry) -> Iterator[Message]:
     if isinstance(entry, ChunkEntry):
         yield from _chunk(entry)
     elif isinstance(entry, TrajectoryEntry):
-        yield _trajectory(entry.topic, entry.names, entry.command)
+        yield _trajectory(entry)
     elif isinstance(entry, PointEntry):
         position = entry.position.astype(np.float64)
         state = _new("sensor_msgs/JointState", _header(entry.stamp), list(entry.names), position, _NONE, _NONE)
         yield _message(entry.topic, state)
     elif isinstance(entry, StatusEntry):
-        values = {"state": entry.state, "cause": entry.stop.cause.value if entry.stop else "", "episode": entry.episode}
-        yield _status(names.STATE, entry.stamp, _ERROR if entry.stop else _OK, str(entry.stop or entry.state), values)
-    elif isinstance(entry, LossEntry):
-        yield _status(names.LOST, entry.stamp, _WARN, "the disk was too slow", {"entries": entry.entries})
+        values = {name: getattr(entry, name) for name in ("state", "cause", "episode", "pace", "pace_reason")}
+        yield _status(names.STATE, entry.stamp, _ERROR if entry.cause else _OK, entry.sentence or entry.state, values)
+    else:
+        yield _status(names.LOST, entry.stamp, _WARN, entry.reason, {"entries": entry.entries})
 
 
 def setup_message(chunk: ChunkEntry) -> Message:
-    robot, provenance = chunk.robot, chunk.result.provenance
+    robot, provenance = chunk.snapshot.robot, chunk.provenance
+    # Replay reads `joints`, `continuous` and `noticeable`: each one's position tolerance.
     limits = {} if robot.limits is None else asdict(robot.limits) | {"noticeable": robot.limits.noticeable}
     poses = {name: asdict(own) | {"noticeable": own.noticeable} for name, own in robot.pose_limits.items()}
     setup = {
+        "format_version": names.FORMAT_VERSION,  # `ros2 bag convert` drops the file's own
         "dpa_ros": dpa_ros.__version__,
         "provenance": provenance and asdict(provenance),
         "inputs": input_topics(robot),
@@ -91,67 +102,76 @@ def action_names(robot: RobotConfig) -> list[str]:
 
 
 def _chunk(chunk: ChunkEntry) -> Iterator[Message]:
-    result, request, targets = chunk.result, chunk.result.request, chunk.targets
-    failure = result.actions if isinstance(result.actions, Exception) else None
+    failure = chunk.actions if isinstance(chunk.actions, Exception) else None
     if not isinstance(failure, DamagedFrameError):
         yield from _observation(chunk)
-    for topic, rows in ((names.COMMITTED, request.committed), (names.GUIDE, request.guide)):
-        if rows is not None:
-            yield _array(topic, rows, np.float64)
-    for topic, values in ((names.NOISE, result.noise), (names.ACTIONS, result.actions)):
+    for topic, values, kind in (
+        (names.COMMITTED, chunk.committed, np.float64),
+        (names.GUIDE, chunk.guide, np.float64),
+        (names.NOISE, chunk.noise, np.float32),
+        (names.ACTIONS, chunk.actions, np.float32),
+        (names.ROW_TIMES, chunk.row_times, np.int64),
+    ):
         if isinstance(values, np.ndarray):
-            yield _array(topic, values, np.float32)
-    if targets is not None:
-        start = int(targets.times[0])
-        plan = Command(start, targets.times - start, targets.positions, targets.velocities, None)
-        yield _trajectory(names.TARGETS, names.target_names(chunk.robot), plan)
+            yield _array(topic, values.astype(kind))
+    if chunk.waypoints is not None:
+        yield _trajectory(chunk.waypoints)
     facts = {
         "number": chunk.number,
         "episode": chunk.episode,
         "episode_start_ns": chunk.episode_start,
-        "skill": chunk.robot.settings.skill,
-        "checkpoint": chunk.robot.settings.checkpoint,
-        "used": str(targets is not None).lower(),
-        "predict_ms": f"{1e3 * result.predict_seconds:.3f}",
-        "stamp_to_command_ms": f"{(chunk.finished - request.stamp) / MILLISECOND:.3f}",
+        "skill": chunk.snapshot.robot.settings.skill,
+        "checkpoint": chunk.snapshot.robot.settings.checkpoint,
+        "used": str(chunk.waypoints is not None).lower(),
+        "predict_ms": f"{1e3 * chunk.predict_seconds:.3f}",
+        "stamp_to_command_ms": f"{(chunk.finished - chunk.stamp) / MILLISECOND:.3f}",
     }
     text = "" if failure is None else f"{type(failure).__name__}: {failure}"
-    yield _status(names.CHUNK, request.stamp, _OK if failure is None else _ERROR, text, facts)
+    yield _status(names.CHUNK, chunk.stamp, _OK if failure is None else _ERROR, text, facts)
 
 
 def _observation(chunk: ChunkEntry) -> Iterator[Message]:
     """Frames are decoded again. The node's own pictures are overwritten, and a copy would hold up its command."""
-    request = chunk.result.request
-    robot = request.snapshot.robot
-    observation, topics = request.snapshot.decode_aside(), input_topics(robot)
-    for vector in robot.spec.vectors:
-        yield _array(topics[vector.name], observation[vector.name], np.float64)
-    for camera in robot.spec.cameras:
-        (height, width), frames = camera.size, observation[camera.name]
-        for step, frame in enumerate(frames, 1 - len(frames)):
-            header = _header(request.stamp + step * round(camera.spacing * robot.period))
-            image = _new("sensor_msgs/Image", header, height, width, "rgb8", 0, 3 * width, frame.ravel())
-            yield _message(topics[camera.name], image)
+    snapshot = chunk.snapshot
+    observation, topics = snapshot.decode_aside(), input_topics(snapshot.robot)
+    for vector in snapshot.robot.spec.vectors:
+        yield _array(topics[vector.name], observation[vector.name].astype(np.float64))
+    for name, frames in snapshot.frames.items():
+        for time, frame, picture in zip(chunk.frame_times[name], frames, observation[name], strict=True):
+            data = _compressed(frame, picture)
+            label = "jpeg" if data[0] == 0xFF else "png"
+            yield _message(topics[name], _new("sensor_msgs/CompressedImage", _header(time), label, data))
 
 
-def _array(topic: str, values: np.ndarray, kind: type[np.floating]) -> Message:
+def _compressed(frame: Frame, picture: np.ndarray) -> np.ndarray:
+    """A file that decodes to `picture` exactly: the camera's own if that does, which is the smallest, or a PNG."""
+    own = frame.data if isinstance(frame, CompressedFrame) and frame.size == picture.shape[:2] else None
+    if own is not None and np.array_equal(CompressedFrame(own).rgb(), picture):
+        return np.frombuffer(own, np.uint8)
+    return cv2.imencode(".png", cv2.cvtColor(picture, cv2.COLOR_RGB2BGR))[1].ravel()
+
+
+def _array(topic: str, values: np.ndarray) -> Message:
     labels = ("draw", "step", "value")[-values.ndim :]
     sizes = [
         _new("std_msgs/MultiArrayDimension", label, values.shape[axis], math.prod(values.shape[axis:]))
         for axis, label in enumerate(labels)
     ]
-    name = f"std_msgs/{np.dtype(kind).name.title()}MultiArray"
-    return _message(topic, _new(name, _new("std_msgs/MultiArrayLayout", sizes, 0), values.astype(kind).ravel()))
+    name = f"std_msgs/{values.dtype.name.title()}MultiArray"
+    return _message(topic, _new(name, _new("std_msgs/MultiArrayLayout", sizes, 0), values.ravel()))
 
 
-def _trajectory(topic: str, columns: Sequence[str], command: Command) -> Message:
-    accelerations = np.empty((len(command.offsets), 0)) if command.accelerations is None else command.accelerations
-    fields = (np.ascontiguousarray(rows, np.float64) for rows in (command.positions, command.velocities, accelerations))
+def _trajectory(entry: TrajectoryEntry) -> Message:
+    fields = (
+        np.empty((len(entry.offsets), 0)) if rows is None else np.ascontiguousarray(rows, np.float64)
+        for rows in (entry.positions, entry.velocities, entry.accelerations)
+    )
     points = [
         _new("trajectory_msgs/JointTrajectoryPoint", *row, _NONE, _time("Duration", offset))
-        for offset, *row in zip(command.offsets.tolist(), *fields, strict=True)
+        for offset, *row in zip(entry.offsets.tolist(), *fields, strict=True)
     ]
-    return _message(topic, _new("trajectory_msgs/JointTrajectory", _header(command.stamp), list(columns), points))
+    trajectory = _new("trajectory_msgs/JointTrajectory", _header(entry.stamp), list(entry.names), points)
+    return _message(entry.topic, trajectory)
 
 
 def _status(topic: str, stamp: int, level: int, text: str, values: Mapping[str, object]) -> Message:
@@ -178,7 +198,7 @@ def _new(name: str, *fields: Any) -> Any:
 
 
 def _message(topic: str, message: Any) -> Message:
-    return topic, message.__msgtype__, TYPES.serialize_cdr(message, message.__msgtype__)
+    return topic, message.__msgtype__, bytes(TYPES.serialize_cdr(message, message.__msgtype__))
 
 
 def _plain(value: object) -> object:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-import shutil
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
@@ -12,13 +11,26 @@ import numpy as np
 from dpa_ros.config.robot import RobotConfig
 from dpa_ros.config.settings import ControllerSettings
 from dpa_ros.control.inference import ChunkResult
-from dpa_ros.control.loop import MOVING, ControlLoop, State
+from dpa_ros.control.loop import MOVING, ControlLoop
 from dpa_ros.control.port import Command, Peer, Port, Report
-from dpa_ros.control.stops import Stop
 from dpa_ros.control.targets import Targets
 from dpa_ros.errors import InputError
-from dpa_ros.record.entries import ChunkEntry, Entry, PointEntry, StatusEntry, TrajectoryEntry
-from dpa_ros.record.format import ASKED, COMMANDED, MEASURED, SENT, require_bag_libraries, target_names, topic_under
+from dpa_ros.record.format import (
+    ASKED,
+    COMMANDED,
+    MEASURED,
+    SENT,
+    STATUS_PERIOD,
+    WAYPOINTS,
+    ChunkEntry,
+    Entry,
+    PointEntry,
+    StatusEntry,
+    TrajectoryEntry,
+    require_bag_libraries,
+    target_names,
+    topic_under,
+)
 from dpa_ros.util.files import user_path
 
 if TYPE_CHECKING:
@@ -33,11 +45,17 @@ class Recorder:
     """With no `folder` it does nothing. Use it from the control loop's thread."""
 
     def __init__(self, folder: str, megabytes: float, before_stop: float, clock: Callable[[], int]) -> None:
-        self._writer = _start(folder, megabytes, before_stop, clock) if folder else None
-        self._clock = clock
-        self._state: tuple[State, Stop | None] | None = None
+        self._clock, self._refusal = clock, ""
+        self._writer = self._start(folder, megabytes, before_stop) if folder else None
+        self._status: tuple[object, ...] = ()
+        self._status_at, self._was_moving = 0, False
         self._targets: Targets | None = None  # of the newest chunk that was used
         self._chunks = self._episode = self._episode_start = self._next_row = self._measured_at = 0
+
+    @property
+    def problem(self) -> str:
+        """For the diagnostics: why the recording has ended or has gaps, or nothing."""
+        return self._writer.problem if self._writer else self._refusal
 
     def tapped(self, ports: Sequence[Port], robot: RobotConfig) -> Sequence[Port]:
         """`ports` has one for each of `robot.outputs`. What is sent through those returned is recorded."""
@@ -73,7 +91,35 @@ class Recorder:
         self._chunks += 1
         if result.request.starts_episode and loop.episode.number != self._episode:
             self._episode, self._episode_start = loop.episode.number, result.request.stamp
-        self._writer.put(ChunkEntry(self._chunks, self._episode, self._episode_start, result, now, targets))
+        request, robot = result.request, result.request.snapshot.robot
+        row_times = waypoints = None
+        if targets is not None:
+            start, names = int(targets.times[0]), target_names(robot)
+            waypoints = TrajectoryEntry(WAYPOINTS, names, start, targets.times - start, targets.positions)
+            row_times = targets.end - robot.period * np.arange(robot.spec.future_steps)[::-1]
+        frame_times = {
+            item.name: [request.stamp + step * round(item.spacing * robot.period) for step in range(1 - steps, 1)]
+            for item in robot.spec.cameras
+            for steps in [robot.spec.steps_of(item)]
+        }
+        chunk = ChunkEntry(
+            number=self._chunks,
+            episode=self._episode,
+            episode_start=self._episode_start,
+            stamp=request.stamp,
+            finished=now,
+            snapshot=request.snapshot,
+            frame_times=frame_times,
+            committed=request.committed,
+            guide=request.guide,
+            noise=result.noise,
+            actions=result.actions,
+            predict_seconds=result.predict_seconds,
+            provenance=result.provenance,
+            row_times=row_times,
+            waypoints=waypoints,
+        )
+        self._writer.put(chunk)
         self.watch(loop)
 
     def watch(self, loop: ControlLoop) -> None:
@@ -81,21 +127,47 @@ class Recorder:
         if self._writer is None:
             return
         self.add_due_rows(loop)
-        if (state := (loop.state, loop.stop)) != self._state:
-            was_moving = self._state is not None and self._state[0] in MOVING
-            is_end = loop.stop is not None or (was_moving and loop.state not in MOVING)
-            self._writer.put(StatusEntry(self._clock(), loop.state.value, loop.episode.number, loop.stop, is_end))
-            self._state = state
+        cause, sentence = (loop.stop.cause.value, str(loop.stop)) if loop.stop else ("", "")
+        self.add_status(loop.state.value, loop.episode.number, cause, sentence, loop.state in MOVING, 1.0, "")
         if loop.robot.action_parts and (loop.state in MOVING or not loop.links.are_at_rest):
             pose = loop.buffer.pose()
             if np.isfinite(pose).all() and (stamp := min(loop.buffer.pose_stamps())) != self._measured_at:
                 self._writer.put(PointEntry(MEASURED, target_names(loop.robot), stamp, pose))
                 self._measured_at = stamp
 
+    def add_status(
+        self, state: str, episode: int, cause: str, sentence: str, is_moving: bool, pace: float, pace_reason: str
+    ) -> None:
+        """As often as you like. `cause` and `sentence` are a stop's, or empty."""
+        now, pace = self._clock(), round(float(pace), 2) if is_moving else 1.0
+        status = state, cause, sentence, pace, pace_reason if pace < 1 else ""
+        is_due = is_moving and abs(now - self._status_at) >= STATUS_PERIOD
+        if self._writer is not None and (status != self._status or is_due):
+            is_end = bool(cause) or (self._was_moving and not is_moving)
+            self._writer.put(StatusEntry(now, episode, *status, is_end))
+            self._status, self._status_at, self._was_moving = status, now, is_moving
+
     def close(self) -> None:
         writer, self._writer = self._writer, None
         if writer is not None:
             writer.close()
+
+    def _start(self, folder: str, megabytes: float, before_stop: float) -> Writer | None:
+        require_bag_libraries()
+        from dpa_ros.record.writer import NO_ROOM, Writer
+
+        try:
+            writer = Writer(user_path(folder).absolute(), round(megabytes * _MEGABYTE), before_stop, self._clock)
+        except OSError as error:
+            if error.errno not in NO_ROOM:
+                cure = "set record to a folder that you can write to"
+                raise InputError(f"cannot record in {folder}: {error.strerror}; {cure}") from None
+            self._refusal = "has not begun: the disk has no room; delete old runs, and start the node again"
+            logger.error("The robot will run, but the recording in %s %s", folder, self._refusal)
+            return None
+        part = f"the {before_stop:g} s before each stop " if before_stop else ""
+        logger.info("Recording %sin %s, up to %.1f MB", part, writer.path, writer.room / _MEGABYTE)
+        return writer
 
 
 class _Tap:
@@ -121,24 +193,9 @@ class _Tap:
 
     def send(self, command: Command) -> None:
         self._port.send(command)
-        self._put(TrajectoryEntry(self._topic, self._names, command))
+        rows = command.positions, command.velocities, command.accelerations
+        self._put(TrajectoryEntry(self._topic, self._names, command.stamp, command.offsets, *rows))
 
     def send_point(self, position: np.ndarray) -> None:
         self._port.send_point(position)
         self._put(PointEntry(self._topic, self._names, self._clock(), position.copy()))
-
-
-def _start(folder: str, megabytes: float, before_stop: float, clock: Callable[[], int]) -> Writer:
-    require_bag_libraries()
-    from dpa_ros.record.writer import Writer
-
-    try:
-        writer = Writer(user_path(folder).absolute(), round(megabytes * _MEGABYTE), before_stop, clock)
-    except OSError as error:
-        raise InputError(
-            f"cannot record in {folder}: {error.strerror}; set record to a folder that you can write to"
-        ) from None
-    logger.info("Recording %sin %s", f"the {before_stop:g} s before each stop " if before_stop else "", writer.path)
-    if (free := shutil.disk_usage(writer.path).free / _MEGABYTE) < megabytes:
-        logger.warning("The recording may fill its disk, which has %.0f MB free; lower record_max_size", free)
-    return writer

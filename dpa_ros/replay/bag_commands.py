@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from bisect import bisect_left, bisect_right
 from typing import Any
 
@@ -12,6 +13,10 @@ from dpa_ros.config.robot import RobotConfig
 from dpa_ros.config.settings import ControllerSettings
 from dpa_ros.observe import feeds
 from dpa_ros.observe.feeds import read_array, read_pose, read_time
+from dpa_ros.observe.series import Series
+from dpa_ros.util.clock import SECOND, nanoseconds
+
+logger = logging.getLogger(__name__)
 
 # A bag has no goals of an action server.
 MESSAGE_TYPES = {
@@ -23,7 +28,7 @@ MESSAGE_TYPES = {
 
 
 class _Track:
-    """One column of a row of targets."""
+    """One column of a waypoint."""
 
     def __init__(self, span: int) -> None:
         self._span = span
@@ -47,14 +52,33 @@ class _Track:
 
 
 class Commands:
-    """One controller's topic. A message that the controller would refuse is counted, and left out."""
+    """One controller's topic. A message that the controller would refuse is counted, and left out.
 
-    def __init__(self, robot: RobotConfig, controller: ControllerSettings, span: int) -> None:
-        self._controller, self._period = controller, robot.period
+    The bag times a command by the recorder's clock, and a reading is stamped by the robot's. So each command is
+    moved to its `readings`' clock, by as much as their newest stamp was from its arrival.
+    """
+
+    def __init__(self, robot: RobotConfig, controller: ControllerSettings, readings: Series, span: int) -> None:
+        self._controller, self._period, self._readings = controller, robot.period, readings
         self._tracks = {column: _Track(span) for column in robot.moved_by(controller)[0]}
+        self._timeout = nanoseconds(robot.settings.input_timeout)
+        self._stamp_shift = 0  # from the robot's clock to the readings', if those go by their arrival
+        self._has_warned = False
         self.topic, self.refused = controller.topic, 0
+        self.problem = ""  # why the newest command cannot be paired with the readings
+
+    def add_reading(self, message: Any, now: int) -> None:
+        if self._readings.by_arrival and self._places(message.name) and (stamp := read_time(message.header.stamp)):
+            self._stamp_shift = now - stamp
 
     def add(self, message: Any, now: int) -> None:
+        lag = self._readings.lag
+        if abs(lag) > self._period and not self._has_warned:
+            self._has_warned = True
+            side = "behind" if lag > 0 else "ahead of"
+            text = "%s is stamped %.2f s %s the bag's clock, so the commands on %s are timed by its clock"
+            logger.warning(text, self._readings.label, abs(lag) / SECOND, side, self.topic)
+        now -= lag
         kind = self._controller.type
         if kind == "trajectory":
             is_taken = self._add_trajectory(message, now)
@@ -88,11 +112,18 @@ class Commands:
         places, points = self._places(message.joint_names), message.points
         if not (places and points) or any(len(point.positions) != len(message.joint_names) for point in points):
             return False
-        start = read_time(message.header.stamp) or now
+        start = stamp + self._stamp_shift if (stamp := read_time(message.header.stamp)) else now
         times = np.array([start + read_time(point.time_from_start) for point in points])
         positions = np.array([point.positions for point in points])
         if (np.diff(times) <= 0).any() or not np.isfinite(positions).all():
             return False
+        self.problem = ""
+        if not start - 2 * self._timeout <= now <= times[-1] + self._timeout:
+            self.problem = (
+                f"the commands on {self.topic} are stamped {(start - now) / SECOND:+.2f} s from the readings' clock; "
+                "synchronise the hosts' clocks, give use_sim_time the same value on every node, and record again"
+            )
+            return True
         ahead = times > now
         for column, place in places.items():
             track, values = self._tracks[column], positions[:, place]

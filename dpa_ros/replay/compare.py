@@ -92,7 +92,7 @@ class Comparison:
         self.low, self.high = np.full(spec.action_dim, np.inf), np.full(spec.action_dim, -np.inf)
         self.chunks = 0
         self.skipped = 0  # samples in which the source has NaN or infinity
-        self.is_complete = False
+        self.has_ended = False
         self.traced_episode: int | None = None
         self.trace: list[TracedChunk] = []
 
@@ -115,7 +115,7 @@ class Comparison:
                         for variant, own in zip(self.variants, sums, strict=True):
                             variant.by_episode[episode.number] = own / rows
                     bar.update()
-        self.is_complete = True
+        self.has_ended = True
 
     def share_of_range(self, errors: np.ndarray) -> np.ndarray:
         """The mean over the columns that moved, each divided by the range of its recorded actions."""
@@ -126,7 +126,9 @@ class Comparison:
         """Returns the size of each variant's errors in the executed rows."""
         timed = [self._predict(variant.policy, sample, [self.seed, episode, index]) for variant in self.variants]
         chunks, recorded = [chunk for chunk, _ in timed], sample.actions.astype(float)
-        times, executed = sample.time + np.arange(len(recorded)) / self.source.rate, slice(self.spec.action_steps)
+        times, executed = sample.row_times, slice(self.spec.action_steps)
+        if times is None:
+            times = sample.time + np.arange(len(recorded)) / self.source.rate
         for variant, (chunk, seconds) in zip(self.variants, timed, strict=True):
             variant.seconds += seconds
             variant.identical += chunk.tobytes() == sample.actions.astype(np.float32).tobytes()

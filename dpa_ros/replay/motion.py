@@ -1,85 +1,191 @@
-"""Who made a recording's motion: the policy's targets, against what the limits let out, against the arm."""
+"""Who made a recording's motion: the policy's waypoints, against what the limits let out, against the arm."""
 
 from __future__ import annotations
 
-from collections import deque
+from collections import defaultdict, deque
+from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
+from scipy.spatial.transform import Rotation
 
-from dpa_ros.config.pose_limits import apart
-from dpa_ros.config.robot import POSE_SIZE
-from dpa_ros.control.clamps import CHANGED
-from dpa_ros.record.reader import DueRow, Measured, RecordedChunk, Setup
+from dpa_ros.record.format import MEASURED, POSE_VALUES, SENT, PointEntry, StatusEntry, TrajectoryEntry, topic_under
+from dpa_ros.replay.recording_entries import DueRow, RecordedChunk, Setup
 from dpa_ros.replay.summary import Moved
 from dpa_ros.util.clock import MILLISECOND, SECOND
 
+_CHANGED = 1 / 5  # of a position tolerance, from which a command counts as off the policy's path
 _SAME_TIME = 25 * MILLISECOND
+_STREAM_SPAN = 250 * MILLISECOND  # over which a stream's speed is taken
 _MAX_UNMEASURED_ROWS = 1024
+
+
+class _Measures:
+    """What is judged: each joint, and each pose's position and rotation."""
+
+    def __init__(self, setup: Setup) -> None:
+        joints, poses = setup.limits.get("joints", []), setup.pose_limits
+        self.names = [*joints, *(f"{pose}.{part}" for pose in poses for part in ("position", "rotation"))]
+        pairs = (tolerance for own in poses.values() for tolerance in own["noticeable"])
+        self.tolerances = np.array([*setup.limits.get("noticeable", []), *pairs], float)
+        self._columns = [*joints, *(f"{pose}.{value}" for pose in poses for value in POSE_VALUES)]
+        self._at_origin = np.array([0.0] * len(joints) + [0, 0, 0, 0, 0, 0, 1] * len(poses))
+        self._wraps = np.array(setup.limits.get("continuous", []), bool)
+        self._widths = np.array([1] * len(joints) + [3, 3] * len(poses), int)  # in a difference
+        self._first_columns = [*joints, *(f"{pose}.{value}" for pose in poses for value in ("x", "qx"))]
+
+    def among(self, columns: Sequence[str]) -> list[int]:
+        return [index for index, name in enumerate(self._first_columns) if name in columns]
+
+    def distances(self, columns: Sequence[str], first: np.ndarray, second: np.ndarray) -> np.ndarray:
+        """(rows, measures), between rows that have these columns."""
+        return self._lengths(self._differences(columns, first, second))
+
+    def from_path(self, columns: Sequence[str], path: np.ndarray, point: np.ndarray) -> np.ndarray:
+        """How far `point` is from the nearest place on the lines through the rows of `path`."""
+        corners = self._differences(columns, path, point)
+        weights = np.repeat(np.maximum(self.tolerances, 1e-9), self._widths) ** -2.0
+        starts, steps = corners[:-1], np.diff(corners, axis=0)
+        shares = -(starts * steps) @ weights / np.maximum(steps**2 @ weights, 1e-30)
+        nearest = starts + np.clip(shares, 0, 1)[:, None] * steps
+        return self._lengths(nearest)[np.argmin(nearest**2 @ weights)]
+
+    def _differences(self, columns: Sequence[str], first: np.ndarray, second: np.ndarray) -> np.ndarray:
+        first, second, joints = self._whole(columns, first), self._whole(columns, second), len(self._wraps)
+        gaps = first - second
+        parts = [np.where(self._wraps, (gaps[:, :joints] + np.pi) % (2 * np.pi) - np.pi, gaps[:, :joints])]
+        for start in range(joints, len(self._columns), len(POSE_VALUES)):
+            to, back = (Rotation.from_quat(rows[:, start + 3 : start + 7]) for rows in (first, second))
+            parts += [gaps[:, start : start + 3], (to * back.inv()).as_rotvec()]
+        return np.hstack(parts)
+
+    def _whole(self, columns: Sequence[str], rows: np.ndarray) -> np.ndarray:
+        rows = np.atleast_2d(rows)
+        whole = np.tile(self._at_origin, (len(rows), 1))
+        known = [index for index, name in enumerate(columns) if name in self._columns]
+        whole[:, [self._columns.index(columns[index]) for index in known]] = rows[:, known]
+        return whole
+
+    def _lengths(self, differences: np.ndarray) -> np.ndarray:
+        return np.sqrt(np.add.reduceat(differences**2, np.cumsum(self._widths) - self._widths, axis=1))
 
 
 class MotionTally:
     """Give it a recording's entries in order."""
 
     def __init__(self) -> None:
-        self.moved: dict[str, Moved] = {}
-        self._chunk: tuple[int, Setup] | None = None
+        self._moved: dict[str, Moved] = {}
+        self._setup: Setup | None = None
+        self._measures: _Measures | None = None
+        self._chunk: tuple[int, TrajectoryEntry] | None = None  # the number and waypoints of the one in force
+        self._state, self._is_slow, self._was_slow = "", False, False
         self._row: DueRow | None = None
-        self._reading: Measured | None = None
-        self._unmeasured: deque[tuple[DueRow, Setup]] = deque(maxlen=_MAX_UNMEASURED_ROWS)
+        self._fastest_sent: dict[str, float] = {}
+        self._reading: PointEntry | None = None
+        self._unmeasured: deque[DueRow] = deque(maxlen=_MAX_UNMEASURED_ROWS)
+        self._streams: defaultdict[str, deque[PointEntry]] = defaultdict(deque)
+        self._early: deque[TrajectoryEntry] = deque(maxlen=16)  # a chunk's commands are recorded before it
+        self._grippers: set[str] = set()
 
-    def add_chunk(self, chunk: RecordedChunk) -> None:
-        if chunk.is_used:
-            self._chunk = chunk.number, chunk.setup
-            if chunk.setup.config["shadow"]:  # it sets out from the arm, not from the last chunk
-                self._row = None
+    @property
+    def moved(self) -> list[Moved]:
+        """Commands read off at the rows' times can seem faster than any that was sent, as across a seam."""
+        sent = self._fastest_sent
+        return [
+            replace(moved, sent_speed=min(moved.sent_speed or 0.0, sent[name]) if name in sent else None)
+            for name, moved in self._moved.items()
+            if moved.rows
+        ]
 
-    def add_row(self, row: DueRow) -> None:
-        if self._chunk is None:
+    def add(self, entry: object) -> None:
+        if isinstance(entry, StatusEntry):
+            self._add_status(entry)
+        elif isinstance(entry, RecordedChunk):
+            self._add_chunk(entry)
+        elif self._measures is None:
+            self._early.extend([entry] if isinstance(entry, TrajectoryEntry) else [])
+        elif isinstance(entry, DueRow):
+            self._add_row(self._measures, entry)
+        elif isinstance(entry, TrajectoryEntry):
+            self._add_sent(self._measures, entry.names, entry.positions, np.diff(entry.offsets))
+        elif isinstance(entry, PointEntry) and entry.topic == MEASURED:
+            self._add_reading(self._measures, entry)
+        elif isinstance(entry, PointEntry) and entry.topic not in self._grippers:  # a goal has no speed
+            self._add_streamed(self._measures, entry)
+
+    def _add_status(self, status: StatusEntry) -> None:
+        self._is_slow = status.pace < 1
+        self._was_slow |= self._is_slow
+        if status.state != self._state:
+            self._streams.clear()
+        if status.state != "running":
+            self._chunk = self._row = None
+            self._unmeasured.clear()
+        self._state = status.state
+
+    def _add_chunk(self, chunk: RecordedChunk) -> None:
+        if chunk.setup is not self._setup:
+            self._setup, measures, config = chunk.setup, _Measures(chunk.setup), chunk.setup.config
+            self._measures = measures if measures.names else None
+            self._moved |= {name: Moved(name) for name in measures.names if name not in self._moved}
+            topics = (key.removesuffix("type") + "topic" for key, kind in config.items() if kind == "gripper_action")
+            self._grippers = {topic_under(SENT, config.get(key, "")) for key in topics}
+        if self._measures is None or (waypoints := chunk.waypoints()) is None:
             return
-        (number, setup), before, self._row = self._chunk, self._row, row
-        changes = _distances(setup, row.asked, row.commanded)
-        asked_speeds = sent_speeds = np.zeros(len(changes))
-        # Over the short time between two chunks' rows, a small step at the seam would pass for a high speed.
-        if before and (seconds := (row.stamp - before.stamp) / SECOND) * setup.config["rate"] > 0.5:
-            asked_speeds = _distances(setup, row.asked, before.asked) / seconds
-            sent_speeds = _distances(setup, row.commanded, before.commanded) / seconds
-        for index, (name, noticeable) in enumerate(_measures(setup).items()):
-            moved, change = self.moved.setdefault(name, Moved(name)), float(changes[index])
+        while self._early:
+            self.add(self._early.popleft())
+        self._chunk, self._was_slow = (chunk.number, waypoints), self._is_slow
+        if chunk.setup.config["shadow"]:  # it sets out from the arm, not from the last chunk
+            self._row = None
+
+    def _add_row(self, measures: _Measures, row: DueRow) -> None:
+        """A slowed command may be anywhere on the path. At full pace, nothing but a limit keeps it from the row."""
+        if self._chunk is None or self._setup is None:
+            return
+        (number, waypoints), before, self._row = self._chunk, self._row, row
+        path = waypoints.positions if self._was_slow else np.stack([row.asked, row.asked])
+        changes = measures.from_path(row.names, path, row.commanded).tolist()
+        for name, change, tolerance in zip(measures.names, changes, measures.tolerances.tolist(), strict=True):
+            moved = self._moved[name]
             moved.rows += 1
-            moved.changed += change > CHANGED * noticeable
+            moved.changed += change > _CHANGED * tolerance
             if change > moved.largest_change:
                 moved.largest_change, moved.largest_change_chunk = change, number
-            moved.asked_speed = max(moved.asked_speed, float(asked_speeds[index]))
-            moved.sent_speed = max(moved.sent_speed, float(sent_speeds[index]))
-        if not setup.config["shadow"]:
-            self._unmeasured.append((row, setup))
+        # Over the short time between two chunks' rows, a small step at the seam would pass for a high speed.
+        if before and (seconds := (row.stamp - before.stamp) / SECOND) * self._setup.config["rate"] > 0.5:
+            now, then = (np.stack([each.asked, each.commanded]) for each in (row, before))
+            speeds = measures.distances(row.names, now, then).T / seconds
+            for name, (asked, sent) in zip(measures.names, speeds.tolist(), strict=True):
+                moved = self._moved[name]
+                moved.asked_speed, moved.sent_speed = max(moved.asked_speed, asked), max(moved.sent_speed or 0.0, sent)
+        if not self._setup.config["shadow"]:
+            self._unmeasured.append(row)
 
-    def add_reading(self, reading: Measured) -> None:
+    def _add_streamed(self, measures: _Measures, point: PointEntry) -> None:
+        """A point is stamped a little after it was made, so the time counts from the stamp before the first."""
+        points = self._streams[point.topic]
+        if points and point.stamp < points[-1].stamp:
+            points.clear()
+        points.append(point)
+        if len(points) > 2 and (span := point.stamp - points[0].stamp) >= _STREAM_SPAN:
+            self._add_sent(measures, point.names, np.stack([points[1].position, point.position]), np.array([span]))
+            for _ in range(len(points) // 2):
+                points.popleft()
+
+    def _add_sent(self, measures: _Measures, columns: Sequence[str], rows: np.ndarray, spans: np.ndarray) -> None:
+        if (spans > 0).any():
+            distances = measures.distances(columns, rows[1:], rows[:-1])[spans > 0]
+            speeds = (distances * SECOND / spans[spans > 0, None]).max(0)
+            for index in measures.among(columns):
+                name = measures.names[index]
+                self._fastest_sent[name] = max(self._fastest_sent.get(name, 0.0), float(speeds[index]))
+
+    def _add_reading(self, measures: _Measures, reading: PointEntry) -> None:
         before, self._reading = self._reading or reading, reading
-        while self._unmeasured and self._unmeasured[0][0].stamp <= reading.stamp:
-            row, setup = self._unmeasured.popleft()
+        while self._unmeasured and self._unmeasured[0].stamp <= reading.stamp:
+            row = self._unmeasured.popleft()
             nearest = before if abs(before.stamp - row.stamp) < reading.stamp - row.stamp else reading
-            if abs(nearest.stamp - row.stamp) <= _SAME_TIME:
-                for name, error in zip(_measures(setup), _distances(setup, row.commanded, nearest.pose), strict=True):
-                    self.moved[name].arm_error = max(self.moved[name].arm_error or 0.0, float(error))
-
-    def end(self) -> None:
-        """Of a motion."""
-        self._chunk = self._row = None
-        self._unmeasured.clear()
-
-
-def _measures(setup: Setup) -> dict[str, float]:
-    """By name, the distance that is noticeable for each."""
-    measures = dict(zip(setup.limits.get("joints", ()), setup.limits.get("noticeable", ()), strict=True))
-    for name, limits in setup.pose_limits.items():
-        measures[f"{name}.position"], measures[f"{name}.rotation"] = limits["noticeable"]
-    return {name: float(distance) for name, distance in measures.items()}
-
-
-def _distances(setup: Setup, first: np.ndarray, second: np.ndarray) -> np.ndarray:
-    """Between two rows of targets, for each of the measures."""
-    wraps = np.array(setup.limits.get("continuous", ()), bool)
-    gaps = (first - second)[: len(wraps)]
-    poses = (row[len(wraps) :].reshape(-1, POSE_SIZE) for row in (first, second))
-    return np.append(np.abs(np.where(wraps, (gaps + np.pi) % (2 * np.pi) - np.pi, gaps)), apart(*poses))
+            if abs(nearest.stamp - row.stamp) <= _SAME_TIME and nearest.names == row.names:
+                errors = measures.distances(row.names, row.commanded, nearest.position)[0].tolist()
+                for name, error in zip(measures.names, errors, strict=True):
+                    self._moved[name].arm_error = max(self._moved[name].arm_error or 0.0, error)

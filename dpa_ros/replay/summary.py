@@ -38,12 +38,21 @@ class Moved:
 
     name: str
     rows: int = 0
-    changed: int = 0  # rows that the limits moved by more than noise
+    changed: int = 0  # rows whose command was off the path by more than noise
     largest_change: float = 0.0
     largest_change_chunk: int | None = None
     asked_speed: float = 0.0  # the highest, from row to row
-    sent_speed: float = 0.0
+    sent_speed: float | None = None  # likewise. None where no speed is sent, as to a gripper's server
     arm_error: float | None = None  # the arm's largest distance from what was sent
+
+
+@dataclass
+class Slowed:
+    """The time for which one reason kept the pace below 1."""
+
+    reason: str
+    seconds: float = 0.0
+    mean_pace: float = 0.0
 
 
 @dataclass
@@ -51,4 +60,6 @@ class RecordingSummary:
     runs: list[Run] = field(default_factory=list)
     stops: list[Stopped] = field(default_factory=list)
     motion: list[Moved] = field(default_factory=list)
+    running_seconds: float = 0.0
+    slowed: list[Slowed] = field(default_factory=list)
     gaps: list[str] = field(default_factory=list)  # what it lacks, and why

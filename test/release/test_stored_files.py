@@ -66,6 +66,9 @@ def test_a_recording_is_read_whole_and_replay_writes_the_same_json(name, written
     monkeypatch.chdir("0.2.0")
     released, today = recorded(f"{name}.json"), written_over(surface.REPLAYS[name], f"{name}.json")
     assert "changed: checkpoint" not in capsys.readouterr().out
+    if name.startswith("hand"):  # 0.2.0 gave a gripper's goals a speed, and could overstate a stream's
+        for then, now in zip(released["recording"]["motion"], today["recording"]["motion"], strict=True):
+            assert (now.pop("sent_speed") or 0) <= then.pop("sent_speed")
     # Another processor rounds otherwise, which decides where an error of 0 is largest.
     by_rounding = ("identical_chunks", "largest_episode", "largest_time") if name.endswith("as_it_ran") else ()
     assert lacking(comparable(released, *by_rounding), comparable(today, *by_rounding), 2e-4) == []

@@ -1,20 +1,45 @@
+import json
+import re
+import shutil
+import sqlite3
 import tracemalloc
+from contextlib import closing
 from functools import partial
 
 import bag_writer as bags
 import numpy as np
 import pytest
+import yaml
+import zstandard
 from bag_writer import INPUTS, LEAD, SPEEDS, write_bag
+from factories import random_model
+from mcap.writer import CompressionType, IndexType, Writer
 from pose_world import HAND, hand_spec
-from robots import make_arm
+from robots import ARM, arm_spec, make_arm
 
+from dpa_ros.checkpoint.native import save_native
+from dpa_ros.cli.main import main
 from dpa_ros.errors import InputError
 from dpa_ros.replay.bag import open_bag
+from dpa_ros.replay.bag_files import Bag
+from dpa_ros.replay.source import open_source
+
+WHOLE = [0, 0.8, 1.6, 2.4, 3.2]
+
+
+def read(bag, spec=None, **changes):
+    source = open_bag(Bag(bag), make_arm(spec, **changes))
+    return list(source.episodes[0].samples()), source.gaps
 
 
 def samples_of(bag, spec=None, **changes):
-    (episode,) = open_bag(bag, make_arm(spec, **changes)).episodes
-    return list(episode.samples())
+    return read(bag, spec, **changes)[0]
+
+
+def assert_whole(bag):
+    samples, gaps = read(bag)
+    assert [sample.time for sample in samples] == pytest.approx(WHOLE) and not gaps
+    np.testing.assert_allclose(samples[2].actions, positions(samples[2]))
 
 
 def positions(sample, first_row=1):
@@ -65,7 +90,7 @@ def test_a_pose_takes_its_commands_and_a_gripper_its_readings(tmp_path):
 
     topics = {"/pose": (50, bags.pose), "/arm/target_frame": (50, partial(bags.pose, lead=LEAD))}
     bag = write_bag(tmp_path / "bag", INPUTS | topics | {"/joint_states": (50, finger)})
-    assert open_bag(bag, make_arm(hand_spec(), **HAND)).columns[-1] == "finger"
+    assert open_bag(Bag(bag), make_arm(hand_spec(), **HAND)).columns[-1] == "finger"
     sample = samples_of(bag, hand_spec(), **HAND)[1]
     np.testing.assert_allclose(sample.actions[0], [0.408 + LEAD, 0, 0.3, 1, 0, 0, 0, 0.03], atol=3e-4)
 
@@ -117,29 +142,146 @@ def test_a_bag_that_does_not_fit_the_config_says_why(tmp_path, topics, changes, 
         samples_of(write_bag(tmp_path / "bag", topics, seconds=1), **changes)
 
 
+def test_what_cannot_be_compared_is_counted_with_its_cause_and_is_never_complete(tmp_path, capsys):
+    camera = (20, lambda seconds: None if 1.7 < seconds < 5 or seconds > 6 else bags.image(seconds))
+    bag = write_bag(tmp_path / "bag", INPUTS | {"/image": camera}, seconds=12)
+    (tmp_path / "arm.yaml").write_text(yaml.safe_dump(ARM))
+    save_native(random_model(arm_spec()), tmp_path / "policy")
+    words = [tmp_path / "policy", bag, "--config", tmp_path / "arm.yaml", "--json", tmp_path / "found.json"]
+    assert main(["replay", *map(str, words), "--engines", "eager"]) == 0
+    found, text = json.loads((tmp_path / "found.json").read_text()), capsys.readouterr().out
+    assert (found["chunks"], [gap["chunks"] for gap in found["gaps"]], found["complete"]) == (5, [3, 6], False)
+    assert "3 chunks were left out: from 2.4 to 4.8 s of the bag, image (input camera) has been silent" in text
+    assert "a part only: 5 of 14 chunks" in text
+
+
+@pytest.mark.parametrize("skew", [-0.08, 0.3])
+@pytest.mark.parametrize(("kind", "rate", "make"), [("stream", 100, bags.array), ("trajectory", 2, bags.trajectory)])
+def test_commands_keep_their_readings_when_the_recorders_clock_is_not_the_robots(
+    tmp_path, caplog, skew, kind, rate, make
+):
+    bag = write_bag(tmp_path / "bag", INPUTS | {"/arm": (rate, make)}, logged=lambda seconds: seconds + skew)
+    samples = samples_of(bag, **{"controllers.arm.topic": "arm", "controllers.arm.type": kind})
+    for sample in samples[1:]:
+        np.testing.assert_allclose(sample.actions, positions(sample, int(kind == "trajectory")) + LEAD, atol=4e-4)
+    assert len(samples) == 5 and ("0.30 s behind the bag's clock" in caplog.text) == (skew > 0)
+
+
+def test_trajectories_follow_readings_that_go_by_their_arrival(tmp_path):
+    bag = write_bag(tmp_path / "bag", INPUTS | {"/arm": (2, bags.trajectory)}, logged=lambda seconds: seconds + 90)
+    arrival = {"inputs.camera.stamp": "arrival", "inputs.state.stamp": "arrival", "controllers.arm.topic": "arm"}
+    sample = samples_of(bag, **arrival)[2]
+    np.testing.assert_allclose(sample.actions[0], sample.observation["state"][-1] + SPEEDS / 10 + LEAD, atol=1e-6)
+
+
+@pytest.mark.parametrize("skew", [-30, 30])
+def test_commands_on_another_clock_are_not_paired_with_the_readings(tmp_path, skew):
+    bag = write_bag(tmp_path / "bag", INPUTS | {"/arm": (2, partial(bags.trajectory, skew=skew))})
+    with pytest.raises(InputError, match=r"arm are stamped .30.00 s from the readings' clock; synchronise"):
+        samples_of(bag, **{"controllers.arm.topic": "arm"})
+
+
+@pytest.mark.parametrize("compression", ["none", "file", "message", "storage"])
 @pytest.mark.parametrize("storage", ["mcap", "sqlite3"])
-def test_a_bag_that_was_cut_names_the_cure(tmp_path, storage):
-    bag = write_bag(tmp_path / "bag", storage=storage)
-    file = next(bag.glob("bag*"))
-    file.write_bytes(file.read_bytes()[:300_000])
-    with pytest.raises(InputError, match="ros2 bag reindex"):
-        samples_of(bag)
+def test_split_and_compressed_bags_are_read_whatever_became_of_their_metadata(tmp_path, storage, compression):
+    compression = "none" if (storage, compression) == ("sqlite3", "storage") else compression
+    bag = write_bag(tmp_path / "bag", storage=storage, compression=compression, files=11).rename(tmp_path / "take #2?")
+    assert_whole(bag)
+    (bag / "metadata.yaml").write_text("")
+    assert_whole(bag)
+    (bag / "metadata.yaml").unlink()
+    assert_whole(bag)
+
+
+def test_files_that_other_tools_left_beside_the_bags_own_are_not_read_twice(tmp_path):
+    bag = write_bag(tmp_path / "bag", compression="file", files=2)
+    played = zstandard.decompress((bag / "bag_1.mcap.zstd").read_bytes())
+    for name, data in {"bag_1.mcap": played[:9000], "recovered.mcap": played, "._bag_0.mcap": b"mac"}.items():
+        (bag / name).write_bytes(data)
+    assert_whole(bag)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"use_chunking": False}, {"index_types": IndexType.CHUNK}, {"compression": CompressionType.LZ4, "chunk_size": 1}],
+    ids=["fastwrite", "no message index", "by topic"],
+)
+def test_mcaps_presets_and_any_order_of_an_indexed_file_are_read(tmp_path, options):
+    messages = bags.messages_of()
+    writer, channels = Writer(str(tmp_path / "one.mcap"), **options), {}
+    writer.start("ros2")
+    for topic, kind, time, data in sorted(messages) if "chunk_size" in options else messages:
+        if topic not in channels:
+            channels[topic] = writer.register_channel(topic, "cdr", writer.register_schema(kind, "ros2msg", b""))
+        writer.add_message(channels[topic], time, data, time)
+    writer.finish()
+    assert_whole(tmp_path / "one.mcap")
+
+
+def test_what_a_killed_recorder_left_in_sqlites_log_is_read(tmp_path):
+    bag = write_bag(tmp_path / "bag", seconds=1, storage="sqlite3")
+    with closing(sqlite3.connect(bag / "bag_0.db3")) as database:
+        numbers = dict(database.execute("SELECT name, id FROM topics"))
+        database.execute("PRAGMA journal_mode = WAL")
+        rows = [(numbers[topic], time, data) for topic, _, time, data in bags.messages_of()[70:]]
+        database.executemany("INSERT INTO messages (topic_id, timestamp, data) VALUES (?, ?, ?)", rows)
+        database.commit()
+        shutil.copytree(bag, tmp_path / "killed")
+    assert_whole(tmp_path / "killed")
+
+
+def cut(file):
+    file.write_bytes(file.read_bytes()[: file.stat().st_size // 2])
+
+
+@pytest.mark.parametrize(
+    ("layout", "damage", "words"),
+    [
+        ({}, cut, "bag_1.mcap is cut short"),
+        ({"compression": "file"}, cut, "bag_1.mcap.zstd is cut short"),
+        ({"storage": "sqlite3"}, cut, "bag_1.db3 is damaged .*sqlite3's `.recover`"),
+        ({}, lambda file: file.write_text(""), "bag_1.mcap is empty"),
+        ({}, lambda file: file.write_text("version https://git-lfs"), "neither MCAP nor SQLite; copy it again"),
+        ({}, lambda file: file.unlink(), "bag_1.mcap is missing; copy the whole folder"),
+    ],
+)
+def test_a_bad_file_names_its_own_cure_and_the_others_are_compared(tmp_path, layout, damage, words):
+    damage(next(write_bag(tmp_path / "bag", seconds=8, files=3, **layout).glob("bag_1.*")))
+    samples, gaps = read(tmp_path / "bag")
+    assert re.search(words, next(iter(gaps))) and samples[0].time == 0 and samples[-1].time > 7
+
+
+@pytest.mark.parametrize("storage", ["mcap", "sqlite3"])
+def test_what_came_before_a_cut_is_compared(tmp_path, storage):
+    topics = INPUTS | {"/image": (20, partial(bags.image, size=(120, 160)))}
+    cut(file := next(write_bag(tmp_path / "bag", topics, storage=storage).glob("bag*")))
+    samples, gaps = read(file)
+    assert 2 <= len(samples) < 5 and len(gaps) == 1
+
+
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [
+        ("old.bag", "rosbags-convert"),
+        ("metadata.yaml", "no .mcap or .db3 file"),
+        ("a.db3", "can be read: a.db3 is empty"),
+    ],
+)
+def test_what_is_no_bag_names_its_cure(tmp_path, name, words):
+    (tmp_path / name).touch()
+    (tmp_path / "arm.yaml").write_text(yaml.safe_dump(ARM))
+    with pytest.raises(InputError, match=words):
+        open_source(str(tmp_path / name), arm_spec(), str(tmp_path / "arm.yaml"))
 
 
 @pytest.mark.parametrize("storage", ["mcap", "sqlite3"])
 def test_a_longer_bag_is_not_kept_in_memory(tmp_path, storage):
     topics = {"/image": (10, partial(bags.image, size=(240, 320))), "/joint_states": (10, bags.joint_state)}
     bag = write_bag(tmp_path / "bag", topics, seconds=20, storage=storage)
-    (episode,) = open_bag(bag, make_arm()).episodes
+    (episode,) = open_bag(Bag(bag), make_arm()).episodes
     tracemalloc.start()
     try:
         assert sum(1 for _ in episode.samples()) == 25
         assert tracemalloc.get_traced_memory()[1] < next(bag.glob("bag*")).stat().st_size / 4
     finally:
         tracemalloc.stop()
-
-
-def test_a_path_that_sqlite_misreads_is_told_as_the_cause(tmp_path):
-    bag = write_bag(tmp_path / "bag", storage="sqlite3").rename(tmp_path / "take #2")
-    with pytest.raises(InputError, match="out of its path"):
-        open_bag(bag, make_arm())

@@ -12,7 +12,7 @@ import pytest
 from dataset_writer import CAMERA, NAMES, RATE, STATE, arm_spec, change_info, colour_of, states_of, write_dataset
 
 from dpa_ros.errors import InputError
-from dpa_ros.replay.kinds import open_source
+from dpa_ros.replay.source import open_source
 from dpa_ros.spec import ActionSpec, ImageInput, VectorInput
 
 REAL = Path(__file__).parents[3] / "shared/lerobot-run/dataset"

@@ -9,7 +9,7 @@ import yaml
 from factories import random_model
 from machine import need_engine
 from pose_world import Reaching, hand_spec
-from recordings import RecordedBench, RecordedPoseWorld, RecordedWorld, entries_of
+from recordings import LARGE, PERIOD, MadeUpRun, RecordedBench, RecordedPoseWorld, RecordedWorld, entries_of
 from robots import ARM, START, Scripted, arm_spec
 
 from dpa_ros.checkpoint.native import save_native
@@ -17,10 +17,10 @@ from dpa_ros.cli.main import main
 from dpa_ros.errors import InputError
 from dpa_ros.mock.controllers import CYCLE
 from dpa_ros.policy import Policy, load_policy
-from dpa_ros.record.reader import DueRow, RecordedChunk, RecordedState, recording_files
-from dpa_ros.replay import recording
-from dpa_ros.replay.kinds import open_source
-from dpa_ros.replay.samples import pick_samples
+from dpa_ros.record.format import ASKED, COMMANDED, MEASURED, StatusEntry
+from dpa_ros.replay.bag_files import Bag
+from dpa_ros.replay.recording_entries import DueRow, RecordedChunk
+from dpa_ros.replay.source import open_source, pick_samples
 from dpa_ros.spec import ActionSpec, ImageInput
 
 
@@ -94,17 +94,19 @@ def test_a_gpus_engine_repeats_its_recording(tmp_path, saved, replay, engine):
 
 def test_the_cpu_engine_repeats_a_recording_that_starts_in_mid_episode(tmp_path, saved, replay, cpu_kernels):
     policy = load_policy(saved / "a", engine="cpu", device="cpu", precision="int8", seed=7)
-    world = RecordedWorld(tmp_path / "runs", policy, megabytes=0.4, replan_steps=2).run(6)
+    world = RecordedWorld(tmp_path / "runs", policy, megabytes=0.3, replan_steps=2).run(6)
     found, text = replay(saved / "a", world.close())
     assert 5 < found["variants"][0]["identical_chunks"] == found["chunks"] < len(world.results) - 5
     assert "(changed: engine, precision)" in replay(saved / "a", world.bag, "--engines", "eager")[1]
-    first, second, third, *_ = recording_files(world.bag)
-    assert f"missing before {first.name}; record_max_size" in text
+    first, second, third, *_ = Bag(world.bag).files
+    assert f"all before {first.name} is missing" in text and not found["complete"]
     alone, text = replay(saved / "a", second)
     assert alone["variants"][0]["identical_chunks"] == len(entries_of(second, RecordedChunk)) > 0
     assert "missing" not in text
     second.unlink()
-    assert f"a file is missing before {third.name}; copy" in replay(saved / "a", world.bag)[1]
+    assert f"{second.name} is missing; copy" in replay(saved / "a", world.bag)[1]
+    (world.bag / "metadata.yaml").unlink()
+    assert f"between {first.name} and {third.name} is missing; copy" in replay(saved / "a", world.bag)[1]
 
 
 @pytest.mark.parametrize(
@@ -154,7 +156,7 @@ def test_episodes_and_stops_are_numbered_and_timed_as_the_node_did(tmp_path, sav
         ("other_publisher", 3),
     ]
     start = next(result.request.stamp for result in world.results[1:] if result.request.starts_episode)
-    stopped = next(state.stamp for state in entries_of(world.bag, RecordedState) if state.cause)
+    stopped = next(state.stamp for state in entries_of(world.bag, StatusEntry) if state.cause)
     assert stops[0]["time"] == pytest.approx((stopped - start) / 1e9) and stops[0]["time"] > 4
     assert "Stopped in episode 3, before any chunk" in text
 
@@ -163,8 +165,8 @@ def test_episodes_in_order_take_one_pass_and_any_other_order_gives_the_same(tmp_
     world = RecordedBench(tmp_path, Scripted(speed=0.01), megabytes=2, max_speed=np.inf, replan_steps=1)
     for _ in range(9):
         world.run(0.7).loop.start()
-    episodes, passes, read_files = open_source(str(world.close()), arm_spec()).episodes, [], recording.read_files
-    monkeypatch.setattr(recording, "read_files", lambda files: passes.append(files) or read_files(files))
+    episodes, passes, messages = open_source(str(world.close()), arm_spec()).episodes, [], Bag.messages
+    monkeypatch.setattr(Bag, "messages", lambda bag: passes.append(bag) or messages(bag))
 
     def greys(episode):
         return [sample.observation["camera"][-1, 0, 0, 0] for sample in episode.samples()]
@@ -173,7 +175,7 @@ def test_episodes_in_order_take_one_pass_and_any_other_order_gives_the_same(tmp_
     assert np.concatenate(own).tolist() == [
         result.request.snapshot.decode()["camera"][-1, 0, 0, 0] for result in world.results
     ]
-    assert len(passes) <= len(recording_files(world.bag)) < len(episodes) / 2
+    assert len(passes) == 1 and len(episodes) == 9
     for index in np.random.default_rng(0).integers(len(episodes), size=12):
         assert greys(episodes[index]) == own[index]
 
@@ -197,13 +199,12 @@ def test_the_observation_that_gave_nan_is_run_again(tmp_path, saved, replay, mon
     assert len(pick_samples(open_source(str(world.bag), arm_spec()), 99)) == len(world.results)
 
 
-def test_a_cut_recording_is_replayed_and_says_so(run, saved, replay, tmp_path):
-    (whole,) = recording_files(run.bag)
-    data = whole.read_bytes()
-    (tmp_path / "cut.mcap").write_bytes(data[: len(data) * 3 // 4])
-    found, text = replay(saved / "a", tmp_path / "cut.mcap")
-    assert 0 < found["variants"][0]["identical_chunks"] == found["chunks"] < len(run.results)
-    assert "cut.mcap is cut short" in text
+def test_a_cut_recording_is_replayed_and_says_so(saved, replay, tmp_path):
+    (whole,) = Bag(MadeUpRun(tmp_path / "runs", arm_spec()).chunks(45).close()).files
+    (tmp_path / "cut.mcap").write_bytes(whole.read_bytes()[:-30_000])
+    found, text = replay(saved / "a", tmp_path / "cut.mcap", "--engines", "eager", "--steps", 1)
+    assert 0 < found["chunks"] < 45
+    assert "cut.mcap is cut short" in text and "a part only" in text and not found["complete"]
 
 
 @pytest.mark.parametrize("kind", ["trajectory", "stream"])
@@ -251,6 +252,54 @@ def test_in_shadow_mode_no_speed_is_taken_across_a_seam(tmp_path):
     assert moved.asked_speed == pytest.approx(0.3, rel=0.01) and 0.29 < moved.sent_speed <= 1
 
 
+@pytest.mark.parametrize(("pace", "bend", "is_changed"), [(0.25, 0, False), (0.25, 0.05, True), (1, 0, True)])
+def test_a_slowed_run_is_judged_by_its_path_and_told_with_its_reasons(tmp_path, saved, replay, pace, bend, is_changed):
+    """The command is far behind each row that comes due, on a path with a corner."""
+    run, rows = MadeUpRun(tmp_path / "runs", arm_spec()), np.arange(16.0)
+
+    def path(at):
+        return np.stack([np.minimum(at, 4), np.maximum(at - 4, 0), 0 * at], axis=-1) / 10
+
+    run.running().chunks(path=path(rows), pace=pace)
+    for row in rows[1:11]:
+        run.running(*((pace, "speed") if row < 7 else (pace**0.5, "the limits")))
+        run.now += 4 * PERIOD
+        run.point(ASKED, path(row))
+        for topic in (COMMANDED, MEASURED):
+            run.point(topic, path(0.75 * row) + np.array([0, 0, bend]))
+    found, text = replay(saved / "a", run.stop().close(), "--engines", "eager")
+    summary = found["recording"]
+    assert ("The limits shaped" in text) == is_changed and summary["running_seconds"] == pytest.approx(4.1)
+    if pace < 1:
+        assert [moved["largest_change"] for moved in summary["motion"]] == pytest.approx([0, 0, bend])
+        assert "slowed for 98% of its 4.1 s: 2.4 s by speed, to a pace of 0.25; 1.6 s by the limits, to a" in text
+    assert summary["motion"][0]["asked_speed"] == pytest.approx(0.25) and summary["motion"][0]["arm_error"] == 0
+    (sample,) = open_source(str(run.bag), arm_spec()).episodes[0].samples()
+    np.testing.assert_allclose(sample.row_times, rows[1:] / 10 / pace)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_stream_stamped_late_now_and_then_shows_no_speed_that_was_not_sent(tmp_path, seed):
+    run, random = MadeUpRun(tmp_path).running().chunks(), np.random.default_rng(seed)
+    for position in (0, 0.07):  # as a stream's points may be read off
+        run.now += PERIOD
+        run.point(ASKED, [position, 0, 0])
+        run.point(COMMANDED, [position, 0, 0])
+    for made in run.now + np.arange(200) * PERIOD // 10:
+        run.now = made + random.integers(PERIOD // 10)
+        run.point("/dpa/sent/arm", [0.5 * (made - START) / 1e9, 0, 0])
+    assert 0.47 < open_source(str(run.close()), LARGE).summary.motion[0].sent_speed <= 0.5
+
+
+def test_a_grippers_goals_have_no_speed(tmp_path):
+    policy = Reaching()
+    policy.tamper = lambda rows: np.column_stack([rows[:, :7], 0.07 * (np.arange(len(rows)) % 4 > 1)])
+    finger, position, _ = open_source(
+        str(RecordedPoseWorld(tmp_path, policy).run(2).close()), hand_spec()
+    ).summary.motion
+    assert finger.asked_speed > 0.5 and finger.sent_speed is None and position.sent_speed > 0
+
+
 def test_the_report_says_who_made_the_motion(tmp_path, saved, replay):
     for speed, words in ((0.01, "The motion was the policy's"), (3, "The limits shaped the motion")):
         bag = RecordedWorld(tmp_path / str(speed), Scripted(speed=speed)).run(2).close()
@@ -274,6 +323,13 @@ def test_an_empty_recording_and_a_folder_of_runs_say_what_to_give(tmp_path, run)
         open_source(str(RecordedWorld(tmp_path).close()), arm_spec())
     with pytest.raises(InputError, match=f"the newest is {run.bag}"):
         open_source(str(run.folder), arm_spec())
+
+
+@pytest.mark.parametrize("layout", [{"storage": "sqlite3", "compression": "file"}, {"compression": "message"}], ids=str)
+def test_a_recording_that_rosbag2_converted_and_split_gives_the_same_bits(run, saved, replay, tmp_path, layout):
+    bag = bag_writer.store(tmp_path / "converted", list(Bag(run.bag).messages()), files=7, **layout)
+    found, _ = replay(saved / "a", bag)
+    assert found["variants"][0]["identical_chunks"] == len(run.results) and found["complete"]
 
 
 def test_any_bag_is_replayed_with_a_config(tmp_path, saved, replay):
