@@ -24,7 +24,7 @@ check_tests() {
 check_sanitizer() { python3 -m pytest -q -k sanitizer test/engine/cuda; }
 check_small_tests() { DPA_TEST_MULTIPROCESSORS=${small[0]} check_tests; }
 check_small_sanitizer() { DPA_TEST_MULTIPROCESSORS=${small[0]} check_sanitizer; }
-check_verify() { dpa verify pusht && dpa verify pusht --precision int8 --tolerance 0.02; }
+check_verify() { dpa verify pusht && dpa verify pusht --precision int8; }
 check_demo() {
     for engine in torch-graph "${engines[@]}"; do
         dpa demo --engine "$engine" --episodes 5 && dpa demo --engine "$engine" --episodes 1 --mode realtime || return

@@ -4,6 +4,9 @@ Each engine that runs here gets the same observations and noise as eager, which 
 normalised units, where an action's range is about -1 to 1. Beside each error stand two yardsticks: how far eager's own
 actions move with another noise and, on a GPU, with PyTorch's default arithmetic.
 
+The tolerance is 0.005, and 0.05 in int8. By default an int8 engine must also stay within 0.005 of eager on the same
+rounded weights, which tells a fault from what the rounding costs.
+
 It exits with 1 past the tolerance, or if an engine is broken: its kernels fail to build, load or run.
 """
 
@@ -26,7 +29,7 @@ if TYPE_CHECKING:
 
     from dpa_ros.model.diffusion_policy import DiffusionPolicy
 
-TOLERANCE = 5e-3
+TOLERANCES = {"fp16": 5e-3, "int8": 5e-2}
 MAX_CHUNKS = 100
 _PATCH = 16
 
@@ -42,17 +45,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--sampler", choices=SAMPLERS, help=arguments.SAMPLER)
     add("--steps", type=int, metavar="N", help=arguments.STEPS)
     add("--chunks", type=int, default=3, metavar="N", help="observations to try (default: %(default)s)")
-    add("--tolerance", type=float, default=TOLERANCE, help="the largest error that passes (default: %(default)s)")
+    add("--tolerance", type=float, help="the largest error that passes (default: by the precision)")
 
 
 def run(args: argparse.Namespace) -> int:
     from dpa_ros.checkpoint import load_model
-    from dpa_ros.engine.select import ENGINES, resolve_device
+    from dpa_ros.engine.devices import resolve_device
+    from dpa_ros.engine.quantise import dequantised
+    from dpa_ros.engine.select import ENGINES
     from dpa_ros.policy import Policy
 
     if not 1 <= args.chunks <= MAX_CHUNKS:
         raise InputError(f"--chunks must be from 1 to {MAX_CHUNKS}, not {args.chunks}")
-    if not 0 <= args.tolerance < math.inf:
+    tolerance = TOLERANCES[args.precision] if args.tolerance is None else args.tolerance
+    if not 0 <= tolerance < math.inf:
         raise InputError(f"--tolerance must be a number from 0 up, not {args.tolerance}")
     names = [name for name in ENGINES if name != "eager"]
     if args.engine is not None and args.engine not in names:
@@ -62,10 +68,9 @@ def run(args: argparse.Namespace) -> int:
     model = load_model(args.checkpoint)
     observations = _observations(model.spec, args)
 
-    def ready(engine: str) -> Policy:
-        device = "cpu" if engine == "cpu" else args.device
+    def ready(engine: str, model: DiffusionPolicy = model) -> Policy:
         precision = "fp16" if engine == "eager" else args.precision
-        return Policy(model, True, device, args.sampler, args.steps, 0, engine=engine, precision=precision)
+        return Policy(model, True, args.device, args.sampler, args.steps, 0, engine=engine, precision=precision)
 
     def chunks(policy: Policy, noise: np.ndarray) -> np.ndarray:
         pairs = zip(observations, noise, strict=True)
@@ -79,6 +84,8 @@ def run(args: argparse.Namespace) -> int:
         raise InputError("eager itself gives NaN or infinity, so the checkpoint is at fault; try an earlier one")
     yardsticks = f"another noise: {_error(spec, chunks(eager, other_noise), exact):.1e}"
     del eager  # an engine may need its memory
+    has_rounded = args.precision == "int8" and args.tolerance is None
+    rounded = chunks(ready("eager", dequantised(model)), noise) if has_rounded else None
     if (device := resolve_device(args.device)).type == "cuda":
         default = _with_default_arithmetic(model, spec, observations, noise, device)
         yardsticks += f", PyTorch's default: {_error(spec, default, exact):.1e}"
@@ -91,12 +98,16 @@ def run(args: argparse.Namespace) -> int:
             print(f"{name:<16} {'FAILED' if failed else 'skipped'}: {error}")
             passed += [False] if failed else []
             continue
-        worst = _error(spec, actions, exact)
-        passed.append(bool(worst <= args.tolerance))  # NaN fails
+        worst, beside = _error(spec, actions, exact), ""
+        passed.append(worst <= tolerance)  # NaN fails
+        if rounded is not None:
+            own = _error(spec, actions, rounded)
+            passed[-1] &= own <= TOLERANCES["fp16"]
+            beside = f"from the same rounded weights: {own:.1e} (tolerance {TOLERANCES['fp16']:g}); "
         print(
             f"{name:<16} {'ok' if passed[-1] else 'FAILED'}: largest error {worst:.1e} "
-            f"(tolerance {args.tolerance:g}), or {np.abs(actions - exact).max():.2g} in the checkpoint's units; "
-            f"{yardsticks}"
+            f"(tolerance {tolerance:g}), or {np.abs(actions - exact).max():.2g} in the checkpoint's units; "
+            f"{beside}{yardsticks}"
         )
     if not passed:
         print("Only eager runs here, so nothing was compared.")
