@@ -2,7 +2,7 @@
 
 from dpa_ros import load_policy
 from dpa_ros.checkpoint import BUNDLED
-from dpa_ros.pusht.evaluate.episodes import run_episodes
+from dpa_ros.pusht.evaluate.play import run_episodes
 
 
 def test_it_is_small_and_samples_with_ddim_10():

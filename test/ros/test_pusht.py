@@ -26,7 +26,7 @@ from std_msgs.msg import Float64
 from dpa_ros.checkpoint.native import save_native
 from dpa_ros.errors import DpaError
 from dpa_ros.policy import Policy, load_policy
-from dpa_ros.pusht.evaluate.episodes import run_episodes
+from dpa_ros.pusht.evaluate.play import run_episodes
 from dpa_ros.pusht.sim.score import summary_line
 from dpa_ros.ros.tools.pusht_node import PushTNode
 from dpa_ros.spec import ImageInput

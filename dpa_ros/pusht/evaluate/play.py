@@ -1,17 +1,20 @@
-"""Playing many seeds at once, so that an episode's result depends on its seed and on nothing else."""
+"""Playing seeded episodes, many at once, so that an episode's result depends on its seed and on nothing else."""
 
 from __future__ import annotations
 
+import time
 from collections import defaultdict, deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from dpa_ros.errors import InputError
+from dpa_ros.policy import Policy
 from dpa_ros.pusht.evaluate.actors import Actor, Request
 from dpa_ros.pusht.evaluate.experiment import Played
 from dpa_ros.pusht.evaluate.workers import Workers
-from dpa_ros.pusht.sim.score import EpisodeResult
+from dpa_ros.pusht.sim.score import MAX_STEPS, EpisodeResult
 from dpa_ros.spec import PolicySpec
 
 
@@ -45,3 +48,29 @@ def play(
                 raise InputError(f"the policy gave NaN or infinity on seed {waiting[slot][0]}; try `dpa verify` on it")
             chunks[slot].append(chunk)
             orders[slot] = chunk
+
+
+@dataclass
+class TimedEpisode:
+    result: EpisodeResult
+    chunk_seconds: list[float]  # each call of `predict`
+
+
+@dataclass
+class _Timed:
+    policy: Policy
+    seconds: list[float] = field(default_factory=list)
+
+    def act(self, requests: Mapping[int, Request]) -> dict[int, np.ndarray]:
+        start = time.perf_counter()
+        chunk = self.policy.predict(requests[0].observation)
+        self.seconds.append(time.perf_counter() - start)
+        return {0: chunk}
+
+
+def run_episodes(policy: Policy, seeds: Iterable[int], max_steps: int = MAX_STEPS) -> Iterator[TimedEpisode]:
+    """As lockstep over ROS plays: one by one, with the policy's own noise, which restarts as on `~/reset`."""
+    for seed in seeds:
+        policy.reset()
+        (played,) = play(actor := _Timed(policy), Workers(policy.spec, max_steps, 0), policy.spec, [seed], 1, 0)
+        yield TimedEpisode(played.result, actor.seconds)
