@@ -14,7 +14,7 @@ import torch
 from dpa_ros.checkpoint import load_checkpoint
 from dpa_ros.checkpoint.fingerprint import fingerprint
 from dpa_ros.checkpoint.pitfalls import warn_of_sampler
-from dpa_ros.engine.select import INT8_ENGINES, fastest_engine, make_engine, resolve_device
+from dpa_ros.engine.select import INT8_ENGINES, device_for, fastest_engine, make_engine
 from dpa_ros.errors import InputError
 from dpa_ros.model.diffusion_policy import DiffusionPolicy
 from dpa_ros.model.guide import make_guide
@@ -51,7 +51,7 @@ def load_policy(
         threads: How many threads the `cpu` engine uses; None takes as many as PyTorch does.
         precision: `fp16`, or `int8` for the UNet's large layers, which halves the bytes that a step reads.
     """
-    is_on_cpu = resolve_device(str(device)).type == "cpu"
+    is_on_cpu = device_for(engine, str(device)).type == "cpu"
     model, _, weights_path = load_checkpoint(source, mapped=True)
     policy = Policy(
         model,
@@ -101,7 +101,7 @@ class Policy:
         self._seed = seed
         self.reset()
 
-        schedule, target = make_schedule(chosen), resolve_device(str(device))
+        schedule, target = make_schedule(chosen), device_for(engine, str(device))
         self._schedule, identity = schedule, fingerprint(model)
         if engine is not None:
             self._engine, reason = make_engine(engine, model, schedule, target, threads, precision), ""

@@ -36,6 +36,13 @@ fi
 
 has_gpu() { nvidia-smi -L >/dev/null 2>&1; }
 
+# pip's builds of torch do not suit a Jetson, whose JetPack also brings its own nvcc.
+if [[ -e /etc/nv_tegra_release ]]; then
+    has_gpu() { false; }
+    "$venv/bin/python" -c "import torch" 2>/dev/null ||
+        fail "on a Jetson, first install NVIDIA's build of torch for your JetPack with $pip, and run this again"
+fi
+
 # The default torch brings gigabytes of CUDA libraries. Without a GPU take the CPU build: from pip's own
 # sources if they have it, or else from PyTorch's.
 if ! "$venv/bin/python" -c "import torch" 2>/dev/null && ! has_gpu; then

@@ -118,4 +118,4 @@ def random_noise(spec, seed=0):
 def policy_on(engine, model, **options):
     """Skips the test where that engine's hardware or compiler is absent."""
     need_engine(engine)
-    return Policy(model, device="cpu" if engine in ("cpu", "eager") else "auto", engine=engine, **options)
+    return Policy(model, device="cpu" if engine == "eager" else "auto", engine=engine, **options)

@@ -54,7 +54,7 @@ def test_a_fallback_says_why_and_an_engine_asked_for_by_name_raises(monkeypatch,
 
     faster = [name for name in ENGINES if name != "eager"]
     for name in faster:
-        monkeypatch.setitem(ENGINES, name, unavailable)
+        monkeypatch.setitem(ENGINES, name, ENGINES[name]._replace(make=unavailable))
     with caplog.at_level(logging.INFO):
         assert Policy(MODEL, device="cpu").engine_name == "eager"
     (record,) = caplog.records

@@ -14,7 +14,7 @@ from dpa_ros.bench.models import seeded_observation
 from dpa_ros.bench.peers import in_onnx_runtime, peer_failures_reported
 from dpa_ros.bench.report import Report
 from dpa_ros.bench.timing import describe_hardware, relative_error
-from dpa_ros.engine.backends import has_kernels
+from dpa_ros.engine.backends import backends_of
 from dpa_ros.engine.cpu.encoder import CameraEncoder
 from dpa_ros.engine.cpu.library import Pool, load_cpu_library
 from dpa_ros.errors import EngineUnavailableError, InputError
@@ -39,7 +39,7 @@ def encoder_report(model: DiffusionPolicy, name: str) -> Report:
     spec = model.spec
     if not spec.cameras:
         raise InputError(f"{name} has no camera, so no encoder to time; unet_bench times its UNet")
-    if not all(map(has_kernels, model.encoders)):
+    if not all(backends_of(encoder).cpu for encoder in model.encoders):
         raise InputError(f"{name} has an encoder that runs in PyTorch; unet_bench --mode latency-eval times its chunks")
     report = Report("encoders", f"The encoders of {name}", describe_hardware(torch.device("cpu")), COLUMNS)
     observation = seeded_observation(spec)

@@ -16,12 +16,12 @@ from dpa_ros.bench.report import Report
 from dpa_ros.bench.stages import phase_seconds, read_tensors, stage_errors
 from dpa_ros.bench.timing import describe_hardware, time_calls, warm_up
 from dpa_ros.engine.cuda.engine import CudaEngine
+from dpa_ros.engine.cuda.graphs import capture, rehearse
 from dpa_ros.engine.cuda.library import Kernels
 from dpa_ros.engine.cuda.pipeline import LoopType
 from dpa_ros.engine.cuda.small_gpu import new_stream
 from dpa_ros.engine.cuda.unet.persistent_loop import PersistentLoop
 from dpa_ros.engine.cuda.unet.staged_loop import StagedLoop
-from dpa_ros.engine.graph import capture, rehearse
 from dpa_ros.engine.interpreter import film_vectors, run_stage
 from dpa_ros.engine.plan import Norm, Plan, Stage, make_plan
 from dpa_ros.errors import EngineBrokenError, EngineUnavailableError

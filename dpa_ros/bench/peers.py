@@ -19,11 +19,11 @@ import torch
 from torch import Tensor, nn
 
 from dpa_ros.bench.models import seeded_observation
-from dpa_ros.engine.base import Engine
+from dpa_ros.engine.cuda.graphs import capture, rehearse
 from dpa_ros.engine.cuda.small_gpu import new_stream
 from dpa_ros.engine.eager import EagerEngine
-from dpa_ros.engine.graph import capture, rehearse
 from dpa_ros.engine.matrix_products import as_matrix_products
+from dpa_ros.engine.select import Engine
 from dpa_ros.errors import EngineUnavailableError
 from dpa_ros.model.diffusion_policy import DiffusionPolicy
 from dpa_ros.model.guide import Guide

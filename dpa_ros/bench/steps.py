@@ -15,9 +15,8 @@ from dpa_ros.bench.report import Report, row_name
 from dpa_ros.bench.settings import COMPILED_PEERS, PEER_NAMES
 from dpa_ros.bench.suite import Case, Suite, add_speed_ups, is_baseline
 from dpa_ros.bench.timing import describe_hardware, memory_bandwidth, relative_error, time_calls, warm_up
-from dpa_ros.engine.base import Engine
 from dpa_ros.engine.quantise import Convolution, dequantised, int8_layers
-from dpa_ros.engine.select import make_engine
+from dpa_ros.engine.select import Engine, make_engine
 from dpa_ros.model.diffusion_policy import DiffusionPolicy
 from dpa_ros.model.schedule import make_schedule, unet_probe
 from dpa_ros.model.unet import Unet

@@ -15,7 +15,7 @@ from dpa_ros.bench.peers import peer_dtype, peer_failures_reported
 from dpa_ros.bench.report import Report, row_name
 from dpa_ros.bench.settings import COMPILED_PEERS, PEER_NAMES, PEERS, BenchSettings
 from dpa_ros.checkpoint import load_model
-from dpa_ros.engine.select import ENGINES, resolve_device
+from dpa_ros.engine.select import ENGINES, require_device, resolve_device
 from dpa_ros.errors import DeviceError, EngineBrokenError, EngineUnavailableError, InputError
 from dpa_ros.model.diffusion_policy import DiffusionPolicy
 from dpa_ros.policy import MAX_THREADS
@@ -87,6 +87,7 @@ class Suite:
         if self.device.type == "cuda":
             torch.cuda.empty_cache()
         try:
+            require_device(case.engine, self.device)
             with peer_failures_reported() if case.engine in COMPILED_PEERS else nullcontext():
                 return measure()
         except (EngineUnavailableError, DeviceError) as error:

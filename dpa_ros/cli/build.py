@@ -37,9 +37,10 @@ def run(args: argparse.Namespace) -> int:
 
     from dpa_ros.engine.cpu.library import build_cpu_library, load_cpu_library
     from dpa_ros.engine.cuda.library import architecture_of, build_cuda_library
+    from dpa_ros.engine.devices import resolve_device
 
     architectures = args.arch
-    if not architectures and not args.cpu:
+    if not architectures and not args.cpu and resolve_device("auto").type == "cuda":
         architectures = {architecture_of(torch.device("cuda", index)) for index in range(torch.cuda.device_count())}
     builds: list[Callable[[], Path]] = [
         partial(build_cuda_library, architecture, to_run_here=not args.arch) for architecture in architectures

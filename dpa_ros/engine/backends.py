@@ -1,36 +1,64 @@
-"""Each part of a policy runs on our kernels if they know it, and otherwise in PyTorch."""
+"""The one table from a network's type to what runs it. What our kernels do not know runs in PyTorch."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any, Literal, NamedTuple
 
 from torch import nn
 
 from dpa_ros.errors import EngineUnavailableError
 from dpa_ros.model.diffusion_policy import DiffusionPolicy
-from dpa_ros.model.encoder import Encoder, KeypointHead
+from dpa_ros.model.encoder import Encoder
 from dpa_ros.model.pooling import Pooling
+from dpa_ros.model.transformer import Transformer
 from dpa_ros.model.unet import Unet
+from dpa_ros.model.vit import Vit
 
 KERNELS, PYTORCH = "on our kernels", "in PyTorch"
 
 
-def has_kernels(part: nn.Module) -> bool:
-    """A subclass may compute anything, so it has none."""
-    head = getattr(part, "head", None)
-    if isinstance(head, KeypointHead) and head.linear.out_features != head.linear.in_features:
-        return False
-    return type(part) in (Encoder, Unet)
+class Backends(NamedTuple):
+    """Each takes what the ResNet's takes, for an encoder, or what the UNet's takes, for a denoiser."""
+
+    cpu: Callable[..., Any] | None = None  # on our C++ kernels
+    cuda: Callable[..., Any] | None = None  # on our CUDA kernels
+    pytorch: Callable[..., Any] | None = None  # on PyTorch's in a CUDA graph, if there is a better way than `InHalf`
 
 
-def kernels_backend(encoder: nn.Module) -> str:
-    """For the log, of an encoder that has kernels."""
+@functools.cache
+def _table() -> dict[type[nn.Module], Backends]:
+    # Imported here, since a denoiser's pipeline looks its encoders up in this table.
+    from dpa_ros.engine.cpu.denoiser import Denoiser
+    from dpa_ros.engine.cpu.encoder import CameraEncoder
+    from dpa_ros.engine.cuda.folded_transformer import folded_loop
+    from dpa_ros.engine.cuda.half import VitInHalf, vit_with_our_norms
+    from dpa_ros.engine.cuda.pipeline import Pipeline
+    from dpa_ros.engine.cuda.torch_pipeline import unet_loop
+    from dpa_ros.engine.cuda.vision.encoder import FusedEncoder
+
+    return {
+        Encoder: Backends(cpu=CameraEncoder, cuda=FusedEncoder),
+        Vit: Backends(cuda=vit_with_our_norms, pytorch=VitInHalf),
+        Unet: Backends(cpu=Denoiser, cuda=Pipeline, pytorch=unet_loop),
+        Transformer: Backends(pytorch=folded_loop),
+    }
+
+
+def backends_of(network: nn.Module) -> Backends:
+    """By its exact type, since a subclass may compute anything."""
+    return _table().get(type(network), Backends())
+
+
+def denoiser_kernels(model: DiffusionPolicy, kind: Literal["cpu", "cuda"]) -> Callable[..., Any]:
+    if make := getattr(backends_of(model.denoiser), kind):
+        return make
+    raise EngineUnavailableError(f"there are no kernels for the denoiser, a {type(model.denoiser).__name__}")
+
+
+def resnet_placement(encoder: Encoder) -> str:
     return f"{KERNELS}, then pooled {PYTORCH}" if isinstance(encoder.head, Pooling) else KERNELS
-
-
-def require_denoiser_kernels(model: DiffusionPolicy) -> None:
-    if not has_kernels(model.denoiser):
-        raise EngineUnavailableError(f"there are no kernels for the denoiser, a {type(model.denoiser).__name__}")
 
 
 def describe_placement(cameras: Mapping[str, str], denoiser: str) -> str:

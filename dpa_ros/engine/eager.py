@@ -9,7 +9,7 @@ from contextlib import contextmanager
 import numpy as np
 import torch
 
-from dpa_ros.engine.gpu_faults import device_error, setting_up_on_gpu
+from dpa_ros.engine.devices import device_error, setting_up_on_gpu
 from dpa_ros.model.diffusion_policy import DiffusionPolicy
 from dpa_ros.model.guide import Guide
 from dpa_ros.model.schedule import Schedule

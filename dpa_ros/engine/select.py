@@ -1,54 +1,84 @@
-"""Choosing a device and an engine, and saying why a faster one was passed over."""
+"""The engines, choosing one, and saying why a faster one was passed over."""
 
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
+from typing import NamedTuple, Protocol
 
+import numpy as np
 import torch
 
-from dpa_ros.engine.base import Engine
 from dpa_ros.engine.cpu.engine import CpuEngine
 from dpa_ros.engine.cuda.engine import CudaEngine, TorchGraphEngine
 from dpa_ros.engine.cuda.unet.persistent_loop import PersistentLoop
 from dpa_ros.engine.cuda.unet.staged_loop import StagedLoop
+from dpa_ros.engine.devices import resolve_device
 from dpa_ros.engine.eager import EagerEngine
 from dpa_ros.errors import EngineBrokenError, EngineUnavailableError, InputError
 from dpa_ros.model.diffusion_policy import DiffusionPolicy
+from dpa_ros.model.guide import Guide
 from dpa_ros.model.schedule import Schedule
 from dpa_ros.util.text import one_line
 
 logger = logging.getLogger(__name__)
 
-# Fastest first. Each is made from (model, schedule, device).
-ENGINES: dict[str, Callable[..., Engine]] = {
-    PersistentLoop.name: partial(CudaEngine, PersistentLoop),
-    StagedLoop.name: partial(CudaEngine, StagedLoop),
-    "cpu": CpuEngine,
-    TorchGraphEngine.name: TorchGraphEngine,
-    "eager": EagerEngine,
+
+class Engine(Protocol):
+    """Made from (model, schedule, device).
+
+    Making one raises `EngineUnavailableError` if the machine or the policy rules it out, and the subclass
+    `EngineBrokenError` if it should have worked.
+    """
+
+    name: str
+
+    def run(
+        self,
+        observation: Mapping[str, np.ndarray],
+        noise: np.ndarray,
+        committed: np.ndarray,
+        guide: Guide | None = None,
+    ) -> np.ndarray:
+        """Returns a new float32 array (horizon, action_dim), in the checkpoint's units.
+
+        The caller has checked the arguments: contiguous uint8 frames and float32 vectors, float32 noise
+        (1 + draws, horizon, channels), and normalised float32 committed actions (n, action_dim), n >= 0.
+        """
+        ...
+
+
+class EngineKind(NamedTuple):
+    make: Callable[..., Engine]  # from (model, schedule, device)
+    has_int8: bool = False  # then it takes `precision` too
+    is_cpu_only: bool = False  # then it takes `threads` too
+
+
+# Fastest first.
+ENGINES = {
+    PersistentLoop.name: EngineKind(partial(CudaEngine, PersistentLoop), has_int8=True),
+    StagedLoop.name: EngineKind(partial(CudaEngine, StagedLoop), has_int8=True),
+    CpuEngine.name: EngineKind(CpuEngine, has_int8=True, is_cpu_only=True),
+    TorchGraphEngine.name: EngineKind(TorchGraphEngine),
+    EagerEngine.name: EngineKind(EagerEngine),
 }
-# These take `precision` too.
-INT8_ENGINES: tuple[str, ...] = (PersistentLoop.name, StagedLoop.name, "cpu")
+INT8_ENGINES = tuple(name for name, kind in ENGINES.items() if kind.has_int8)
 
 
-def resolve_device(name: str) -> torch.device:
-    if name == "auto":
-        name = "cuda" if torch.cuda.is_available() else "cpu"
-    kind, _, index = name.partition(":")
-    if name == "cpu":
-        return torch.device("cpu")
-    if kind != "cuda" or not (name == "cuda" or index.isdecimal()):
-        raise InputError(f"device {name!r} is unknown; use auto, cpu, cuda or cuda:N")
-    if int(index or 0) >= torch.cuda.device_count():
-        raise InputError(f"device {name!r} is not there: torch sees {torch.cuda.device_count()} GPUs; use auto or cpu")
-    return torch.device("cuda", int(index) if index else torch.cuda.current_device())
+def device_for(engine: str | None, device: str) -> torch.device:
+    """Whoever names the `cpu` engine means the CPU. `device` says where the others run."""
+    return resolve_device("cpu" if engine in ENGINES and ENGINES[engine].is_cpu_only else device)
 
 
 def require_precision(name: str, precision: str) -> None:
-    if precision == "int8" and name not in INT8_ENGINES:
+    if precision == "int8" and not (name in ENGINES and ENGINES[name].has_int8):
         raise EngineUnavailableError(f"{name} has no int8; use fp16, or one of {', '.join(INT8_ENGINES)}")
+
+
+def require_device(name: str, device: torch.device) -> None:
+    if name in ENGINES and ENGINES[name].is_cpu_only and device.type != "cpu":
+        raise EngineUnavailableError(f"the device is {device}; set it to cpu to use the cpu kernels")
 
 
 def make_engine(
@@ -60,13 +90,12 @@ def make_engine(
     precision: str = "fp16",
 ) -> Engine:
     """The engine of that name, or `EngineUnavailableError`."""
-    if name not in ENGINES:
+    if not (kind := ENGINES.get(name)):
         raise InputError(f"engine {name!r} is unknown; use one of {', '.join(ENGINES)}")
-    options: dict[str, object] = {"threads": threads} if name == "cpu" else {}
     require_precision(name, precision)
-    if name in INT8_ENGINES:
-        options["precision"] = precision
-    return ENGINES[name](model, schedule, device, **options)
+    require_device(name, device)
+    options: dict[str, object] = {"threads": threads} if kind.is_cpu_only else {}
+    return kind.make(model, schedule, device, **options, **({"precision": precision} if kind.has_int8 else {}))
 
 
 def fastest_engine(
@@ -88,7 +117,7 @@ def fastest_engine(
 
     for name in ENGINES:
         try:
-            offered = precision if name in INT8_ENGINES else "fp16"
+            offered = precision if ENGINES[name].has_int8 else "fp16"
             return make_engine(name, model, schedule, device, threads, offered), reasons()
         except EngineUnavailableError as error:
             why = one_line(error)

@@ -52,8 +52,10 @@ def quick_and_without_ros(monkeypatch):
 @pytest.fixture
 def use_engines(monkeypatch):
     def use(**engines):
+        makers = engines | {"eager": EagerEngine}
+        kinds = {name: select.EngineKind(make, has_int8=name == "rounding") for name, make in makers.items()}
         for module in (select, suite):
-            monkeypatch.setattr(module, "ENGINES", engines | {"eager": EagerEngine})
+            monkeypatch.setattr(module, "ENGINES", kinds)
 
     return use
 
@@ -190,7 +192,6 @@ def test_both_precisions_run_beside_one_eager(bench, use_engines, monkeypatch, m
         return EagerEngine(dequantised(model, precision), schedule, device)
 
     use_engines(rounding=rounding, plain=EagerEngine)
-    monkeypatch.setattr(select, "INT8_ENGINES", ("rounding",))
     monkeypatch.setattr(steps, "ACTION_TOLERANCE", 1e-6)
     options = ["--mode", mode, "--steps", "2", "--precision", "fp16", "int8"]
     code, results = bench(*options, spec=small_spec(unet=UnetSpec((128, 128))))

@@ -12,8 +12,9 @@ from dpa_ros.cli import verify
 from dpa_ros.cli.main import main
 from dpa_ros.engine import select
 from dpa_ros.engine.eager import EagerEngine
+from dpa_ros.engine.quantise import dequantised
 from dpa_ros.errors import DeviceError, EngineUnavailableError
-from dpa_ros.spec import ActionSpec, VectorInput
+from dpa_ros.spec import ActionSpec, SamplerSpec, UnetSpec, VectorInput
 
 
 @pytest.fixture
@@ -95,7 +96,7 @@ def faulty_engine(monkeypatch):
             return SimpleNamespace(name="faulty", run=lambda *inputs: fault(eager.run(*inputs)))
 
         for name in set(select.ENGINES) - {"eager"}:
-            monkeypatch.setitem(select.ENGINES, name, make)
+            monkeypatch.setitem(select.ENGINES, name, select.ENGINES[name]._replace(make=make))
 
     return install
 
@@ -122,6 +123,19 @@ def test_verify_fails_past_the_tolerance(fault, options, status, words, stanford
     faulty_engine(fault)
     assert main(["verify", stanford, "--device", "cpu", *options]) == status
     assert words in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(("fault", "options", "status"), [(0, [], 0), (0.01, [], 1), (0, ["--tolerance=0.005"], 1)])
+def test_verify_allows_int8_its_rounding_and_no_fault_of_that_size(fault, options, status, tmp_path, monkeypatch):
+    def make(model, schedule, device, **_):
+        eager = EagerEngine(dequantised(model), schedule, device)
+        return SimpleNamespace(name="cpu", run=lambda *inputs: eager.run(*inputs) + fault * np.array(action.scale))
+
+    model = random_model(small_spec(unet=UnetSpec((128, 128)), sampler=SamplerSpec("ddim", 3, prediction="sample")))
+    action = model.spec.action
+    save_native(model, tmp_path)
+    monkeypatch.setitem(select.ENGINES, "cpu", select.ENGINES["cpu"]._replace(make=make))
+    assert main(["verify", str(tmp_path), "--engine=cpu", "--precision=int8", *options]) == status
 
 
 def test_verify_tells_how_far_another_noise_moves_the_actions(stanford, faulty_engine, capsys):

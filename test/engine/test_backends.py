@@ -22,7 +22,7 @@ from torch import nn
 
 from dpa_ros.engine.cuda.engine import TorchGraphEngine
 from dpa_ros.engine.cuda.folded_sampler import FoldedSampler
-from dpa_ros.engine.cuda.half import InHalf
+from dpa_ros.engine.cuda.half import InHalf, UnetInHalf
 from dpa_ros.engine.cuda.torch_pipeline import TorchPipeline
 from dpa_ros.engine.cuda.unet.staged_loop import StagedLoop
 from dpa_ros.engine.eager import EagerEngine
@@ -151,7 +151,10 @@ def test_torch_graph_runs_any_networks_repeatably_and_leaves_the_model_alone(tor
 
 def test_products_take_fp16_weights_and_batch_norm_is_folded_away():
     model = with_strangers(encoder=True)
-    resnet, vit, unet = (dict(InHalf(part, CPU).named_parameters()) for part in (*model.encoders, model.unet))
+    resnet, vit, unet = (
+        dict(part.named_parameters())
+        for part in (*(InHalf(each, CPU) for each in model.encoders), UnetInHalf(model.unet, CPU))
+    )
     assert {weight.dtype for weight in resnet.values()} == {torch.half}
     assert all(
         weight.dtype == (torch.float32 if ".norm" in name or "position" in name else torch.half)

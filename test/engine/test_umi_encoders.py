@@ -11,7 +11,7 @@ from machine import need_half_norms_on_the_cpu
 from umi_writer import PLAIN, RESNET, write_umi
 
 from dpa_ros.checkpoint import load_model
-from dpa_ros.engine.cuda.half import InHalf
+from dpa_ros.engine.cuda.half import VitInHalf
 from dpa_ros.engine.cuda.torch_pipeline import TorchPipeline
 from dpa_ros.engine.cuda.unet.staged_loop import StagedLoop
 from dpa_ros.engine.plan import make_plan
@@ -69,13 +69,17 @@ def test_the_gpus_pipelines_give_eagers_features_and_actions_on_the_cpu(case, on
 
 
 @pytest.mark.parametrize("quick_gelu", [False, True])
-def test_an_outlier_in_a_vits_residual_stream_costs_no_accuracy(quick_gelu):
+@pytest.mark.parametrize("target", ["pytorch", "emulator", "gpu"])
+def test_an_outlier_in_a_vits_residual_stream_costs_no_accuracy(target, quick_gelu):
     """Pretrained ViTs have such values. Here every channel has it, so the norms remove it, and fp16 could not."""
-    device = resolve_device("auto")
-    vit = Vit(VitSpec(32, 3, 2, 64, 8, 4, first_norm=False, quick_gelu=quick_gelu)).requires_grad_(False)
+    kernels = None if target == "pytorch" else kernels_on(target)
+    device = kernels.device if kernels else resolve_device("auto")
+    vit = Vit(VitSpec(300, 3, 2, 64, 8, 4, first_norm=False, quick_gelu=quick_gelu)).requires_grad_(False)
+    for weight in vit.blocks[0].mlp_norm.parameters():
+        weight.uniform_(0.5, 2)
     vit.positions.normal_(300)
     images = torch.randn(2, 3, 16, 16)
-    torch.testing.assert_close(InHalf(vit, device)(images.to(device)).cpu(), vit(images), atol=3e-3, rtol=0)
+    torch.testing.assert_close(VitInHalf(vit, device, kernels)(images.to(device)).cpu(), vit(images), atol=3e-3, rtol=0)
 
 
 def test_after_a_vit_the_small_layers_are_not_rounded(case):

@@ -6,7 +6,7 @@ struct KeypointLaunch {
   const uint16_t* heatmaps;  // fp16 [image][row][column][channel]; channels past the keypoints are padding
   const float *weight, *bias;
   float* features;  // [image][feature]
-  int images, rows, columns, channels, keypoints, feature_stride;
+  int images, rows, columns, channels, keypoints, outputs, feature_stride;
 };
 
 constexpr int KEYPOINT_WARPS = 32;
@@ -40,7 +40,7 @@ __global__ void __launch_bounds__(32 * KEYPOINT_WARPS) keypoint_kernel(const __g
     if (lane == 0) points[2 * keypoint] = point.x, points[2 * keypoint + 1] = point.y;
   }
   __syncthreads();
-  for (int output = warp; output < size; output += KEYPOINT_WARPS) {
+  for (int output = warp; output < launch.outputs; output += KEYPOINT_WARPS) {
     float sum = 0;
     for (int i = lane; i < size; i += 32) sum += launch.weight[output * size + i] * points[i];
     sum = warp_sum(sum) + launch.bias[output];

@@ -67,6 +67,37 @@ __global__ void norm_kernel(const __grid_constant__ NormLaunch launch) {
   });
 }
 
+// A ViT's LayerNorm, from its fp32 residual stream to the fp16 that the next product takes. A block takes one token.
+struct LayerNormLaunch {
+  const float* values;
+  const float2* affine;  // each channel's weight and bias
+  uint16_t* output;
+  int tokens, width;
+  float epsilon;
+};
+
+__global__ void layer_norm_kernel(const __grid_constant__ LayerNormLaunch launch) {
+  const float* token = launch.values + size_t(blockIdx.x) * launch.width;
+  const float origin = token[0];  // sums about one of the values lose nothing to a large mean
+  float2 own = {0, 0};
+#pragma unroll 4
+  for (int i = threadIdx.x; i < launch.width; i += NORM_THREADS)
+    own.x += token[i] - origin, own.y += (token[i] - origin) * (token[i] - origin);
+  own = block_sum(own);
+  const float mean = own.x / launch.width;
+  const float scale = fast_rsqrt(fmaxf(own.y / launch.width - mean * mean, 0) + launch.epsilon);
+#pragma unroll 4
+  for (int i = threadIdx.x; i < launch.width; i += NORM_THREADS) {
+    const float2 affine = launch.affine[i];
+    const float x = (token[i] - origin - mean) * scale * affine.x + affine.y;
+    launch.output[size_t(blockIdx.x) * launch.width + i] = pack_halves(x, 0);
+  }
+}
+
+DPA_EXPORT int dpa_layer_norm(const LayerNormLaunch* arguments, void* stream) {
+  return launch(layer_norm_kernel, arguments->tokens, NORM_THREADS, NORM_WARPS * sizeof(float2), stream, *arguments);
+}
+
 DPA_EXPORT int dpa_moments(const NormLaunch* arguments, void* stream) {
   dim3 blocks(arguments->partials, arguments->groups, arguments->images);
   return launch(moments_kernel, blocks, NORM_THREADS, NORM_WARPS * sizeof(float2), stream, *arguments);

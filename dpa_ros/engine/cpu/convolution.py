@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from dpa_ros.engine.cpu.memory import Memory
+from dpa_ros.engine.cpu.library import Memory
 from dpa_ros.engine.quantise import quantise
 from dpa_ros.errors import EngineUnavailableError
 

@@ -18,8 +18,7 @@ from dpa_ros.engine.cpu.convolution import (
     pack_output,
     rows_read,
 )
-from dpa_ros.engine.cpu.library import Pool
-from dpa_ros.engine.cpu.memory import Memory
+from dpa_ros.engine.cpu.library import Memory, Pool
 from dpa_ros.engine.plan import SAMPLE, Plan, Source, Stage, make_plan
 from dpa_ros.model.diffusion_policy import DiffusionPolicy
 from dpa_ros.model.guide import Guide

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from dpa_ros.engine.backends import resnet_placement
 from dpa_ros.engine.cpu.convolution import (
     PADDING,
     PATCH,
@@ -24,8 +25,7 @@ from dpa_ros.engine.cpu.convolution import (
     pack_winograd,
     rows_read,
 )
-from dpa_ros.engine.cpu.library import Pool
-from dpa_ros.engine.cpu.memory import Memory
+from dpa_ros.engine.cpu.library import Memory, Pool
 from dpa_ros.engine.vision import POOLED, resize_table, resnet_layers, scale_and_shift
 from dpa_ros.errors import EngineUnavailableError
 from dpa_ros.model.encoder import ConvNorm, Encoder, KeypointHead
@@ -81,7 +81,7 @@ class CameraEncoder:
                 f"camera {camera.name!r} gives {images} frames of {width}x{height}, and the cpu kernels take "
                 f"{MAX_PIXELS:,} pixels at most; use the eager engine"
             )
-        self._library, self._pool = library, pool
+        self._library, self._pool, self.backend = library, pool, resnet_placement(encoder)
         self._memory = memory = Memory()
         self._spare: defaultdict[tuple[int, ...], list[np.ndarray]] = defaultdict(list)
 

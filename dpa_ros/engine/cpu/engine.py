@@ -7,25 +7,14 @@ import logging
 import threading
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import cast
 
 import numpy as np
 import torch
 
-from dpa_ros.engine.backends import (
-    KERNELS,
-    PYTORCH,
-    describe_placement,
-    has_kernels,
-    kernels_backend,
-    require_denoiser_kernels,
-)
-from dpa_ros.engine.cpu.denoiser import Denoiser
-from dpa_ros.engine.cpu.encoder import CameraEncoder
+from dpa_ros.engine.backends import KERNELS, PYTORCH, backends_of, denoiser_kernels, describe_placement
 from dpa_ros.engine.cpu.library import Pool, load_cpu_library
-from dpa_ros.errors import EngineUnavailableError
 from dpa_ros.model.diffusion_policy import DiffusionPolicy
-from dpa_ros.model.encoder import Encoder, preprocess
+from dpa_ros.model.encoder import preprocess
 from dpa_ros.model.guide import Guide
 from dpa_ros.model.schedule import Schedule
 from dpa_ros.spec import ImageInput
@@ -46,26 +35,22 @@ class CpuEngine:
         threads: int | None = None,
         precision: str = "fp16",
     ) -> None:
-        if device.type != "cpu":
-            raise EngineUnavailableError(f"the device is {device}; pass device='cpu' to use the cpu kernels")
-        require_denoiser_kernels(model)
-        spec, library = model.spec, load_cpu_library()
+        spec, denoiser, library = model.spec, denoiser_kernels(model, "cpu"), load_cpu_library()
         pool = Pool(library, threads or torch.get_num_threads())
         self._lock = threading.Lock()  # two callers at once would corrupt the pool, and take the process down
         self._feature_rows = spec.feature_shape[0]
         self._to_features: dict[str, Callable[[np.ndarray], np.ndarray]] = {}
-        by_encoder = [kernels_backend(encoder) if has_kernels(encoder) else PYTORCH for encoder in model.encoders]
-        backends = {item.name: by_encoder[item.encoder] for item in spec.cameras}
+        backends = {}
         for item in spec.inputs:
-            if isinstance(item, ImageInput) and backends[item.name] == PYTORCH:
-                own_copy = copy.deepcopy(model.encoders[item.encoder])
-                self._to_features[item.name] = partial(_encode_in_pytorch, own_copy, item)
-            elif isinstance(item, ImageInput):
-                encoder = cast(Encoder, model.encoders[item.encoder])
-                self._to_features[item.name] = CameraEncoder(library, pool, encoder, item, spec.steps_of(item))
-            else:
+            if not isinstance(item, ImageInput):
                 self._to_features[item.name] = partial(_affine, np.array([item.scale, item.offset], np.float32))
-        self._denoise = Denoiser(library, pool, model, schedule, precision)
+            elif make := backends_of(encoder := model.encoders[item.encoder]).cpu:
+                ours = make(library, pool, encoder, item, spec.steps_of(item))
+                self._to_features[item.name], backends[item.name] = ours, ours.backend
+            else:
+                self._to_features[item.name] = partial(_encode_in_pytorch, copy.deepcopy(encoder), item)
+                backends[item.name] = PYTORCH
+        self._denoise = denoiser(library, pool, model, schedule, precision)
         self._unnormalise = partial(_affine, np.array([spec.action.scale, spec.action.offset], np.float32))
         logger.info("Running %s", describe_placement(backends, KERNELS))
 

@@ -1,16 +1,22 @@
-"""Builds and loads csrc/cpu/, and starts and stops its threads."""
+"""Builds and loads csrc/cpu/, and gives it threads and memory."""
 
 from __future__ import annotations
 
 import ctypes
+import math
+import mmap
 import os
 import platform
 import shutil
 import weakref
+from contextlib import suppress
 from ctypes import c_int, c_size_t, c_void_p
 from pathlib import Path
 
+import numpy as np
 import torch
+from numpy.typing import ArrayLike, DTypeLike
+from torch import Tensor
 
 from dpa_ros.engine.build import CSRC, Recipe, build_library, load_library
 from dpa_ros.errors import EngineUnavailableError
@@ -24,6 +30,8 @@ INSTRUCTION_SETS = {
 # The two math flags let loops with comparisons and roots vectorise. Unlike -ffast-math, they keep NaN.
 _FLAGS = ("-std=c++17", "-O3", "-fno-trapping-math", "-fno-math-errno", "-ffp-contract=fast", "-fopenmp-simd")
 _LIBRARY_FLAGS = ("-pthread", "-fPIC", "-fvisibility=hidden")
+_CACHE_LINE = 64
+_SLAB_BYTES = 64 * 2**20  # only the pages that are touched cost anything
 
 
 def native_instruction_set() -> str:
@@ -94,3 +102,32 @@ class Pool:
 def _stop_pool(library: ctypes.CDLL, address: int, process: int) -> None:
     if process == os.getpid():
         library.dpa_cpu_stop_pool(address)
+
+
+class Memory:
+    """Cuts arrays from slabs of huge pages, which saves a TLB miss every 4 KB of weights, and keeps them alive."""
+
+    def __init__(self) -> None:
+        self._slabs: list[np.ndarray] = []
+        self._free = np.empty(0, np.uint8)
+
+    def zeros(self, *shape: int, dtype: DTypeLike = np.float32) -> np.ndarray:
+        """Starts on a cache line, so that no vector straddles two."""
+        return self._cut(math.prod(shape) * np.dtype(dtype).itemsize).view(dtype).reshape(shape)
+
+    def store(self, values: ArrayLike | Tensor, dtype: DTypeLike = np.float32) -> int:
+        """The address of a copy."""
+        source = np.asarray(values.detach() if isinstance(values, Tensor) else values)
+        copy = self.zeros(*source.shape, dtype=dtype)
+        copy[...] = source
+        return copy.ctypes.data
+
+    def _cut(self, size: int) -> np.ndarray:
+        if size >= len(self._free):
+            slab = mmap.mmap(-1, max(size, _SLAB_BYTES), mmap.MAP_PRIVATE)
+            with suppress(AttributeError, OSError):  # only advice, which not every system takes
+                slab.madvise(mmap.MADV_HUGEPAGE)
+            self._free = np.frombuffer(slab, np.uint8)
+            self._slabs.append(self._free)
+        block, self._free = self._free[:size], self._free[size + -size % _CACHE_LINE :]
+        return block

@@ -161,6 +161,10 @@ class NormLaunch(Struct):
     )
 
 
+class LayerNormLaunch(Struct):
+    _fields_ = (*_pointers("values affine output"), *_ints("tokens width"), ("epsilon", ctypes.c_float))
+
+
 class StemLaunch(Struct):
     _fields_ = (
         *_pointers("input weights bias signs output moments"),
@@ -171,7 +175,7 @@ class StemLaunch(Struct):
 class KeypointLaunch(Struct):
     _fields_ = (
         *_pointers("heatmaps weight bias features"),
-        *_ints("images rows columns channels keypoints feature_stride"),
+        *_ints("images rows columns channels keypoints outputs feature_stride"),
     )
 
 

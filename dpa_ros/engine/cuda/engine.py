@@ -10,17 +10,16 @@ from typing import Generic, TypeVar
 import numpy as np
 import torch
 
-from dpa_ros.engine.backends import describe_placement, has_kernels, require_denoiser_kernels
+from dpa_ros.engine.backends import backends_of, denoiser_kernels, describe_placement
 from dpa_ros.engine.cuda.base_pipeline import BasePipeline
 from dpa_ros.engine.cuda.driver import DriverStream
+from dpa_ros.engine.cuda.graphs import record, rehearse
 from dpa_ros.engine.cuda.library import Kernels, architecture_of, instruction_set_of
 from dpa_ros.engine.cuda.pipeline import LoopType, Pipeline
-from dpa_ros.engine.cuda.recording import record
 from dpa_ros.engine.cuda.small_gpu import new_stream
 from dpa_ros.engine.cuda.torch_pipeline import TorchPipeline
 from dpa_ros.engine.cuda.vision.features import Camera
-from dpa_ros.engine.gpu_faults import device_error, setting_up_on_gpu
-from dpa_ros.engine.graph import rehearse
+from dpa_ros.engine.devices import device_error, setting_up_on_gpu
 from dpa_ros.errors import EngineUnavailableError
 from dpa_ros.model.diffusion_policy import DiffusionPolicy
 from dpa_ros.model.guide import Guide
@@ -104,9 +103,8 @@ class CudaEngine(GraphEngine[Pipeline]):
         self.name = loop.name
         if (architecture := instruction_set_of(device)) < loop.oldest_architecture:
             raise EngineUnavailableError(f"it needs sm_{loop.oldest_architecture}, and this GPU is sm_{architecture}")
-        require_denoiser_kernels(model)
-        kernels = kernels or Kernels.for_device(device)
-        super().__init__(partial(Pipeline, model, schedule, kernels, loop, timed=timed, precision=precision), device)
+        pipeline, kernels = denoiser_kernels(model, "cuda"), kernels or Kernels.for_device(device)
+        super().__init__(partial(pipeline, model, schedule, kernels, loop, timed=timed, precision=precision), device)
 
 
 class TorchGraphEngine(GraphEngine[TorchPipeline]):
@@ -118,8 +116,8 @@ class TorchGraphEngine(GraphEngine[TorchPipeline]):
 
 
 def _encoder_kernels(model: DiffusionPolicy, device: torch.device) -> Kernels | None:
-    """A UNet comes here to do without our kernels. For any other denoiser this is the fastest engine, so it tries."""
-    if has_kernels(model.denoiser) or not any(map(has_kernels, model.encoders)):
+    """A denoiser that has kernels comes here to do without them. For any other this is the fastest engine."""
+    if backends_of(model.denoiser).cuda or not any(backends_of(encoder).cuda for encoder in model.encoders):
         return None
     try:
         return Kernels.for_device(device)

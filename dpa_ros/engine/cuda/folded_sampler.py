@@ -15,6 +15,8 @@ from dpa_ros.model.schedule import Schedule
 from dpa_ros.spec import PolicySpec
 
 Predictor = Callable[[Tensor, int], Tensor]  # the denoiser's output, from the sample and the step's index
+# The normalised actions, from the features, the noise, the committed actions, the guide, and which rows are committed.
+Loop = Callable[[Tensor, Tensor, Tensor, tuple[Tensor, Tensor], Tensor], Tensor]
 
 
 class FoldedSampler:

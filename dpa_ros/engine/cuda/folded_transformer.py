@@ -14,20 +14,28 @@ from __future__ import annotations
 import copy
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from dpa_ros.engine.cuda.folded_sampler import Predictor
+from dpa_ros.engine.cuda.folded_sampler import FoldedSampler, Loop, Predictor
 from dpa_ros.engine.cuda.unet.packing import to_half
+from dpa_ros.model.diffusion_policy import DiffusionPolicy
+from dpa_ros.model.schedule import Schedule
 from dpa_ros.model.transformer import Transformer
 from dpa_ros.spec import NORM_EPSILON
 
 _ALIGNMENT = 8  # cuBLAS's fast kernels read rows of fp16 in 16 bytes
 _GELU_FIXED_POINT = 8.0  # in fp16, GELU leaves it as it is
 _HAS_RMS_KERNEL = torch.__version__ >= "2.9"  # which is quicker than LayerNorm's
+
+
+def folded_loop(model: DiffusionPolicy, schedule: Schedule, device: torch.device) -> Loop:
+    transformer = FoldedTransformer(cast(Transformer, model.denoiser), schedule.timesteps, device)
+    sample = FoldedSampler(model.spec, schedule, device)
+    return lambda features, *others: sample(transformer.begin(features), features, *others)
 
 
 class FoldedTransformer:

@@ -1,7 +1,7 @@
-"""An engine's CUDA graphs, captured so that the process's other threads can go on using the GPU.
+"""Capturing GPU work as a CUDA graph, which the driver then replays in one call.
 
 While `torch.cuda.CUDAGraph` captures, PyTorch refuses every other thread its random numbers. An engine draws none on
-the GPU, so it asks the driver for the capture, and PyTorch only for a pool of memory.
+the GPU, so `record` asks the driver for the capture, and PyTorch only for a pool of memory.
 """
 
 from __future__ import annotations
@@ -16,7 +16,6 @@ from ctypes import byref, c_void_p
 import torch
 
 from dpa_ros.engine.cuda.driver import DriverStream, call, check, driver
-from dpa_ros.engine.graph import capture
 from dpa_ros.errors import EngineUnavailableError
 
 ATTEMPTS = 3
@@ -28,6 +27,24 @@ _INVALIDATED = 901  # CUDA_ERROR_STREAM_CAPTURE_INVALIDATED
 
 class CaptureInterruptedError(EngineUnavailableError):
     pass
+
+
+def rehearse(work: Callable[[], object], stream: torch.cuda.Stream) -> None:
+    """Runs `work` to its end on the stream that will capture it. Libraries cannot set themselves up in a capture."""
+    stream.wait_stream(torch.cuda.current_stream(stream.device))
+    with torch.cuda.stream(stream):
+        work()
+    stream.synchronize()
+
+
+def capture(work: Callable[[], object], stream: torch.cuda.Stream) -> torch.cuda.CUDAGraph:
+    """Records `work` without running it. It must use only tensors that stay in place, and never wait for the GPU."""
+    graph = torch.cuda.CUDAGraph()
+    # The outer block restores the current stream, which a failed capture does not.
+    # In the default error mode, another thread's allocation would end the capture.
+    with torch.cuda.stream(stream), torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
+        work()
+    return graph
 
 
 def record(work: Callable[[], object], stream: torch.cuda.Stream) -> Callable[[], None]:

@@ -11,6 +11,7 @@ from dpa_ros.engine.build import CSRC, Recipe, build_library, load_library
 from dpa_ros.engine.cuda import abi
 from dpa_ros.engine.cuda.small_gpu import small_gpu
 from dpa_ros.engine.cuda.toolkit import find_nvcc, search_flags
+from dpa_ros.engine.devices import why_no_gpu
 from dpa_ros.errors import EngineBrokenError, EngineUnavailableError
 
 OLDEST_ARCHITECTURE = 80
@@ -50,7 +51,7 @@ def build_cuda_library(architecture: int, instruction_set: int | None = None, *,
 
 def architecture_of(device: torch.device) -> int:
     if device.type != "cuda":
-        raise EngineUnavailableError("the device is the CPU" if torch.cuda.is_available() else "torch sees no GPU")
+        raise EngineUnavailableError(why_no_gpu())
     major, minor = torch.cuda.get_device_capability(device)
     return 10 * major + minor
 

@@ -1,21 +1,20 @@
-"""The pipeline of `torch-graph`: the model's own sampler around any denoiser, or both folded for a transformer."""
+"""The pipeline of `torch-graph`, which denoises on PyTorch's kernels."""
 
 from __future__ import annotations
 
 import copy
 
 import torch
+from torch import Tensor, nn
 
-from dpa_ros.engine.backends import PYTORCH
+from dpa_ros.engine.backends import PYTORCH, backends_of
 from dpa_ros.engine.cuda.base_pipeline import BasePipeline
-from dpa_ros.engine.cuda.folded_sampler import FoldedSampler
-from dpa_ros.engine.cuda.folded_transformer import FoldedTransformer
-from dpa_ros.engine.cuda.half import InHalf
+from dpa_ros.engine.cuda.folded_sampler import Loop
+from dpa_ros.engine.cuda.half import InHalf, UnetInHalf
 from dpa_ros.engine.cuda.library import Kernels
 from dpa_ros.engine.plan import unrounded_layer_size
 from dpa_ros.model.diffusion_policy import DiffusionPolicy
 from dpa_ros.model.schedule import Schedule
-from dpa_ros.model.transformer import Transformer
 
 
 class TorchPipeline(BasePipeline):
@@ -26,26 +25,29 @@ class TorchPipeline(BasePipeline):
     ) -> None:
         """`kernels` are for the encoders."""
         super().__init__(model, schedule, device, kernels)
-        denoiser, self._folded = model.denoiser, None
-        if type(denoiser) is Transformer:
-            self._folded = (
-                FoldedTransformer(denoiser, schedule.timesteps, device),
-                FoldedSampler(model.spec, schedule, device),
-            )
-        in_half = torch.nn.Identity() if self._folded else InHalf(denoiser, device, unrounded_layer_size(model.spec))
-        replaced = {id(denoiser): in_half, id(model.encoders): torch.nn.ModuleList()}
-        self._model, self._schedule = copy.deepcopy(model, replaced).to(device), schedule
-        self._rows = torch.arange(model.spec.future_steps, device=device)[:, None]
+        self._loop: Loop = (backends_of(model.denoiser).pytorch or plain_loop)(model, schedule, device)
+        self._rows, action = torch.arange(model.spec.future_steps, device=device)[:, None], model.spec.action
+        self._scale, self._offset = torch.tensor([action.scale, action.offset], dtype=torch.float32, device=device)
 
     def _denoise(self) -> None:
-        inputs, features = self._inputs, self._features.by_step
-        noise, committed, guide = inputs["noise"], inputs["committed"], (inputs["guide"], inputs["guide_weights"])
-        is_committed = self._rows < inputs["committed_count"]
-        if self._folded:
-            transformer, sample = self._folded
-            actions = sample(transformer.begin(features), features, noise, committed, guide, is_committed)
-        else:
-            (actions,) = self._model.denoise(
-                features[None], noise[None], self._schedule, committed[None], guide, is_committed
-            )
-        self._outputs["actions"].copy_(self._model.unnormalise(actions))
+        inputs = self._inputs
+        guide, is_committed = (inputs["guide"], inputs["guide_weights"]), self._rows < inputs["committed_count"]
+        actions = self._loop(self._features.by_step, inputs["noise"], inputs["committed"], guide, is_committed)
+        torch.addcmul(self._offset, actions, self._scale, out=self._outputs["actions"])
+
+
+def plain_loop(
+    model: DiffusionPolicy, schedule: Schedule, device: torch.device, denoiser: nn.Module | None = None
+) -> Loop:
+    """The model's own sampler, around any denoiser."""
+    replaced = {id(model.denoiser): denoiser or InHalf(model.denoiser, device), id(model.encoders): nn.ModuleList()}
+    own = copy.deepcopy(model, replaced).to(device)
+
+    def loop(features: Tensor, noise: Tensor, committed: Tensor, guide: tuple[Tensor, Tensor], held: Tensor) -> Tensor:
+        return own.denoise(features[None], noise[None], schedule, committed[None], guide, held)[0]
+
+    return loop
+
+
+def unet_loop(model: DiffusionPolicy, schedule: Schedule, device: torch.device) -> Loop:
+    return plain_loop(model, schedule, device, UnetInHalf(model.denoiser, device, unrounded_layer_size(model.spec)))

@@ -128,7 +128,7 @@ class Evaluation:
             return Policy(
                 self._model,
                 True,
-                "cpu" if engine == "cpu" else str(self.device),
+                str(self.device),
                 variant.sampler,
                 variant.steps,
                 0,

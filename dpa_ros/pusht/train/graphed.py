@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 import torch
 
-from dpa_ros.engine.graph import capture, rehearse
+from dpa_ros.engine.cuda.graphs import capture, rehearse
 
 logger = logging.getLogger(__name__)
 

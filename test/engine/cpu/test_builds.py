@@ -14,8 +14,7 @@ import torch
 
 from dpa_ros.engine.build import CSRC, build_library
 from dpa_ros.engine.cpu import library as cpu_library
-from dpa_ros.engine.cpu.library import cpu_recipe
-from dpa_ros.engine.cpu.memory import Memory
+from dpa_ros.engine.cpu.library import Memory, cpu_recipe
 
 TESTS = Path(__file__).parent
 COMPARISONS = (

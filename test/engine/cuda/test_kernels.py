@@ -123,7 +123,7 @@ def test_film_vectors(kernels, size, octets, steps):
     "encoders",
     [
         (EncoderSpec(18, 16, "group"),),
-        (EncoderSpec(34, 16, "batch", keypoints=5), EncoderSpec(18, 16, "group", keypoints=3)),
+        (EncoderSpec(34, 16, "batch", keypoints=5), EncoderSpec(18, 16, "group", keypoints=3, outputs=9)),
         (EncoderSpec(50, 16, "batch"),),
     ],
     ids=["shared", "separate", "bottleneck"],

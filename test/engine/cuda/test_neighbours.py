@@ -10,11 +10,11 @@ import pytest
 import torch
 from factories import policy_on, random_model, random_noise, random_observation, small_pusht_spec
 
-from dpa_ros.engine.cuda import recording
+from dpa_ros.engine.cuda import graphs
 from dpa_ros.errors import EngineUnavailableError
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-needs_thread_pools = pytest.mark.skipif(not recording.HAS_THREAD_POOLS, reason="needs a newer torch")
+needs_thread_pools = pytest.mark.skipif(not graphs.HAS_THREAD_POOLS, reason="needs a newer torch")
 every_engine = pytest.mark.parametrize("engine", ["cuda-persistent", "cuda-graph", "torch-graph"])
 
 SPEC = small_pusht_spec()
@@ -72,7 +72,7 @@ def record_beside(neighbour):
         in_another_thread(neighbour)
         total.add_(1)
 
-    replay = recording.record(work, stream)
+    replay = graphs.record(work, stream)
     replay(), replay(), stream.synchronize()
     return total.item()
 
@@ -109,7 +109,7 @@ def test_a_policy_keeps_its_memory_runs_from_any_thread_and_gives_all_back(engin
         torch.cuda.empty_cache()
         return torch.cuda.memory_reserved()
 
-    monkeypatch.setattr(recording, "HAS_THREAD_POOLS", thread_pools)
+    monkeypatch.setattr(graphs, "HAS_THREAD_POOLS", thread_pools)
     before, policies = reserved(), [policy_on(engine, random_model(SPEC))]
     expected = policies[0].predict(*ARGUMENTS)
     torch.cuda.empty_cache()

@@ -9,7 +9,7 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from dpa_ros.engine.backends import kernels_backend
+from dpa_ros.engine.backends import resnet_placement
 from dpa_ros.engine.cuda import abi
 from dpa_ros.engine.cuda.library import Kernels
 from dpa_ros.engine.cuda.unet.tiling import ceil_div
@@ -128,7 +128,8 @@ class FusedKeypointHead:
             rows=rows,
             columns=columns,
             channels=channels,
-            keypoints=len(self._bias) // 2,
+            keypoints=self._weight.shape[1] // 2,
+            outputs=len(self._bias),
             feature_stride=features.stride(0),
         )
         self._kernels.launch("keypoint", launch)
@@ -159,7 +160,7 @@ class FusedEncoder:
             shrink = shrinks[layer.output] = shrinks[layer.source] * layer.module.conv.stride[0]
             pixels = size[0] * ceil_div(size[1], shrink) * ceil_div(size[2], shrink)
             self._layers.append((layer, FusedConvNorm(layer.module, pixels, kernels)))
-        self._head, self.backend = _head(encoder.head, kernels), kernels_backend(encoder)
+        self._head, self.backend = _head(encoder.head, kernels), resnet_placement(encoder)
 
     def __call__(self, images: Tensor, features: Tensor) -> None:
         x = self._stem(images)

@@ -5,17 +5,16 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Mapping
 from functools import cache, partial
-from typing import cast
 
 import torch
 from torch import Tensor, nn
 
-from dpa_ros.engine.backends import PYTORCH, has_kernels
+from dpa_ros.engine.backends import PYTORCH, backends_of
 from dpa_ros.engine.cuda.half import InHalf
 from dpa_ros.engine.cuda.library import Kernels
 from dpa_ros.engine.cuda.vision.encoder import FusedEncoder, Preprocessor
 from dpa_ros.model.diffusion_policy import DiffusionPolicy
-from dpa_ros.model.encoder import Encoder, preprocess
+from dpa_ros.model.encoder import preprocess
 from dpa_ros.spec import ImageInput, VectorInput
 
 
@@ -55,9 +54,10 @@ class Features:
         @cache  # cameras that share an encoder and a size share its weights
         def encoder_for(index: int, size: tuple[int, int, int]) -> FusedEncoder | nn.Module:
             encoder = model.encoders[index]
-            if kernels and has_kernels(encoder):
-                return FusedEncoder(cast(Encoder, encoder), size, kernels)
-            return InHalf(encoder, device)
+            backends = backends_of(encoder)
+            if kernels and backends.cuda:
+                return backends.cuda(encoder, size, kernels)
+            return (backends.pytorch or InHalf)(encoder, device)
 
         self.cameras = [
             Camera(item, encoder_for(item.encoder, (spec.steps_of(item), *item.cropped_size)), self._columns[item.name])
