@@ -1,10 +1,12 @@
 """A LeRobot data set yields the windows that training saw."""
 
 import importlib.util
+import json
 import shutil
 from dataclasses import replace
 from pathlib import Path
 
+import av
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -16,7 +18,6 @@ from dpa_ros.replay.source import open_source
 from dpa_ros.spec import ActionSpec, ImageInput, VectorInput
 
 REAL = Path(__file__).parents[3] / "shared/lerobot-run/dataset"
-DATA_PATH = "data/chunk-000/file-{file_index:03d}.parquet"
 
 
 def read_all(root, spec=None):
@@ -88,6 +89,91 @@ def swap(first, second):
     return lambda root: shutil.copy(next(root.glob(first)), next(root.glob(second)))
 
 
+def rewrite(change):
+    """`change` makes the new files' tables from one table of all the rows."""
+
+    def apply(root):
+        paths = sorted(root.glob("data/*/*"))
+        table = pa.concat_tables(map(pq.read_table, paths))
+        shutil.rmtree(root / "data")
+        for number, part in enumerate(change(table)):
+            (root / f"data/chunk-{number:03d}").mkdir(parents=True)
+            pq.write_table(part, root / f"data/chunk-{number:03d}/rows.parquet", write_statistics=number % 2 == 0)
+
+    return apply
+
+
+def without_paths(root):
+    info = json.loads((path := root / "meta/info.json").read_text())
+    path.write_text(json.dumps({key: value for key, value in info.items() if not key.endswith("_path")}))
+
+
+def as_matroska(root):
+    for path in list(root.glob("videos/*/*/*")):
+        with av.open(str(path)) as old, av.open(str(path.with_suffix(".mkv")), "w") as new:
+            stream = new.add_stream_from_template(old.streams.video[0])
+            for packet in filter(lambda packet: packet.size, old.demux()):
+                packet.stream = stream
+                new.mux(packet)
+    change_info(root, video_path="videos/{video_key}/chunk-{chunk_index:03d}/file-{file_index:03d}.mkv")
+
+
+def with_unembedded_images(root):
+    def change(table):
+        pictures = table[CAMERA].to_pylist()
+        for index, picture in enumerate(pictures):
+            (root / f"{index}.png").write_bytes(picture["bytes"])
+        named = [{"bytes": None, "path": f"{index}.png"} for index in range(len(pictures))]
+        return [table.set_column(table.column_names.index(CAMERA), CAMERA, pa.array(named))]
+
+    rewrite(change)(root)
+
+
+def with_an_unlisted_camera(root):
+    features = json.loads((root / "meta/info.json").read_text())["features"]
+    change_info(root, features=features | {"observation.images.added": features[CAMERA]})
+
+
+@pytest.mark.parametrize(
+    ("camera", "change"),
+    [
+        pytest.param("image", relist(**{"data/file_index": 0}), id="stale file index"),
+        pytest.param("video", relist(**{"data/chunk_index": None, "length": 5}), id="stale length"),
+        pytest.param("image", rewrite(lambda rows: [rows[:7], rows[7:40], rows[40:]]), id="episodes across files"),
+        pytest.param("video", lambda root: change_info(root, codebase_version="v3.1"), id="minor version"),
+        ("video", without_paths),
+        ("video", as_matroska),
+        ("video", with_an_unlisted_camera),
+        ("image", with_unembedded_images),
+    ],
+)
+def test_what_lerobot_does_not_go_by_changes_no_sample(tmp_path, camera, change):
+    def contents():
+        return [(sample.time, sample.observation, sample.actions) for own in read_all(tmp_path) for sample in own]
+
+    write_dataset(tmp_path, camera=camera)
+    before = contents()
+    change(tmp_path)
+    np.testing.assert_equal(contents(), before)
+
+
+def test_timestamps_that_repeat_or_go_back_get_their_own_frames(tmp_path):
+    frames = np.array([0, 1, 2, 2, 9, 4, 3, 11, 11, 19, *range(10, 20)])
+    times = pa.array(frames / RATE, pa.float32())
+    write_dataset(tmp_path, lengths=[20])
+    rewrite(lambda rows: [rows.set_column(rows.column_names.index("timestamp"), "timestamp", times)])(tmp_path)
+    shown = [sample.observation[CAMERA][-1, 0, 0] for sample in read_all(tmp_path, arm_spec(action_steps=1))[0]]
+    np.testing.assert_allclose(shown, [colour_of(0, frame) for frame in frames], atol=3)
+
+
+def test_a_playlist_in_place_of_a_video_is_not_followed(tmp_path):
+    video = next(write_dataset(tmp_path, lengths=[9]).glob("videos/*/*/*"))
+    video.rename(video.with_name("other.mp4"))
+    video.write_text("ffconcat version 1.0\nfile other.mp4\n")
+    with pytest.raises(InputError, match="cannot decode"):
+        read_all(tmp_path)
+
+
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
@@ -95,17 +181,17 @@ def swap(first, second):
         (cut("meta/episodes/*/*"), r"file-000.parquet is damaged"),
         (cut("videos/*/*/*"), r"cannot decode .*mp4"),
         (cut("meta/info.json"), "not valid JSON"),
-        (swap("data/*/*1.parquet", "data/*/*0.parquet"), "it has 0 rows of episode 0, not 20"),
+        (swap("data/*/*1.parquet", "data/*/*0.parquet"), "no file in data/ has episode 0; copy"),
         (swap("videos/*/*/*1.mp4", "videos/*/*/*0.mp4"), "has no frame at 0.900 s"),
         (lambda root: shutil.rmtree(root / "videos"), "mp4 is missing"),
-        (lambda root: shutil.rmtree(root / "data"), "parquet is missing"),
+        (lambda root: shutil.rmtree(root / "data"), "no file in data/ has episode 0; copy"),
         (lambda root: shutil.rmtree(root / "meta/episodes"), "lists no episodes"),
         (lambda root: shutil.rmtree(root / "meta"), "meta/info.json"),
         (lambda root: change_info(root, codebase_version="v1.6"), "its format is 'v1.6'"),
         (lambda root: change_info(root, codebase_version="v2.1"), "episodes.jsonl is missing"),
         (lambda root: change_info(root, fps=0), "fps must be above 0"),
-        (lambda root: change_info(root, data_path="{episode}"), "does not fit v3.0"),
-        (lambda root: change_info(root, data_path=f"../{root.name}/{DATA_PATH}"), "not inside the data set"),
+        (lambda root: change_info(root, video_path="{episode}"), "does not fit v3.0"),
+        (lambda root: change_info(root, video_path=f"../{root.name}/videos/a.mp4"), "not inside the data set"),
         (lambda root: change_info(root, video_path=f"{root}/videos/a.mp4"), "not inside the data set"),
         (relist(**{f"videos/{CAMERA}/from_timestamp": np.nan}), "damaged .episode 0 has a number, length or start"),
         (relist(episode_index=-1), "damaged .episode -1 has"),

@@ -1,1 +1,1 @@
-"""LeRobot's data sets, of format v2.0, v2.1 and v3.0."""
+"""LeRobot's data sets, of format v2 and v3."""

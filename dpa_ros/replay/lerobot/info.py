@@ -17,7 +17,7 @@ from dpa_ros.util.text import printable
 
 INFO = "meta/info.json"
 ACTION = "action"
-VERSIONS = ("v2.0", "v2.1", "v3.0")
+_VIDEO_PATH = "videos/{video_key}/chunk-{chunk_index:03d}/file-{file_index:03d}.mp4"  # where info.json names none
 _PLACEHOLDER = re.compile(r"\{(\w+)(:0?\d?d)?\}")
 # What Stanford's code and the bundled policy call LeRobot's features.
 _ALIASES = {"agent_pos": "observation.state"}
@@ -42,20 +42,24 @@ class DatasetInfo:
     rate: float
     features: Mapping[str, DatasetFeature]
     episodes_a_chunk: int
-    data_path: str
     video_path: str
 
-    def file(self, template: str, **values: int | str) -> Path:
+    def video_file(self, **values: int | str) -> Path:
         def filled(match: re.Match[str]) -> str:
             return format(values[match[1]], (match[2] or "")[1:])
 
         try:
-            path = Path(_PLACEHOLDER.sub(filled, template))
+            path = _PLACEHOLDER.sub(filled, self.video_path)
         except (KeyError, ValueError, TypeError):
-            raise InputError(f"{INFO} has the path {template!r}, which does not fit {self.version}; mend it") from None
+            raise InputError(
+                f"{INFO} has the path {self.video_path!r}, which does not fit {self.version}; mend it"
+            ) from None
+        return self.file(path)
+
+    def file(self, path: str) -> Path:
         # Links are followed, since the hub's cache is made of them.
-        if path.is_absolute() or ".." in path.parts:
-            raise InputError(f"{INFO} leads to {str(path)!r}, which is not inside the data set's folder; mend it")
+        if Path(path).is_absolute() or ".." in Path(path).parts:
+            raise InputError(f"it names the file {path!r}, which is not inside the data set's folder; mend that")
         return self.root / path
 
     def action_for(self, spec: PolicySpec) -> DatasetFeature:
@@ -94,14 +98,14 @@ def root_of(path: Path) -> Path | None:
 
 def read_info(root: Path) -> DatasetInfo:
     info = Config.read(root / INFO)
-    if (version := info.text("codebase_version")) not in VERSIONS:
-        raise InputError(f"its format is {version!r}, and dpa_ros reads {', '.join(VERSIONS)}; convert it with LeRobot")
+    if not (version := info.text("codebase_version")).startswith(("v2.", "v3.")):
+        raise InputError(f"its format is {version!r}, and dpa_ros reads v2 and v3; convert it with LeRobot")
     if not 0 < (rate := info.number("fps")) <= 1000:
         raise InputError(f"{info.full_name('fps')} must be above 0 and at most 1000, not {rate:g}")
     table = info.table("features")
     features = {key: _feature(key, table.table(key)) for key in table.names()}
-    paths = info.text("data_path"), info.text("video_path", None) or ""
-    return DatasetInfo(root, version, rate, features, max(info.integer("chunks_size", 1000), 1), *paths)
+    video_path = info.text("video_path", None) or _VIDEO_PATH
+    return DatasetInfo(root, version, rate, features, max(info.integer("chunks_size", 1000), 1), video_path)
 
 
 def _feature(key: str, entry: Config) -> DatasetFeature:

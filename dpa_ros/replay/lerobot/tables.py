@@ -6,6 +6,7 @@ import json
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -18,15 +19,15 @@ from dpa_ros.replay.lerobot.info import DatasetFeature, DatasetInfo
 from dpa_ros.util.text import one_line
 
 _EPISODE = "episode_index"
+_TABLES = "*/[!.]*.parquet"
 _PICTURES_A_BATCH = 16
 _MAX_NUMBER = 10**9
 
 
 @dataclass(frozen=True)
-class StoredEpisode:
+class ListedEpisode:
     number: int
-    frames: int
-    table: Path
+    frames: int  # as listed. Its rows have the last word
     videos: Mapping[str, tuple[Path, float]]  # by camera: the file, and the second at which the episode starts in it
 
     def __post_init__(self) -> None:
@@ -35,85 +36,91 @@ class StoredEpisode:
             raise ValueError(f"episode {self.number} has a number, length or start that is not from 0 to {_MAX_NUMBER}")
 
 
-def list_episodes(info: DatasetInfo) -> list[StoredEpisode]:
-    cameras = [key for key, feature in info.features.items() if feature.dtype == "video"]
-    listed = _of_version_3(info, cameras) if info.version == "v3.0" else _of_version_2(info, cameras)
-    if not (episodes := sorted((each for each in listed if each.frames > 0), key=lambda each: each.number)):
+def list_episodes(info: DatasetInfo, cameras: Sequence[str] = ()) -> list[ListedEpisode]:
+    """With the videos of these `cameras`."""
+    listed = _of_version_3(info, cameras) if info.version.startswith("v3") else _of_version_2(info, cameras)
+    episodes = {each.number: each for each in listed if each.frames > 0}
+    if not episodes:
         raise InputError("meta/ lists no episodes; record some, or copy the whole folder again")
-    return episodes
+    return [episodes[number] for number in sorted(episodes)]
 
 
-def _of_version_2(info: DatasetInfo, cameras: Sequence[str]) -> Iterator[StoredEpisode]:
+def _of_version_2(info: DatasetInfo, cameras: Sequence[str]) -> Iterator[ListedEpisode]:
     with _whole(info.root / "meta/episodes.jsonl") as path, path.open(encoding="utf-8-sig") as lines:
         for entry in map(json.loads, filter(str.strip, lines)):
             number = int(entry[_EPISODE])
             place = {_EPISODE: number, "episode_chunk": number // info.episodes_a_chunk}
-            videos = {key: (info.file(info.video_path, video_key=key, **place), 0.0) for key in cameras}
-            yield StoredEpisode(number, int(entry["length"]), info.file(info.data_path, **place), videos)
+            videos = {key: (info.video_file(video_key=key, **place), 0.0) for key in cameras}
+            yield ListedEpisode(number, int(entry["length"]), videos)
 
 
-def _of_version_3(info: DatasetInfo, cameras: Sequence[str]) -> Iterator[StoredEpisode]:
-    def place(entry: Mapping[str, Any], prefix: str) -> dict[str, int]:
-        return {name: int(entry[f"{prefix}/{name}"]) for name in ("chunk_index", "file_index")}
+def _of_version_3(info: DatasetInfo, cameras: Sequence[str]) -> Iterator[ListedEpisode]:
+    video_file = cache(info.video_file)  # many episodes share one
 
-    for path in info.root.glob("meta/episodes/*/[!.]*.parquet"):
+    def video(entry: Mapping[str, Any], key: str) -> tuple[Path, float]:
+        place = {name: int(entry[f"videos/{key}/{name}"]) for name in ("chunk_index", "file_index")}
+        return video_file(video_key=key, **place), float(entry[f"videos/{key}/from_timestamp"])
+
+    for path in sorted(info.root.glob(f"meta/episodes/{_TABLES}")):
         with _whole(path), pq.ParquetFile(path) as file:
             columns = [name for name in file.schema_arrow.names if not name.startswith("stats/")]
             for entry in file.read(columns, use_threads=False).to_pylist():
-                videos = {
-                    key: (
-                        info.file(info.video_path, video_key=key, **place(entry, f"videos/{key}")),
-                        float(entry[f"videos/{key}/from_timestamp"]),
-                    )
-                    for key in cameras
-                }
-                table = info.file(info.data_path, **place(entry, "data"))
-                yield StoredEpisode(int(entry[_EPISODE]), int(entry["length"]), table, videos)
+                videos = {key: video(entry, key) for key in cameras}
+                yield ListedEpisode(int(entry[_EPISODE]), int(entry["length"]), videos)
 
 
-class Vectors:
-    """Reads these features, an episode at a time. Many episodes may share a row group, so the last one is kept."""
+class Rows:
+    """Like LeRobot, it takes all of data/ as one table. What meta/ says of an episode's file may be stale."""
 
-    def __init__(self, features: Sequence[DatasetFeature]) -> None:
+    def __init__(self, root: Path, features: Sequence[DatasetFeature]) -> None:
         self._sizes = {feature.key: feature.size for feature in features}
-        self._path: Path | None = None
-        self._spans: np.ndarray
-        self._groups: list[int] | None = None
-        self._table: pa.Table
+        self._groups: list[tuple[Path, int]] = []
+        self._damage: InputError | None = None
+        spans = []  # the first and last episode that each row group may hold
+        for path in sorted(root.glob(f"data/{_TABLES}")):
+            try:
+                with _whole(path), pq.ParquetFile(path) as file:
+                    column = [file.schema.column(index).path for index in range(len(file.schema))].index(_EPISODE)
+                    for group in range(file.num_row_groups):
+                        known = file.metadata.row_group(group).column(column).statistics
+                        spans.append((known.min, known.max) if known and known.has_min_max else (0, np.inf))
+                        self._groups.append((path, group))
+            except InputError as error:  # told when one of its episodes is asked for
+                self._damage = self._damage or error
+        self._spans = np.reshape(spans, (-1, 2))
+        # Many episodes share a row group, and many groups a file.
+        self._file = lru_cache(1)(pq.ParquetFile)
+        self._group = lru_cache(2)(self._read_group)
 
-    def read(self, episode: StoredEpisode) -> dict[str, np.ndarray]:
-        """Each as float32 (frames, size)."""
-        with _whole(episode.table):
-            if episode.table != self._path:
-                self._file = pq.ParquetFile(episode.table)
-                self._path, self._spans, self._groups = episode.table, _episode_spans(self._file), None
-            if (groups := _groups_of(episode, self._spans)) != self._groups:
-                self._table = self._file.read_row_groups(groups, [_EPISODE, *self._sizes], use_threads=False)
-                self._groups = groups
-            rows = self._table.filter(self._table[_EPISODE].to_numpy() == episode.number)
-            if len(rows) != episode.frames:
-                raise ValueError(f"it has {len(rows)} rows of episode {episode.number}, not {episode.frames}")
-            return {key: _floats(rows[key]).reshape(len(rows), size) for key, size in self._sizes.items()}
+    def vectors(self, episode: ListedEpisode) -> dict[str, np.ndarray]:
+        """Each feature as float32 (frames, size)."""
+        groups = [self._group(*group) for group in self._groups_of(episode)]
+        own = [np.flatnonzero(group[_EPISODE] == episode.number) for group in groups]
+        frames = sum(map(len, own))
+        if frames < episode.frames and self._damage:
+            raise self._damage
+        if not frames:
+            raise InputError(f"no file in data/ has episode {episode.number}; copy the whole data set")
+        return {
+            key: np.vstack([group[key][rows] for group, rows in zip(groups, own, strict=True)]) for key in self._sizes
+        }
 
+    def pictures(self, episode: ListedEpisode, key: str) -> Iterator[Mapping[str, Any]]:
+        """A camera's `bytes` and `path` for each frame, where the data set has no videos."""
+        for path, group in self._groups_of(episode):
+            with _whole(path), pq.ParquetFile(path, buffer_size=2**20, pre_buffer=False) as file:
+                for batch in file.iter_batches(_PICTURES_A_BATCH, [group], [_EPISODE, key], use_threads=False):
+                    yield from batch[key].filter(pa.array(batch[_EPISODE].to_numpy() == episode.number)).to_pylist()
 
-def stored_pictures(episode: StoredEpisode, key: str) -> Iterator[bytes]:
-    """A camera's PNG or JPEG for each frame, where the data set has no videos."""
-    with _whole(episode.table), pq.ParquetFile(episode.table, buffer_size=2**20, pre_buffer=False) as file:
-        for group in _groups_of(episode, _episode_spans(file)):
-            for batch in file.iter_batches(_PICTURES_A_BATCH, [group], [_EPISODE, key], use_threads=False):
-                own = batch[key].filter(pa.array(batch[_EPISODE].to_numpy() == episode.number))
-                yield from (bytes(picture["bytes"]) for picture in own.to_pylist())
+    def _groups_of(self, episode: ListedEpisode) -> list[tuple[Path, int]]:
+        holds = (self._spans[:, 0] <= episode.number) & (episode.number <= self._spans[:, 1])
+        return [self._groups[index] for index in np.flatnonzero(holds)]
 
-
-def _episode_spans(file: pq.ParquetFile) -> np.ndarray:
-    """The first and last episode that each row group may hold."""
-    column = [file.schema.column(index).path for index in range(len(file.schema))].index(_EPISODE)
-    known = (file.metadata.row_group(group).column(column).statistics for group in range(file.num_row_groups))
-    return np.reshape([(own.min, own.max) if own and own.has_min_max else (0, np.inf) for own in known], (-1, 2))
-
-
-def _groups_of(episode: StoredEpisode, spans: np.ndarray) -> list[int]:
-    return np.flatnonzero((spans[:, 0] <= episode.number) & (episode.number <= spans[:, 1])).tolist()
+    def _read_group(self, path: Path, group: int) -> dict[str, np.ndarray]:
+        with _whole(path):
+            table = self._file(path).read_row_group(group, [_EPISODE, *self._sizes], use_threads=False)
+            vectors = {key: _floats(table[key]).reshape(len(table), size) for key, size in self._sizes.items()}
+            return vectors | {_EPISODE: table[_EPISODE].to_numpy()}
 
 
 def _floats(column: pa.ChunkedArray) -> np.ndarray:

@@ -88,9 +88,9 @@ def _read(root: Path, spec: PolicySpec, with_motion: bool) -> Demonstrations:
 
 def _motion(info: DatasetInfo, spec: PolicySpec) -> Motion:
     need_readers("pyarrow")
-    from dpa_ros.replay.lerobot.tables import Vectors, list_episodes
+    from dpa_ros.replay.lerobot.tables import Rows, list_episodes
 
     action = info.action_for(spec)
-    vectors = Vectors([action])
+    rows = Rows(info.root, [action])
     with progress_bar(iterable=list_episodes(info), unit="episode", delay=2) as episodes:
-        return Motion.of((vectors.read(episode)[action.key] for episode in episodes), info.rate)
+        return Motion.of((rows.vectors(episode)[action.key] for episode in episodes), info.rate)
