@@ -16,7 +16,7 @@ from dpa_ros.bench.report import Report
 from dpa_ros.bench.timing import describe_hardware, relative_error
 from dpa_ros.engine.backends import backends_of
 from dpa_ros.engine.cpu.encoder import CameraEncoder
-from dpa_ros.engine.cpu.library import Pool, load_cpu_library
+from dpa_ros.engine.cpu.library import ThreadPool, load_cpu_library
 from dpa_ros.errors import EngineUnavailableError, InputError
 from dpa_ros.model.diffusion_policy import DiffusionPolicy
 from dpa_ros.model.encoder import Encoder, preprocess
@@ -54,7 +54,7 @@ def encoder_report(model: DiffusionPolicy, name: str) -> Report:
         return np.concatenate([each.numpy() for each in features], axis=1)
 
     library = load_cpu_library()
-    pool = Pool(library, torch.get_num_threads())
+    pool = ThreadPool(library, torch.get_num_threads())
     ours = {
         camera.name: CameraEncoder(
             library, pool, cast(Encoder, model.encoders[camera.encoder]), camera, spec.steps_of(camera)

@@ -1,4 +1,4 @@
-"""`dpa bench kernels`: each CUDA kernel beside its PyTorch twin, and where a UNet step's time goes."""
+"""`dpa bench kernels`: each CUDA kernel beside its PyTorch reference, and where a UNet step's time goes."""
 
 from __future__ import annotations
 
@@ -71,23 +71,23 @@ def kernel_report(kernels: Kernels) -> Report:
         Column("seconds", "ours", format_seconds),
         Column("pytorch_seconds", "PyTorch", format_seconds),
     )
-    report = Report("kernels", "Each kernel beside its PyTorch twin", describe_hardware(kernels.device), columns)
+    report = Report("kernels", "Each kernel beside its PyTorch reference", describe_hardware(kernels.device), columns)
     step = make_schedule(SamplerSpec("ddpm")).steps[50]
     tensor_bytes = 4 * int(np.prod(LARGE_TENSOR))
     # Going round several times more memory than L2 holds keeps the cache cold.
     copies = 2 + kernels.limits.l2_bytes // tensor_bytes
     cases = [
-        [references.scheduler_twins(kernels, LARGE_TENSOR, step) for _ in range(copies)],
-        [references.film_twins(kernels, 14336, 129, 10)],
-        [references.preprocess_twins(kernels, ImageInput("small", (96, 96), crop=(84, 84)))],
-        [references.preprocess_twins(kernels, ImageInput("large", (480, 640), resize=(240, 320), antialias=True))],
+        [references.scheduler_case(kernels, LARGE_TENSOR, step) for _ in range(copies)],
+        [references.film_case(kernels, 14336, 129, 10)],
+        [references.preprocess_case(kernels, ImageInput("small", (96, 96), crop=(84, 84)))],
+        [references.preprocess_case(kernels, ImageInput("large", (480, 640), resize=(240, 320), antialias=True))],
         *(
-            [references.layer_twins(kernels, shape, shape[1], 3, 1, norm, in_half=True)]
+            [references.layer_case(kernels, shape, shape[1], 3, 1, norm, in_half=True)]
             for shape, norm in ENCODER_TENSORS.items()
         ),
-        [references.stem_twins(kernels, (2, 3, 96, 96), 64, "group", in_half=True)],
-        [references.stem_twins(kernels, (2, 3, 480, 640), 64, "batch", in_half=True)],
-        [references.keypoint_twins(kernels, (2, 512, 15, 20), 32)],
+        [references.stem_case(kernels, (2, 3, 96, 96), 64, "group", in_half=True)],
+        [references.stem_case(kernels, (2, 3, 480, 640), 64, "batch", in_half=True)],
+        [references.keypoint_case(kernels, (2, 512, 15, 20), 32)],
     ]
     warm_up(cases[0][0].kernel)
     for case in cases:

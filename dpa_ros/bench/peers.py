@@ -85,7 +85,7 @@ def _compiled(model: DiffusionPolicy, device: torch.device) -> DiffusionPolicy:
     for index, encoder in enumerate(peer.encoders):
         peer.encoders[index] = _ChannelsLast(encoder, dtype)
     denoiser = compiled(as_matrix_products(peer.denoiser).to(device, dtype))
-    peer.add_module(peer.denoiser_name, _StandIn(denoiser, dtype))
+    peer.add_module(peer.denoiser_name, _InPrecision(denoiser, dtype))
     if model.spec.cameras:
         peer.features = compiled(peer.features)  # type: ignore[method-assign]
     return peer.to(device)
@@ -101,7 +101,7 @@ class _ChannelsLast(nn.Module):
         return self._encoder(images.to(**self._convert)).float()
 
 
-class _StandIn(nn.Module):
+class _InPrecision(nn.Module):
     """Calls a converted UNet in its precision. The sample and the sampler stay in float32."""
 
     def __init__(self, forward: Callable[..., Tensor], dtype: torch.dtype) -> None:

@@ -25,7 +25,7 @@ Layer = TypeVar("Layer", bound=nn.Module)
 
 
 @dataclass(frozen=True)
-class Twins:
+class KernelCase:
     name: str
     kernel: Callable[[], Tensor]
     pytorch: Callable[[], Tensor]
@@ -56,7 +56,7 @@ def _sides(shape: tuple[int, ...]) -> str:
     return "x".join(map(str, shape))
 
 
-def scheduler_twins(kernels: Kernels, shape: tuple[int, ...], step: Step) -> Twins:
+def scheduler_case(kernels: Kernels, shape: tuple[int, ...], step: Step) -> KernelCase:
     x, y, previous, noise, result = _random(kernels.device, *[shape] * 5)
     launch = abi.SchedulerLaunch(
         sample=x,
@@ -73,19 +73,19 @@ def scheduler_twins(kernels: Kernels, shape: tuple[int, ...], step: Step) -> Twi
         return result
 
     name = f"scheduler step, {_sides(shape)} (no engine runs it)"
-    return Twins(name, kernel, lambda: step.apply(x, y, previous, noise)[0])
+    return KernelCase(name, kernel, lambda: step.apply(x, y, previous, noise)[0])
 
 
-def preprocess_twins(kernels: Kernels, camera: ImageInput) -> Twins:
+def preprocess_case(kernels: Kernels, camera: ImageInput) -> KernelCase:
     frames = _random(kernels.device, (2, *camera.shape))[0].mul(64).add(128).clamp(0, 255).byte()
     scale, offset = torch.tensor([camera.scale, camera.offset], device=kernels.device)
     fused = Preprocessor(camera, kernels)
     name = f"preprocessing, {_sides(camera.size)} to {_sides(camera.cropped_size)}"
     pytorch = partial(preprocess, frames, camera, scale, offset)
-    return Twins(name, lambda: fused(frames)[:, :, : camera.cropped_size[1], :3], pytorch, from_channels_last)
+    return KernelCase(name, lambda: fused(frames)[:, :, : camera.cropped_size[1], :3], pytorch, from_channels_last)
 
 
-def layer_twins(
+def layer_case(
     kernels: Kernels,
     shape: tuple[int, int, int, int],
     outputs: int,
@@ -94,8 +94,8 @@ def layer_twins(
     norm: str = "group",
     *,
     in_half: bool = False,
-) -> Twins:
-    """A convolution, its norm, the residual and ReLU, on an input of (N, C, H, W). `in_half` is the twin's."""
+) -> KernelCase:
+    """A convolution, its norm, the residual and ReLU, on an input of (N, C, H, W). `in_half` is the reference's."""
     images, inputs, rows, columns = shape
     layer = _seeded(ConvNorm(inputs, outputs, filter_size, stride, norm), kernels.device)
     output_shape = (images, outputs, ceil_div(rows, stride), ceil_div(columns, stride))
@@ -111,12 +111,12 @@ def layer_twins(
             return F.relu(layer(x) + residual)
 
     name = f"encoder layer, {norm} norm, {filter_size}x{filter_size}, {_sides(shape)} to {_sides(output_shape)}"
-    return Twins(name, kernel, pytorch, from_channels_last)
+    return KernelCase(name, kernel, pytorch, from_channels_last)
 
 
-def stem_twins(
+def stem_case(
     kernels: Kernels, shape: tuple[int, int, int, int], outputs: int, norm: str, *, in_half: bool = False
-) -> Twins:
+) -> KernelCase:
     layer, (x,) = _seeded(ConvNorm(3, outputs, 7, 2, norm), kernels.device), _random(kernels.device, shape)
     x += 0.5
     kernel = partial(FusedStem(layer, kernels), to_channels_last(x))
@@ -126,7 +126,7 @@ def stem_twins(
         with full_float32():
             return F.max_pool2d(F.relu(layer(x)), 3, 2, 1)
 
-    return Twins(f"stem and max pool, {norm} norm, {_sides(shape)}", kernel, pytorch, from_channels_last)
+    return KernelCase(f"stem and max pool, {norm} norm, {_sides(shape)}", kernel, pytorch, from_channels_last)
 
 
 def _in_half(layer: ConvNorm, *tensors: Tensor) -> list[Tensor]:
@@ -135,7 +135,7 @@ def _in_half(layer: ConvNorm, *tensors: Tensor) -> list[Tensor]:
     return [tensor.to(torch.half, memory_format=torch.channels_last) for tensor in tensors]
 
 
-def keypoint_twins(kernels: Kernels, shape: tuple[int, int, int, int], keypoints: int) -> Twins:
+def keypoint_case(kernels: Kernels, shape: tuple[int, int, int, int], keypoints: int) -> KernelCase:
     head = _seeded(KeypointHead(shape[1], keypoints), kernels.device)
     x, features = _random(kernels.device, shape, (shape[0], 2 * keypoints))
     fused = partial(FusedKeypointHead(head, kernels), to_channels_last(x), features)
@@ -144,10 +144,10 @@ def keypoint_twins(kernels: Kernels, shape: tuple[int, int, int, int], keypoints
         fused()
         return features
 
-    return Twins(f"keypoint head, {_sides(shape)}", kernel, partial(head, x))
+    return KernelCase(f"keypoint head, {_sides(shape)}", kernel, partial(head, x))
 
 
-def film_twins(kernels: Kernels, size: int, conditioning_octets: int, steps: int) -> Twins:
+def film_case(kernels: Kernels, size: int, conditioning_octets: int, steps: int) -> KernelCase:
     inputs = 8 * conditioning_octets
     weight, conditioning, table, film = _random(kernels.device, (size, inputs), (inputs,), (steps, size), (steps, size))
     weight = (weight * inputs**-0.5).half()
@@ -165,4 +165,4 @@ def film_twins(kernels: Kernels, size: int, conditioning_octets: int, steps: int
         kernels.launch("film", launch)
         return film
 
-    return Twins(f"FiLM vectors, {steps} steps", kernel, lambda: table + weight @ F.mish(conditioning).half())
+    return KernelCase(f"FiLM vectors, {steps} steps", kernel, lambda: table + weight @ F.mish(conditioning).half())

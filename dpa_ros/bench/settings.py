@@ -26,6 +26,10 @@ COMPILED_PEERS = ("torch-compile", "onnxruntime")  # those that are no engine
 MULTIPROCESSORS = "play a small card: all keep to so many, and our kernels to sm_80 and 99 KB (default: the whole GPU)"
 
 
+def is_baseline(engine: str) -> bool:
+    return engine == "eager" or engine in PEER_NAMES
+
+
 @dataclass(frozen=True)
 class BenchSettings:
     mode: str = "inference-eval"

@@ -12,8 +12,8 @@ import torch
 from dpa_ros.bench.models import seeded_observation, unet_alone
 from dpa_ros.bench.peers import prepare_peer
 from dpa_ros.bench.report import Report, row_name
-from dpa_ros.bench.settings import COMPILED_PEERS, PEER_NAMES
-from dpa_ros.bench.suite import Case, Suite, add_speed_ups, is_baseline
+from dpa_ros.bench.settings import COMPILED_PEERS, PEER_NAMES, is_baseline
+from dpa_ros.bench.suite import Case, Suite, add_speed_ups
 from dpa_ros.bench.timing import describe_hardware, memory_bandwidth, relative_error, time_calls, warm_up
 from dpa_ros.engine.quantise import Convolution, dequantised, int8_layers
 from dpa_ros.engine.select import Engine, make_engine
@@ -93,7 +93,7 @@ class _Trial:
     """One UNet with seeded inputs, and its exact outputs."""
 
     def __init__(self, suite: Suite, model: DiffusionPolicy) -> None:
-        self._lineup, self._model = suite, unet_alone(model)
+        self._suite, self._model = suite, unet_alone(model)
         settings, spec = suite.settings, self._model.spec
         steps = min(DEFAULT_STEPS[suite.device.type], spec.sampler.train_steps)
         self.sampler = replace(
@@ -109,7 +109,7 @@ class _Trial:
         self._actions: dict[Case, np.ndarray] = {}
 
     def measure(self, case: Case) -> Row:
-        model, device, name, precision = self._model, self._lineup.device, case.engine, case.asked_precision
+        model, device, name, precision = self._model, self._suite.device, case.engine, case.asked_precision
         start = time.perf_counter()
         make = (
             prepare_peer(name, model, device)
@@ -127,9 +127,7 @@ class _Trial:
             self._exact[precision] = self._float64_output(precision)
         error = relative_error(output, self._exact[precision]) if np.isfinite(actions).all() else float("nan")
         warm_up(chunk)
-        timing = time_calls(
-            chunk, self._lineup.settings.count, time_limit=self._lineup.time_limit(name), label=str(case)
-        )
+        timing = time_calls(chunk, self._suite.settings.count, time_limit=self._suite.time_limit(name), label=str(case))
         return {
             **case._asdict(),
             "sampler": self.sampler.kind,
@@ -149,8 +147,8 @@ class _Trial:
             return
         expected = {"fp16": eager}
         if any(row["precision"] == "int8" for row in rows):
-            twin = make_engine("eager", dequantised(self._model), make_schedule(self.sampler), self._lineup.device)
-            expected["int8"] = self._chunk(twin)
+            rounded = make_engine("eager", dequantised(self._model), make_schedule(self.sampler), self._suite.device)
+            expected["int8"] = self._chunk(rounded)
         for row in (row for row in rows if row["engine"] != "eager"):
             actions = self._actions[Case(row["engine"], row["precision"])]
             row["eager_difference"] = float(np.abs(actions - eager).max())
@@ -162,7 +160,7 @@ class _Trial:
 
     def _float64_output(self, precision: str) -> np.ndarray:
         """int8 is held to its own rounded weights. Its distance from eager shows what the rounding costs."""
-        device, model = self._lineup.device, dequantised(self._model, precision)
+        device, model = self._suite.device, dequantised(self._model, precision)
 
         def exact(values: torch.Tensor | np.ndarray) -> torch.Tensor:
             return torch.as_tensor(values).to(device).double()

@@ -13,7 +13,7 @@ import torch
 from dpa_ros.bench.models import standard_model
 from dpa_ros.bench.peers import peer_dtype, peer_failures_reported
 from dpa_ros.bench.report import Report, row_name
-from dpa_ros.bench.settings import COMPILED_PEERS, PEER_NAMES, PEERS, BenchSettings
+from dpa_ros.bench.settings import COMPILED_PEERS, PEERS, BenchSettings, is_baseline
 from dpa_ros.checkpoint import load_model
 from dpa_ros.engine.select import ENGINES, require_device, resolve_device
 from dpa_ros.errors import DeviceError, EngineBrokenError, EngineUnavailableError, InputError
@@ -22,10 +22,6 @@ from dpa_ros.policy import MAX_THREADS
 from dpa_ros.util.text import Row, one_line
 
 Result = TypeVar("Result")
-
-
-def is_baseline(engine: str) -> bool:
-    return engine == "eager" or engine in PEER_NAMES
 
 
 class Case(NamedTuple):
@@ -83,13 +79,10 @@ class Suite:
 
     def attempt(self, case: Case, measure: Callable[[], Result]) -> Result | None:
         """The measurement, or None if the engine cannot make it: the other rows are still worth having."""
-        gc.collect()
-        if self.device.type == "cuda":
-            torch.cuda.empty_cache()
         try:
             require_device(case.engine, self.device)
             with peer_failures_reported() if case.engine in COMPILED_PEERS else nullcontext():
-                return measure()
+                result = measure()
         except (EngineUnavailableError, DeviceError) as error:
             reason = one_line(error)
             if isinstance(error, (EngineBrokenError, DeviceError)) or case.engine in self.settings.engines:
@@ -97,6 +90,10 @@ class Suite:
             elif str(case) not in self._passed_over.setdefault(reason, []):
                 self._passed_over[reason].append(str(case))
             return None
+        gc.collect()  # so that the engine's memory does not count against the next
+        if self.device.type == "cuda":
+            torch.cuda.empty_cache()
+        return result
 
     def explain_gaps(self, report: Report) -> None:
         """Adds why rows are missing or short."""

@@ -1,4 +1,4 @@
-"""Time each CUDA kernel beside its PyTorch twin, and each stage of a UNet step.
+"""Time each CUDA kernel beside its PyTorch reference, and each stage of a UNet step.
 
 With --device cpu, it times the cpu engine's encoders beside ONNX Runtime instead. For whole steps and whole chunks,
 use unet_bench.
@@ -10,7 +10,7 @@ import argparse
 from functools import partial
 
 from dpa_ros.bench.settings import MODEL_SIZES, MULTIPROCESSORS
-from dpa_ros.errors import EngineBrokenError, EngineUnavailableError
+from dpa_ros.errors import EngineUnavailableError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -25,14 +25,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from dpa_ros.engine.cuda.small_gpu import confined
-    from dpa_ros.engine.select import resolve_device
-
-    with confined(resolve_device(args.device), args.multiprocessors):
-        return _bench(args)
-
-
-def _bench(args: argparse.Namespace) -> int:
     import torch
 
     from dpa_ros.bench.encoders import encoder_report
@@ -40,23 +32,18 @@ def _bench(args: argparse.Namespace) -> int:
     from dpa_ros.bench.models import standard_model
     from dpa_ros.checkpoint import load_model
     from dpa_ros.engine.cuda.library import Kernels
-    from dpa_ros.engine.select import resolve_device
+    from dpa_ros.engine.cuda.small_gpu import confined
+    from dpa_ros.engine.devices import resolve_device, why_no_gpu
 
     load = partial(load_model, args.checkpoint) if args.checkpoint else partial(standard_model, args.model)
-    if args.device == "cpu":
-        report = encoder_report(load(), args.checkpoint or args.model)
-        print(report)
-        return int(bool(report.failures))
-    try:
-        kernels = Kernels.for_device(resolve_device(args.device))
-    except EngineBrokenError:
-        raise
-    except EngineUnavailableError as error:
-        raise EngineUnavailableError(
-            f"the CUDA kernels cannot run: {error}; --device cpu and unet_bench time the CPU engine"
-        ) from error
-    model = load()
-    with torch.cuda.device(kernels.device):
-        reports = kernel_report(kernels), stage_report(kernels, model, args.checkpoint or f"the {args.model} UNet")
+    with confined(device := resolve_device(args.device), args.multiprocessors):
+        if args.device == "cpu":
+            reports = [encoder_report(load(), args.checkpoint or args.model)]
+        elif device.type == "cpu":
+            raise EngineUnavailableError(f"{why_no_gpu()}; --device cpu and unet_bench time the CPU engine")
+        else:
+            kernels, name = Kernels.for_device(device), args.checkpoint or f"the {args.model} UNet"
+            with torch.cuda.device(device):
+                reports = [kernel_report(kernels), stage_report(kernels, load(), name)]
     print(*reports, sep="\n\n")
     return int(any(report.failures for report in reports))

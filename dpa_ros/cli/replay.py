@@ -148,8 +148,8 @@ def _load(
         raise InputError(f"that makes {len(combinations)} combinations; compare at most {MAX_VARIANTS} at once")
     variants = []
     for engine, precision, sampler, steps in combinations:
-        named, place = None if engine == "auto" else engine, "cpu" if engine == "cpu" else device
-        policy = Policy(model, True, place, sampler, steps, engine=named, threads=args.threads, precision=precision)
+        named = None if engine == "auto" else engine
+        policy = Policy(model, True, device, sampler, steps, engine=named, threads=args.threads, precision=precision)
         usual = "fp32" if policy.engine_name == "eager" else "fp16"
         variants.append(ComparedPolicy(policy, precision if policy.engine_name in INT8_ENGINES else usual))
     return variants

@@ -97,10 +97,21 @@ def _node_if_possible(settings: BenchSettings, for_ros: list[str]) -> AbstractCo
 
 
 def _measure(settings: BenchSettings, files: Mapping[str, Path]) -> Report:
-    from dpa_ros.bench.modes import run_benchmark
-    from dpa_ros.bench.plot import save_plot
+    from dpa_ros.bench.report import save_plot
+    from dpa_ros.bench.suite import Suite
+    from dpa_ros.engine.cuda.small_gpu import confined
 
-    report = run_benchmark(settings)
+    # Only policy-eval needs the simulator's libraries, which a robot may lack.
+    if settings.mode == "policy-eval":
+        from dpa_ros.bench.episodes import bench_episodes as bench
+    elif settings.mode == "latency-eval":
+        from dpa_ros.bench.latency import bench_latency as bench
+    else:
+        from dpa_ros.bench.steps import bench_steps as bench
+    suite = Suite(settings)
+    with confined(suite.device, settings.multiprocessors):
+        report = bench(suite)
+    suite.explain_gaps(report)
     print(report, flush=True)
     if "json" in files:
         report.save_json(files["json"])

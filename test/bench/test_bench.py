@@ -142,9 +142,9 @@ def test_a_named_engine_that_cannot_run_fails_but_the_other_rows_are_kept(bench,
 
 
 def test_only_baselines_are_cut_short(bench, use_engines):
-    use_engines(twin=EagerEngine)
+    use_engines(same=EagerEngine)
     _, results = bench("--baseline-seconds", "0", "--evals", "6")
-    assert {name: row["evals"] for name, row in by_engine(results).items()} == {"twin": 6, "eager": 3}
+    assert {name: row["evals"] for name, row in by_engine(results).items()} == {"same": 6, "eager": 3}
     assert "stopped after 0 s" in results["notes"][-1]
 
 
@@ -177,13 +177,13 @@ def test_a_peer_makes_the_same_whole_chunk(bench, use_engines, monkeypatch, peer
         pytest.importorskip("onnxruntime")
     # It is still traced whole, but generating code would take a minute.
     monkeypatch.setattr(torch, "compile", lambda work, options, **rest: compile_with(work, backend="eager", **rest))
-    use_engines(twin=EagerEngine)
-    options = ["--mode", "latency-eval", "--device", "cpu", "--steps", "2", "--engines", "twin", "eager", peer]
+    use_engines(same=EagerEngine)
+    options = ["--mode", "latency-eval", "--device", "cpu", "--steps", "2", "--engines", "same", "eager", peer]
     code, results = bench(*options, spec=small_pusht_spec())
     rows = by_engine(results)
     assert code == 0 and 0 < rows[peer]["eager_difference"] < 1e-3 and rows[peer]["same_bits"]
     best = min(rows[name]["median_seconds"] for name in ("eager", peer))
-    assert rows["twin"]["peer_speed_up"] == pytest.approx(best / rows["twin"]["median_seconds"])
+    assert rows["same"]["peer_speed_up"] == pytest.approx(best / rows["same"]["median_seconds"])
 
 
 @pytest.mark.parametrize("mode", ["inference-eval", "latency-eval"])
@@ -246,12 +246,12 @@ def test_latency_shows_a_leak(bench, use_engines):
 
 def test_policy_eval_plays_the_same_episodes_on_each_engine(bench, use_engines, capsys, tmp_path):
     pytest.importorskip("matplotlib")
-    use_engines(twin=EagerEngine)
+    use_engines(same=EagerEngine)
     options = ["--mode", "policy-eval", "--evals", "2", "--seed", "7", "--steps", "1", "--plot", f"{tmp_path}/a.png"]
     code, results = bench(*options)
     rows = results["rows"]
     assert code == 0 and [(row["seed"], row["engine"]) for row in rows] == [
-        (seed, engine) for seed in (7, 8) for engine in ("twin", "eager")
+        (seed, engine) for seed in (7, 8) for engine in ("same", "eager")
     ]
     assert [row["score"] for row in rows[::2]] == [row["score"] for row in rows[1::2]]
     assert capsys.readouterr().out.count("mean score") == 2

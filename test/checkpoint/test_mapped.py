@@ -55,13 +55,13 @@ def test_a_loaded_policy_does_not_mind_its_file_being_overwritten(folder, device
 
 
 def test_the_cpu_engine_packs_from_the_file_and_gives_the_same_bits(folder, cpu_kernels, monkeypatch):
-    make, was_mapped = select.ENGINES["cpu"], []
+    make, was_mapped = select.ENGINES["cpu"].make, []
 
     def watched(model, *arguments, **options):
         was_mapped.append(lies_in(folder / WEIGHTS_NAME, model.unet.final.conv.weight))
         return make(model, *arguments, **options)
 
-    monkeypatch.setitem(select.ENGINES, "cpu", watched)
+    monkeypatch.setitem(select.ENGINES, "cpu", select.ENGINES["cpu"]._replace(make=watched))
     arguments = random_observation(MODEL.spec), random_noise(MODEL.spec)
     loaded, in_memory = load_policy(folder, device="cpu"), Policy(MODEL, device="cpu")
     assert was_mapped == [True, False]

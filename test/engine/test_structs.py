@@ -45,11 +45,11 @@ def engine_of(struct):
     return "cuda" if "cuda" in struct.__module__.split(".") else "cpu"
 
 
-def file_of_twin(struct):
+def defining_file(struct):
     definition = re.compile(rf"^struct (alignas\(\d+\) )?{cpp_name(struct)} {{", re.MULTILINE)
     paths = (*CSRC.glob("*.h"), *(CSRC / engine_of(struct)).rglob("*.*"))
     found = [path for path in paths if definition.search(path.read_text(encoding="utf-8"))]
-    assert len(found) == 1, f"{struct} needs exactly one C++ twin, and has {found}"
+    assert len(found) == 1, f"{struct} needs exactly one C++ definition, and has {found}"
     return found[0]
 
 
@@ -79,17 +79,18 @@ def assertions(struct):
 
 @pytest.fixture
 def differences(request):
-    """Gives the compiler's complaints about a struct, which are empty if its twin is the same."""
+    """Gives the compiler's complaints about one engine's structs, which are empty if C++ has the same."""
 
-    def compile_assertions(struct):
-        if engine_of(struct) == "cuda":
+    def compile_assertions(*structs):
+        if engine_of(structs[0]) == "cuda":
             kernels_on("emulator")  # skips where g++ cannot compile the kernels
             command = ["g++", "-std=c++20", "-include", EMULATOR / "ptx.h"]
         else:
             recipe = cpu_recipe(*request.getfixturevalue("cpu_kernels"))
             command = [recipe.compiler, *recipe.flags]
         includes = ["#include <cstddef>", "#include <cstdint>", "#include <type_traits>"]
-        source = "\n".join([*includes, f'#include "{file_of_twin(struct)}"', *assertions(struct)])
+        includes += dict.fromkeys(f'#include "{defining_file(struct)}"' for struct in structs)
+        source = "\n".join([*includes, *(line for struct in structs for line in assertions(struct))])
         command += ["-fsyntax-only", "-w", "-x", "c++", "-"]
         result = subprocess.run(command, input=source, capture_output=True, text=True, check=False)
         return result.stderr if result.returncode else ""
@@ -104,9 +105,9 @@ def test_the_search_finds_the_structs_of_both_engines():
     assert {("cuda", "Stage"), ("cpu", "Stage")} <= {(engine_of(struct), cpp_name(struct)) for struct in STRUCTS}
 
 
-@pytest.mark.parametrize("struct", STRUCTS, ids=lambda struct: f"{engine_of(struct)}-{cpp_name(struct)}")
-def test_a_struct_has_its_twins_size_and_field_names_offsets_and_types(struct, differences):
-    assert not differences(struct)
+@pytest.mark.parametrize("engine", ["cuda", "cpu"])
+def test_each_struct_has_the_same_size_and_field_names_offsets_and_types_in_cpp(engine, differences):
+    assert not differences(*(struct for struct in STRUCTS if engine_of(struct) == engine))
 
 
 WRONG_FIELDS = {

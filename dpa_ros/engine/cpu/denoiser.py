@@ -18,7 +18,7 @@ from dpa_ros.engine.cpu.convolution import (
     pack_output,
     rows_read,
 )
-from dpa_ros.engine.cpu.library import Memory, Pool
+from dpa_ros.engine.cpu.library import Memory, ThreadPool
 from dpa_ros.engine.plan import SAMPLE, Plan, Source, Stage, make_plan
 from dpa_ros.model.diffusion_policy import DiffusionPolicy
 from dpa_ros.model.guide import Guide
@@ -66,7 +66,7 @@ class Denoiser:
     """`DiffusionPolicy.denoise` for one observation."""
 
     def __init__(
-        self, library: ctypes.CDLL, pool: Pool, model: DiffusionPolicy, schedule: Schedule, precision: str
+        self, library: ctypes.CDLL, pool: ThreadPool, model: DiffusionPolicy, schedule: Schedule, precision: str
     ) -> None:
         spec, plan = model.spec, _plan_on_one_thread(model, schedule, precision)
         self._library, self._pool = library, pool

@@ -25,7 +25,7 @@ from dpa_ros.engine.cpu.convolution import (
     pack_winograd,
     rows_read,
 )
-from dpa_ros.engine.cpu.library import Memory, Pool
+from dpa_ros.engine.cpu.library import Memory, ThreadPool
 from dpa_ros.engine.vision import POOLED, resize_table, resnet_layers, scale_and_shift
 from dpa_ros.errors import EngineUnavailableError
 from dpa_ros.model.encoder import ConvNorm, Encoder, KeypointHead
@@ -74,7 +74,9 @@ class _Encoder(ctypes.Structure):
 class CameraEncoder:
     """`preprocess` and `Encoder` for one camera's frames. Its tensors are (images, height, width, channels)."""
 
-    def __init__(self, library: ctypes.CDLL, pool: Pool, encoder: Encoder, camera: ImageInput, images: int) -> None:
+    def __init__(
+        self, library: ctypes.CDLL, pool: ThreadPool, encoder: Encoder, camera: ImageInput, images: int
+    ) -> None:
         height, width = camera.cropped_size
         if images * height * width > MAX_PIXELS:
             raise EngineUnavailableError(

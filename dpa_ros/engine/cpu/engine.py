@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from dpa_ros.engine.backends import KERNELS, PYTORCH, backends_of, denoiser_kernels, describe_placement
-from dpa_ros.engine.cpu.library import Pool, load_cpu_library
+from dpa_ros.engine.cpu.library import ThreadPool, load_cpu_library
 from dpa_ros.model.diffusion_policy import DiffusionPolicy
 from dpa_ros.model.encoder import preprocess
 from dpa_ros.model.guide import Guide
@@ -36,7 +36,7 @@ class CpuEngine:
         precision: str = "fp16",
     ) -> None:
         spec, denoiser, library = model.spec, denoiser_kernels(model, "cpu"), load_cpu_library()
-        pool = Pool(library, threads or torch.get_num_threads())
+        pool = ThreadPool(library, threads or torch.get_num_threads())
         self._lock = threading.Lock()  # two callers at once would corrupt the pool, and take the process down
         self._feature_rows = spec.feature_shape[0]
         self._to_features: dict[str, Callable[[np.ndarray], np.ndarray]] = {}

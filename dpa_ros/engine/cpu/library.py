@@ -78,7 +78,7 @@ def load_cpu_library() -> ctypes.CDLL:
     return library
 
 
-class Pool:
+class ThreadPool:
     """The library's worker threads. They end when this object is dropped."""
 
     def __init__(self, library: ctypes.CDLL, threads: int) -> None:

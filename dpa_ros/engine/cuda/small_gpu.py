@@ -19,13 +19,8 @@ from dpa_ros.errors import InputError
 
 _STREAMS = 16  # handed out in turn, as torch does with its own
 _MULTIPROCESSORS, _IGNORE_CLUSTERS, _DEFAULT_STREAM, _NON_BLOCKING = 1, 1, 1, 1  # of four enums in cuda.h
+_Resource, _COUNT = c_uint * 128, 24  # `CUdevResource` with room to grow, and where its count of multiprocessors is
 _by_stream: dict[int, SmallGpu] = {}
-
-
-class _Resource(ctypes.Structure):
-    """`CUdevResource`, with room for later drivers' fields."""
-
-    _fields_ = (("header", ctypes.c_uint64 * 12), ("multiprocessors", c_uint), ("rest", ctypes.c_byte * 412))
 
 
 class SmallGpu:
@@ -71,17 +66,17 @@ def new_stream(device: torch.device) -> torch.cuda.Stream:
     return next(part.streams) if (part := small_gpu(device)) else torch.cuda.Stream(device)
 
 
-def _split(device: torch.device, multiprocessors: int) -> _Resource:
+def _split(device: torch.device, multiprocessors: int) -> ctypes.Array[c_uint]:
     whole, part = _Resource(), _Resource()
     call("cuDeviceGetDevResource", device.index, byref(whole), _MULTIPROCESSORS)
-    if multiprocessors > whole.multiprocessors:
-        raise InputError(f"the GPU has only {whole.multiprocessors} multiprocessors, not {multiprocessors}")
-    if multiprocessors == whole.multiprocessors:
+    if multiprocessors > whole[_COUNT]:
+        raise InputError(f"the GPU has only {whole[_COUNT]} multiprocessors, not {multiprocessors}")
+    if multiprocessors == whole[_COUNT]:
         return whole
     # The driver rounds up. It has finer steps if the part need not hold whole clusters, which cuDNN would like to use.
     for flags in (0, _IGNORE_CLUSTERS):
         arguments = byref(part), byref(c_uint(1)), byref(whole), None, flags, multiprocessors
-        if not driver().cuDevSmResourceSplitByCount(*arguments) and part.multiprocessors == multiprocessors:
+        if not driver().cuDevSmResourceSplitByCount(*arguments) and part[_COUNT] == multiprocessors:
             return part
-    nearest = part.multiprocessors or whole.multiprocessors
+    nearest = part[_COUNT] or whole[_COUNT]
     raise InputError(f"this GPU cannot be confined to {multiprocessors} multiprocessors; try {nearest}")

@@ -15,7 +15,7 @@ import torch
 from factories import random_model, random_noise, random_observation, small_spec
 
 from dpa_ros import load_policy
-from dpa_ros.engine.cpu.engine import CpuEngine
+from dpa_ros.engine.select import make_engine
 from dpa_ros.errors import EngineUnavailableError, InputError
 from dpa_ros.model.schedule import unet_probe
 from dpa_ros.policy import Policy
@@ -48,7 +48,7 @@ def test_it_is_the_accelerated_engine_on_a_cpu():
 
 def test_it_leaves_a_gpu_to_other_engines():
     with pytest.raises(EngineUnavailableError, match="the device is cuda:0"):
-        CpuEngine(random_model(SPEC), unet_probe(0), torch.device("cuda:0"))
+        make_engine("cpu", random_model(SPEC), unet_probe(0), torch.device("cuda:0"))
 
 
 @pytest.mark.parametrize(

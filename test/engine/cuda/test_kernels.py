@@ -1,4 +1,4 @@
-"""The small kernels and the encoder against their PyTorch twins, and each stage against the interpreter."""
+"""The small kernels and the encoder against their PyTorch references, and each stage against the interpreter."""
 
 from itertools import product
 
@@ -34,7 +34,7 @@ def kernels(request):
 @pytest.mark.parametrize("count", [1, 7, 1024, 2051])
 def test_scheduler_step(kernels, kind, count):
     step = make_schedule(SamplerSpec(kind, 10)).steps[5]
-    assert references.scheduler_twins(kernels, (count,), step).error() < 1e-6
+    assert references.scheduler_case(kernels, (count,), step).error() < 1e-6
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -44,7 +44,7 @@ def test_preprocessing_resizes_and_crops_as_pytorch_does(kernels, seed):
     resize = resize if seed % 4 else None
     crop = tuple(rng.integers(1, np.add(resize or size, 1)).tolist()) if seed % 3 else None
     camera = ImageInput("camera", size, 0, (2.0, 3.0, 4.0), (-1.0, 0.5, 0.0), resize, bool(seed % 2), crop)
-    assert references.preprocess_twins(kernels, camera).error() < 3e-4
+    assert references.preprocess_case(kernels, camera).error() < 3e-4
 
 
 @pytest.mark.parametrize("norm", ["group", "batch"])
@@ -56,7 +56,7 @@ def test_an_encoder_layer_at_every_size_of_block(kernels, tile, norm, seed, monk
     monkeypatch.setattr(conv2d, "choose_block", lambda *_: conv2d.Block(tile, teams, splits))
     filter_size, inputs, stride = [(7, 16, 2), (3, 48, 1 + seed % 2), (1, 80, 1 + seed % 2)][seed % 3]
     shape = (int(rng.integers(1, 4)), inputs, *rng.integers(1, 14, 2).tolist())
-    assert references.layer_twins(kernels, shape, 64, filter_size, stride, norm).error() < 1e-3
+    assert references.layer_case(kernels, shape, 64, filter_size, stride, norm).error() < 1e-3
 
 
 @pytest.mark.parametrize(
@@ -65,14 +65,14 @@ def test_an_encoder_layer_at_every_size_of_block(kernels, tile, norm, seed, monk
     ids=["one-pixel", "many-slices", "three-groups"],
 )
 def test_an_encoder_layer_of_awkward_size(kernels, shape, outputs):
-    assert references.layer_twins(kernels, shape, outputs, 3, 1).error() < 1e-3
+    assert references.layer_case(kernels, shape, outputs, 3, 1).error() < 1e-3
 
 
 @pytest.mark.parametrize("norm", ["group", "batch"])
 @pytest.mark.parametrize(("shape", "stride"), [((1, 16, 1, 1), 1), ((2, 48, 19, 31), 1), ((3, 32, 9, 12), 2)])
 def test_a_layer_on_cudnn(kernels, shape, stride, norm, monkeypatch):
     monkeypatch.setattr(encoder, "suits_cudnn", lambda *_: True)
-    assert references.layer_twins(kernels, shape, 32, 3, stride, norm).error() < 1e-3
+    assert references.layer_case(kernels, shape, 32, 3, stride, norm).error() < 1e-3
 
 
 @pytest.mark.parametrize("shape", [(1, 1, 1, 16), (2, 19, 31, 48)])
@@ -99,7 +99,7 @@ def test_cudnn_gets_the_3x3_layers_of_large_frames_only(size, large_layers, monk
     ("shape", "outputs"), [((1, 3, 1, 1), 16), ((2, 3, 19, 58), 64), ((3, 3, 12, 29), 48), ((1, 3, 257, 200), 16)]
 )
 def test_the_stem_with_weights_of_either_sign_in_its_norm(kernels, shape, outputs, norm):
-    assert references.stem_twins(kernels, shape, outputs, norm).error() < 1e-3
+    assert references.stem_case(kernels, shape, outputs, norm).error() < 1e-3
 
 
 def test_the_stem_passes_a_nan_on(kernels):
@@ -111,12 +111,12 @@ def test_the_stem_passes_a_nan_on(kernels):
 
 @pytest.mark.parametrize(("shape", "keypoints"), [((1, 16, 1, 1), 3), ((2, 48, 7, 10), 32), ((3, 32, 1, 40), 35)])
 def test_keypoint_head(kernels, shape, keypoints):
-    assert references.keypoint_twins(kernels, shape, keypoints).error() < 1e-3
+    assert references.keypoint_case(kernels, shape, keypoints).error() < 1e-3
 
 
 @pytest.mark.parametrize(("size", "octets", "steps"), [(32, 1, 1), (96, 33, 11)])
 def test_film_vectors(kernels, size, octets, steps):
-    assert references.film_twins(kernels, size, octets, steps).error() < 1e-3
+    assert references.film_case(kernels, size, octets, steps).error() < 1e-3
 
 
 @pytest.mark.parametrize(

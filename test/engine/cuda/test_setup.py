@@ -132,7 +132,10 @@ def test_the_bits_stay_the_same_while_another_process_keeps_the_gpu_busy():
             "encoder_layer or resizes or scheduler or the_stem or keypoint",
             "conv2d 11norm preprocess scheduler stem keypoint moments",
         ),
-        ("film_vectors", ""),  # all kernels: the twin's fp16 cuBLAS kernel faults if racecheck is told to leave it out
+        (
+            "film_vectors",
+            "",
+        ),  # all kernels: PyTorch's fp16 cuBLAS kernel faults if racecheck is told to leave it out
     ],
     ids=["stage", "int8", "persistent", "small", "film"],
 )

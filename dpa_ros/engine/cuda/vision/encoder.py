@@ -49,7 +49,7 @@ def _filter(camera: ImageInput, axis: int, device: torch.device) -> abi.Filter:
     return abi.Filter(first=first, weights=weights, inputs=camera.size[axis], outputs=outputs, taps=taps)
 
 
-class _GroupNorm:
+class _NormFromMoments:
     """In place, from the partial sums that the convolution left, which cover `summed_pixels` of each image."""
 
     def __init__(self, scale: Tensor, shift: Tensor, kernels: Kernels) -> None:
@@ -80,7 +80,7 @@ class FusedConvNorm:
     def __init__(self, layer: ConvNorm, output_pixels: int, kernels: Kernels) -> None:
         weight, stride, (scale, shift) = layer.conv.weight.detach(), layer.conv.stride[0], scale_and_shift(layer.norm)
         kind = CudnnConv2d if suits_cudnn(weight, output_pixels, kernels.device) else Conv2d
-        self._norm = _GroupNorm(scale, shift, kernels) if isinstance(layer.norm, nn.GroupNorm) else None
+        self._norm = _NormFromMoments(scale, shift, kernels) if isinstance(layer.norm, nn.GroupNorm) else None
         if self._norm:
             self._convolve = kind(weight, None, stride, kernels)
         else:
@@ -98,7 +98,7 @@ class FusedStem:
 
     def __init__(self, layer: ConvNorm, kernels: Kernels) -> None:
         weight, (scale, shift) = layer.conv.weight.detach(), scale_and_shift(layer.norm)
-        self._norm = _GroupNorm(scale, shift, kernels) if isinstance(layer.norm, nn.GroupNorm) else None
+        self._norm = _NormFromMoments(scale, shift, kernels) if isinstance(layer.norm, nn.GroupNorm) else None
         if self._norm:
             self._stem = PooledStem(weight, torch.zeros_like(shift), scale, kernels)
         else:
