@@ -68,6 +68,7 @@ setup(
         "cuda": CUDA,
         "plot": ["matplotlib"],
         "dataset": DATASET,
+        "tokenizers": ["tokenizers>=0.20"],
         "train": ["zarr"],
         "peers": ["onnx", "onnxruntime"],
         "test": [
@@ -79,6 +80,7 @@ setup(
             "onnxruntime",
             "pytest",
             "pytest-xdist",
+            "tokenizers>=0.20",
             "zarr",
         ],
         "lint": ["mypy", "ruff", "types-PyYAML", "types-tqdm"],

@@ -6,7 +6,7 @@ import logging
 import os
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -22,6 +22,10 @@ from dpa_ros.model.schedule import make_schedule
 from dpa_ros.spec import PRECISIONS, ImageInput, Provenance, VectorInput
 
 MAX_THREADS = 256
+NEEDS_TASK = (
+    "this policy needs a task: the instruction, in the words of its training data. Give it as the parameter `task`, "
+    "or as --task to a command"
+)
 
 logger = logging.getLogger(__name__)
 
@@ -37,22 +41,26 @@ def load_policy(
     engine: str | None = None,
     threads: int | None = None,
     precision: str = "fp16",
+    task: str | None = None,
 ) -> Policy:
     """Loads a checkpoint and readies an engine for it.
 
     Args:
-        source: A name (`pusht` is the bundled policy), a path or a hub id.
+        source: A name (`pusht` is the bundled policy), a path, or `hf://owner/name` on the hub.
         accelerated: Take the fastest engine that can run here; if false, `eager`.
         device: `auto`, `cpu`, `cuda` or `cuda:N`.
-        sampler: `ddpm`, `ddim` or `dpm++`; None keeps the checkpoint's.
+        sampler: `ddpm`, `ddim` or `dpm++`, or for flow matching `euler` or `rk4`; None keeps the checkpoint's.
         steps: Denoising steps per chunk; None keeps the checkpoint's.
         seed: Seeds the noise; None takes a fresh seed.
         engine: Insist on this engine, and raise if it cannot run.
+        task: The instruction, for a policy that takes one. `Policy.task` changes it.
         threads: How many threads the `cpu` engine uses; None takes as many as PyTorch does.
         precision: `fp16`, or `int8` for the UNet's large layers, which halves the bytes that a step reads.
     """
     is_on_cpu = device_for(engine, str(device)).type == "cpu"
     model, _, weights_path = load_checkpoint(source, mapped=True)
+    if model.text and task is None:
+        raise InputError(NEEDS_TASK)
     policy = Policy(
         model,
         accelerated,
@@ -63,14 +71,19 @@ def load_policy(
         engine=engine,
         threads=threads,
         precision=precision,
+        task=task,
     )
-    warn_of_sampler(policy.spec.sampler)
     policy._provenance = replace(policy._provenance, weights=str(weights_path.resolve()))
     # Every other engine has copied all that it needs. This one goes on reading the model, and a mapped file may change.
     if is_on_cpu and policy.engine_name == "eager" and weights_path.suffix == ".safetensors":
         for weight in model.parameters():
             weight.data = weight.clone()
     return policy
+
+
+class _Task(NamedTuple):
+    text: str | None
+    inputs: dict[str, np.ndarray]  # what the engine is given for it
 
 
 class Policy:
@@ -88,6 +101,7 @@ class Policy:
         engine: str | None = None,
         threads: int | None = None,
         precision: str = "fp16",
+        task: str | None = None,
     ) -> None:
         steps, threads = _plain(steps), _plain(threads)
         if threads is not None and (type(threads) is not int or not 1 <= threads <= MAX_THREADS):
@@ -97,12 +111,16 @@ class Policy:
         stored = model.spec.sampler
         chosen = replace(stored, kind=sampler or stored.kind, steps=stored.steps if steps is None else steps)
         self.spec = replace(model.spec, sampler=chosen)
+        warn_of_sampler(model, chosen)
+        self._text, self._task = model.text, _Task(None, {})
+        self.task = task
         self._last_noise: np.ndarray | None = None  # of the last `predict`
         self._seed = seed
         self.reset()
 
         schedule, target = make_schedule(chosen), device_for(engine, str(device))
         self._schedule, identity = schedule, fingerprint(model)
+        model = model.without_text()
         if engine is not None:
             self._engine, reason = make_engine(engine, model, schedule, target, threads, precision), ""
         elif accelerated:
@@ -132,6 +150,21 @@ class Policy:
     def engine_name(self) -> str:
         return self._engine.name
 
+    @property
+    def task(self) -> str | None:
+        """The instruction, if `spec.text` says that it takes one. Setting another encodes it, for every later chunk."""
+        return self._task.text
+
+    @task.setter
+    def task(self, task: str | None) -> None:
+        if self._text is None:
+            if task:
+                raise InputError("this policy takes no task, since it was trained without language; leave task out")
+        elif task != self._task.text:
+            if task is None:
+                raise InputError(NEEDS_TASK)
+            self._task = _Task(task, self._text.as_input(task, self.spec.obs_steps))
+
     def reset(self, seed: int | None = None) -> None:
         """Restarts the noise from `seed`, or from the seed that the policy was loaded with."""
         seed = self._seed if seed is None else seed
@@ -158,8 +191,10 @@ class Policy:
             guide: (m, action_dim) the old chunk's actions after the committed ones. The new ones part from them gently.
             whole_horizon: Return `spec.future_steps` rows, to the end of the horizon.
         """
-        spec = self.spec
-        inputs = {item.name: self._checked_input(item, observation) for item in spec.inputs}
+        spec, task = self.spec, self._task
+        if spec.text and task.text is None:
+            raise InputError(NEEDS_TASK)
+        inputs = {item.name: self._checked_input(item, observation) for item in spec.inputs} | task.inputs
         committed, guide = self._checked_actions("committed", committed), self._checked_actions("guide", guide)
         if (count := len(committed) + len(guide)) > spec.future_steps:
             subject = "committed and guide have" if len(guide) else "committed has"

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from dpa_ros.checkpoint.tensors import StoredTensor, Tensors, check_file, damaged
+from dpa_ros.checkpoint.tensors import StoredTensor, Tensors, check_file, damaged, unwrapped
 from dpa_ros.errors import InputError
 
 MAX_PICKLE_BYTES = 64 * 2**20
@@ -168,7 +168,7 @@ def _unpickle(archive: zipfile.ZipFile, label: str) -> object:
 
 
 def state_dict(values: object, label: str) -> Tensors:
-    """`values` as a table of tensors, under the names that they had before any `torch.compile`."""
+    """`values` as a table of tensors, under the names that they had before PyTorch wrapped the model."""
     if not isinstance(values, dict) or not values:
         raise InputError(f"{label} is not a state dict; dpa_ros needs what `torch.save(nets.state_dict(), ...)` writes")
     if others := [key for key, value in values.items() if not (type(key) is str and isinstance(value, StoredTensor))]:
@@ -176,7 +176,7 @@ def state_dict(values: object, label: str) -> Tensors:
             f"{label} is not a state dict: its entry {others[0]!r} is no tensor; dpa_ros reads bare state dicts of "
             "the Diffusion Policy notebooks, Stanford workspaces with `cfg` and `state_dicts`, and robomimic's files"
         )
-    return {key.replace("_orig_mod.", ""): value for key, value in values.items()}
+    return unwrapped(values)
 
 
 def plain_config(tree: object) -> object:

@@ -12,7 +12,7 @@ from typing import Annotated, Any
 
 import yaml
 
-from dpa_ros.checkpoint.tensors import check_file
+from dpa_ros.checkpoint.tensors import check_file, damaged
 from dpa_ros.errors import InputError
 from dpa_ros.spec.base import MAX_VECTOR_SIZE, Names, Number, Numbers, checked, listing, whole
 from dpa_ros.util.text import one_line
@@ -128,6 +128,9 @@ class Config:
     def tables(self, key: str) -> list[Config]:
         return [Config(item, f"{self.full_name(key)}[{index}]") for index, item in enumerate(self.get(key, list))]
 
+    def ignore(self, *keys: str) -> None:
+        self._asked.update(keys)
+
     def insist(self, only_values: Mapping[str, object]) -> None:
         """Refuses each of these options unless it is absent or has the one value that is implemented."""
         for key, value in only_values.items():
@@ -141,6 +144,17 @@ class Config:
                 guess = difflib.get_close_matches(key, sorted(known), n=1, cutoff=0.75)
                 cure = f"did you mean {guess[0]}?" if guess else "remove it only if it has no effect on inference"
                 raise InputError(f"{self.full_name(key)} is not an option that dpa_ros implements; {cure}")
+
+
+def read_text(path: Path) -> str:
+    """A tokenizer's file."""
+    check_file(path)
+    if path.stat().st_size > MAX_JSON_BYTES:
+        raise InputError(f"{path} is over {MAX_JSON_BYTES // 2**20} MiB, too large to be CLIP's tokenizer")
+    try:
+        return path.read_text("utf-8-sig")
+    except UnicodeError as error:
+        raise damaged(str(path), error) from None
 
 
 class _YamlLoader(yaml.SafeLoader):

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from dpa_ros.checkpoint import native
 from dpa_ros.checkpoint.archive import open_archive, plain_config, state_dict
 from dpa_ros.checkpoint.config import Config
-from dpa_ros.checkpoint.download import DRIVE_FILES, from_drive, from_hub, is_hub_id
+from dpa_ros.checkpoint.download import DRIVE_FILES, HUB_SCHEME, from_drive, from_hub, hub_file, is_hub_id
 from dpa_ros.checkpoint.importers.lerobot import load_lerobot
 from dpa_ros.checkpoint.importers.notebook import load_notebook
 from dpa_ros.checkpoint.importers.robomimic import load_robomimic
@@ -75,10 +75,10 @@ def _download(source: str) -> Path | None:
     """Where the cache holds what `source` names, or None if it is a path."""
     if source in DRIVE_FILES:
         return from_drive(source)
-    if is_hub_id(source) and not os.path.lexists(source):
-        return from_hub(source)
+    if source.startswith(HUB_SCHEME) or is_hub_id(source):
+        return from_hub(source.removeprefix(HUB_SCHEME))
     if source.startswith(("http://", "https://")):
-        raise InputError("addresses are not fetched; download the file first, or give a hub id such as owner/name")
+        raise InputError("addresses are not fetched; download the file first, or give a hub id such as hf://owner/name")
     return None
 
 
@@ -86,7 +86,7 @@ def _import(path: Path, mapped: bool) -> tuple[DiffusionPolicy, str]:
     if path.name == native.WEIGHTS_NAME:
         return native.load_native(path.parent, mapped=mapped), "dpa_ros"
     if path.suffix == ".safetensors":
-        return load_lerobot(path, lambda: _read_settings(find_settings(path)), mapped=mapped), "LeRobot"
+        return load_lerobot(path, lambda: _read_settings(find_settings(path)), hub_file, mapped=mapped), "LeRobot"
     settings_path = find_settings(path)
     settings = _read_settings(settings_path)
     with open_archive(path) as payload:

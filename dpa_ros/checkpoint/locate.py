@@ -26,7 +26,7 @@ def find_weights(path: Path) -> Path:
         return _in_folder(path)
     if not path.exists():
         fault = "is a link to something that does not" if path.is_symlink() else "does not"
-        raise InputError(f"the path {fault} exist; check it, or use a name such as pusht, or a hub id")
+        raise InputError(f"the path {fault} exist; check it, or use a name such as pusht, or hf://owner/name")
     if path.suffix in SETTINGS_SUFFIXES:
         named = [file for file in _archives(path.parent) if path.stem in (file.stem, file.name)]
         if named:

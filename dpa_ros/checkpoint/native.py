@@ -9,6 +9,7 @@ import re
 import shutil
 import tempfile
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,7 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 
 from dpa_ros import spec
-from dpa_ros.checkpoint.config import Config
+from dpa_ros.checkpoint.config import Config, read_text
 from dpa_ros.checkpoint.tensors import open_safetensors
 from dpa_ros.checkpoint.weights import all_finite, build_model
 from dpa_ros.errors import InputError
@@ -26,16 +27,18 @@ from dpa_ros.spec.base import SpecPart, value_types
 from dpa_ros.util.files import writable_file
 
 FORMAT_NAME = "dpa_ros"
-FORMAT_VERSION = 2  # each only adds fields and kinds of parts
+FORMAT_VERSION = 3  # each only adds fields and kinds of parts
 CONFIG_NAME = "policy.json"
 WEIGHTS_NAME = "weights.safetensors"
+TOKENIZER_NAME = "tokenizer.json"  # only for a policy that takes a task
 # The spec's fields that hold parts, and each one's kinds by their `type` in the file. None is a part without a type.
 _PARTS: dict[str, dict[str | None, type[SpecPart]]] = {
     "inputs": {"image": spec.ImageInput, "vector": spec.VectorInput},
     "action": {None: spec.ActionSpec},
     "encoders": {None: spec.EncoderSpec, "resnet": spec.EncoderSpec, "vit": spec.VitSpec},
     "unet": {None: spec.UnetSpec},
-    "transformer": {None: spec.TransformerSpec},
+    "transformer": {None: spec.TransformerSpec, "dit": spec.DitSpec},
+    "text": {None: spec.TextSpec},
     "sampler": {None: spec.SamplerSpec},
 }
 _TYPE_NAMES = {kind: name for kinds in _PARTS.values() for name, kind in kinds.items() if name}
@@ -51,7 +54,10 @@ def load_native(folder: Path, *, mapped: bool = False) -> DiffusionPolicy:
         )
     described = _read_part(spec.PolicySpec, config)
     with open_safetensors(folder / WEIGHTS_NAME, mapped=mapped) as tensors:
-        return build_model(described, tensors)
+        model = build_model(described, tensors)
+    if model.text:
+        model.text.read_tokenizer = partial(read_text, folder.absolute() / TOKENIZER_NAME)
+    return model
 
 
 def _read_part(kind: Any, config: Config) -> Any:
@@ -73,32 +79,36 @@ def _read_part(kind: Any, config: Config) -> Any:
 def save_native(
     model: DiffusionPolicy, folder: Path, *, dtype: torch.dtype = torch.float32, overwrite: bool = False
 ) -> None:
-    """Writes both files aside, then renames them into `folder`. Its other files are kept."""
+    """Writes its files aside, then renames them into `folder`. Its other files are kept."""
     check_destination(folder, overwrite=overwrite)
-    weights, config = _stored_weights(model, dtype), _config_text(model.spec).encode()
+    weights, texts = _stored_weights(model, dtype), {CONFIG_NAME: _config_text(model.spec).encode()}
+    if model.text:
+        model.text.tokens("")  # refuses a tokenizer that does not fit, before it travels to a robot
+        texts[TOKENIZER_NAME] = model.text.tokenizer_text.encode()
     folder.resolve().mkdir(parents=True, exist_ok=True)
     with ExitStack() as on_failure:
         aside = Path(tempfile.mkdtemp(prefix=".", suffix=".partial", dir=folder))
         on_failure.callback(shutil.rmtree, aside)
-        _write_files(aside, config, weights)
+        _write_files(aside, texts, weights)
         check_destination(folder, overwrite=overwrite)  # something may have appeared there meanwhile
         on_failure.pop_all()  # from here on, `aside` may hold the only copy
     # Weights beside another policy's statistics would load, and give wrong actions.
-    if (folder / WEIGHTS_NAME).exists() and (folder / CONFIG_NAME).read_bytes() != config:
+    if (folder / WEIGHTS_NAME).exists() and (folder / CONFIG_NAME).read_bytes() != texts[CONFIG_NAME]:
         (folder / WEIGHTS_NAME).replace(aside / f"previous_{WEIGHTS_NAME}")
-    for name in (CONFIG_NAME, WEIGHTS_NAME):
+    for name in (*texts, WEIGHTS_NAME):
         (aside / name).replace(folder / name)
     shutil.rmtree(aside)
 
 
-def _write_files(folder: Path, config: bytes, weights: dict[str, torch.Tensor]) -> None:
-    (folder / CONFIG_NAME).write_bytes(config)
+def _write_files(folder: Path, texts: dict[str, bytes], weights: dict[str, torch.Tensor]) -> None:
+    for name, text in texts.items():
+        (folder / name).write_bytes(text)
     try:
         save_file(weights, folder / WEIGHTS_NAME)
     except SafetensorError as error:
         raise OSError(f"cannot write {folder / WEIGHTS_NAME}: {error}") from None
     shutil.copymode(folder / CONFIG_NAME, folder / WEIGHTS_NAME)  # safetensors makes its file private
-    for name in (CONFIG_NAME, WEIGHTS_NAME):
+    for name in (*texts, WEIGHTS_NAME):
         with (folder / name).open("rb") as file:
             os.fsync(file.fileno())
 

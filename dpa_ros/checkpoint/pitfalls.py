@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import math
 from collections.abc import Iterator
+from weakref import WeakKeyDictionary
 
 import numpy as np
 from torch import nn
@@ -23,18 +24,27 @@ LEAST_ACTION_SPAN = 0.1  # normalised, where the noise has a deviation of 1
 LARGEST_INPUT = 50.0  # for an input that is not normalised
 PIXEL_SCALES = (0.05, 100.0)  # ImageNet's statistics give about 4.4, and the same in units of 255 give 0.017
 LARGEST_FIRST_SIGNAL = 0.5  # its amplitude; the cosine schedule has 0.15 at the first of 10 steps
+_JUDGED_SAMPLERS: WeakKeyDictionary[DiffusionPolicy, set[SamplerSpec]] = WeakKeyDictionary()
 
 
 def find_pitfalls(model: DiffusionPolicy) -> list[str]:
     """Those of the training. The sampler can be chosen afterwards, so it is judged apart."""
     spec = model.spec
     found = [text for camera in spec.cameras for text in _of_camera(model, camera)]
+    if spec.text and spec.text.pads_left:
+        found.append(
+            "Tasks are padded on the left, so CLIP reads a padding token and the policy ignores its task; "
+            "train again with tokenizer_padding_side right"
+        )
     return [printable(text) for text in (*found, *_of_vectors(spec), *_of_actions(spec))]
 
 
-def warn_of_sampler(sampler: SamplerSpec) -> None:
-    for pitfall in find_sampler_pitfalls(sampler):
-        logger.warning("%s", pitfall)
+def warn_of_sampler(model: DiffusionPolicy, sampler: SamplerSpec) -> None:
+    """Once, however many engines a command readies for the model."""
+    if sampler not in (judged := _JUDGED_SAMPLERS.setdefault(model, set())):
+        judged.add(sampler)
+        for pitfall in find_sampler_pitfalls(sampler):
+            logger.warning("%s", pitfall)
 
 
 def warn_of_standardised_actions(spec: PolicySpec) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -20,6 +21,8 @@ class StoredTensor(NamedTuple):
 
 
 Tensors = dict[str, StoredTensor]
+# Of DistributedDataParallel, DataParallel and AveragedModel; torch.compile; FSDP; and activation checkpointing.
+_WRAPPERS = re.compile(r"(?<![^.])(module|_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
 
 
 def stored_weight(tensors: Tensors, key: str, axes: int) -> StoredTensor:
@@ -30,6 +33,19 @@ def stored_weight(tensors: Tensors, key: str, axes: int) -> StoredTensor:
             "check that the file is whole, and that its weights and settings come from one run"
         )
     return tensors[key]
+
+
+def unwrapped(tensors: Tensors) -> Tensors:
+    """Under the names that they had before PyTorch wrapped the model, or any of its parts, however often."""
+    tensors = {key: tensor for key, tensor in tensors.items() if not re.fullmatch(r"(.*\.)?n_averaged", key)}
+    plain = {_WRAPPERS.sub("", key): tensor for key, tensor in tensors.items()}
+    if len(plain) < len(tensors):
+        raise InputError("it holds some weights twice, with and without a wrapper's prefix; save one model's alone")
+    return plain
+
+
+def reshaped(tensor: StoredTensor, *shape: int) -> StoredTensor:
+    return StoredTensor(shape, lambda: tensor.read().reshape(shape))
 
 
 def damaged(name: str, error: Exception) -> InputError:

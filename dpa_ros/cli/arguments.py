@@ -5,9 +5,9 @@ from __future__ import annotations
 import argparse
 from functools import partial
 
-from dpa_ros.spec import PRECISIONS, SAMPLERS
+from dpa_ros.spec import ALL_SAMPLERS, PRECISIONS
 
-CHECKPOINT = "a file, a folder, a name such as pusht, or a hub id"
+CHECKPOINT = "a file, a folder, a name such as pusht, or hf://owner/name on the hub"
 DATASET = "the LeRobot data set that it was trained on (default: the one that its run names, if it is there)"
 SOURCE = "the folder of a recording, a LeRobot data set or a ROS 2 bag"
 BAG_CONFIG = "the robot's config, which says what a bag's topics are"
@@ -17,6 +17,7 @@ PRECISION = "how the UNet's large layers are stored (default: fp16)"
 DEVICE = "auto, cpu, cuda or cuda:N (default: auto)"
 SAMPLER = "how noise becomes actions (default: the checkpoint's)"
 STEPS = "denoising steps in a chunk (default: the checkpoint's)"
+TASK = "the instruction, for a policy that takes one"
 
 
 class Paragraphs(argparse.HelpFormatter):
@@ -37,5 +38,5 @@ def add_variants(parser: argparse.ArgumentParser) -> None:
     add = partial(parser.add_argument, nargs="+", action="extend")
     add("--engines", metavar="NAME", help=f"{ENGINES} (default: auto, the fastest here)")
     add("--precision", choices=PRECISIONS, help=PRECISION)
-    add("--samplers", choices=SAMPLERS, help=SAMPLER)
+    add("--samplers", choices=ALL_SAMPLERS, help=SAMPLER)
     add("--steps", type=int, metavar="N", help=STEPS)

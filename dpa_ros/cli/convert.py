@@ -25,10 +25,13 @@ def run(args: argparse.Namespace) -> int:
 
     from dpa_ros.checkpoint import load_model
     from dpa_ros.checkpoint.native import WEIGHTS_NAME, check_destination, save_native
+    from dpa_ros.checkpoint.pitfalls import warn_of_sampler
 
     out = user_path(args.out).absolute()
     check_destination(out, overwrite=args.overwrite)
     dtype = torch.float16 if args.fp16 else torch.float32
-    save_native(load_model(args.checkpoint), out, dtype=dtype, overwrite=args.overwrite)
+    model = load_model(args.checkpoint)
+    warn_of_sampler(model, model.spec.sampler)
+    save_native(model, out, dtype=dtype, overwrite=args.overwrite)
     print(f"Wrote {out} ({(out / WEIGHTS_NAME).stat().st_size / 1e6:,.1f} MB)")
     return 0

@@ -6,8 +6,10 @@ import argparse
 from collections.abc import Iterator, Mapping, Sequence
 
 from dpa_ros.cli import arguments
+from dpa_ros.errors import InputError
 from dpa_ros.spec import (
     ActionSpec,
+    DitSpec,
     EncoderSpec,
     ImageInput,
     PolicySpec,
@@ -18,13 +20,14 @@ from dpa_ros.spec import (
 )
 from dpa_ros.util.text import printable
 
-_SAMPLERS = {"ddpm": "DDPM", "ddim": "DDIM", "dpm++": "DPM-Solver++(2M)"}
+_SAMPLERS = {"ddpm": "DDPM", "ddim": "DDIM", "dpm++": "DPM-Solver++(2M)", "euler": "Euler", "rk4": "RK4"}
 _PREDICTIONS = {"epsilon": "the noise", "sample": "the clean actions", "v_prediction": "the velocity"}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("checkpoint", metavar="CHECKPOINT", help=arguments.CHECKPOINT)
     parser.add_argument("--dataset", metavar="DIR", help=arguments.DATASET)
+    parser.add_argument("--task", help=f"{arguments.TASK}: say how many tokens it takes")
 
 
 def run(args: argparse.Namespace) -> int:
@@ -36,10 +39,13 @@ def run(args: argparse.Namespace) -> int:
     shown = find_demonstrations(checkpoint, args.dataset, with_motion=False)
     total, denoiser = (sum(weight.numel() for weight in part.parameters()) for part in (model, model.denoiser))
     pitfalls = [*find_pitfalls(model), *find_sampler_pitfalls(model.spec.sampler)]
+    if args.task and not model.text:
+        raise InputError("this policy takes no task, since it was trained without language; leave --task out")
     lines = [
         f"{family} checkpoint: {path}",
         *([f"Data set: {shown.place}, at {shown.rate:g} Hz"] if shown else []),
         *_describe(model.spec, shown.input_names if shown else {}, shown.action_names if shown else ()),
+        *([f"The task takes {len(model.text.tokens(args.task))} tokens."] if model.text and args.task else []),
         "",
         f"Size: {total / 1e6:.3g} M parameters, {denoiser / 1e6:.3g} M of them in the {_denoiser_name(model.spec)}; "
         f"{4 * total / 1e6:,.1f} MB in float32, {path.stat().st_size / 1e6:,.1f} MB on disk.",
@@ -65,6 +71,9 @@ def _describe(spec: PolicySpec, input_names: Mapping[str, Sequence[str]], action
             yield from _ranges(item, input_names.get(item.name, ()))
         if item.spacing != 1 and spec.steps_of(item) > 1:
             yield f"    its steps are {item.spacing:g} control periods apart"
+    if text := spec.text:
+        yield f"  and a task: its instruction, of up to {text.length if text.truncates else text.positions} tokens"
+        yield f"    CLIP's text tower with width {text.width} and {_count(text.depth, 'block')}"
     yield ""
     yield (
         f"It gives {_count(spec.action_steps, 'action')} of {_count(spec.action_dim, 'value')}, "
@@ -79,11 +88,12 @@ def _describe(spec: PolicySpec, input_names: Mapping[str, Sequence[str]], action
 
     sampler = spec.sampler
     yield ""
-    yield (
-        f"Sampler: {_SAMPLERS[sampler.kind]}, {_count(sampler.steps, 'step')} (trained with {sampler.train_steps}), "
-        f"{sampler.beta_schedule} schedule, {f'clipped at {sampler.clip:g}' if sampler.clip else 'not clipped'}; "
-        f"the {_denoiser_name(spec)} predicts {_PREDICTIONS[sampler.prediction]}."
-    )
+    how = ", for flow matching"
+    if not sampler.is_flow:
+        clipping = f"clipped at {sampler.clip:g}" if sampler.clip else "not clipped"
+        how = f" (trained with {sampler.train_steps}), {sampler.beta_schedule} schedule, {clipping}"
+        how += f"; the {_denoiser_name(spec)} predicts {_PREDICTIONS[sampler.prediction]}"
+    yield f"Sampler: {_SAMPLERS[sampler.kind]}, {_count(sampler.steps, 'step')}{how}."
     observed = "observations inpainted" if spec.inpaint else f"conditioned on {spec.conditioning_size} values"
     yield f"{_denoiser(spec.denoiser)}, {observed}."
 
@@ -92,7 +102,11 @@ def _denoiser_name(spec: PolicySpec) -> str:
     return "UNet" if spec.unet else "transformer"
 
 
-def _denoiser(part: UnetSpec | TransformerSpec) -> str:
+def _denoiser(part: UnetSpec | TransformerSpec | DitSpec) -> str:
+    if isinstance(part, DitSpec):
+        positions = " and ".join(["rotary"] * bool(part.rope_base) + ["learnt"] * part.has_positions) or "no"
+        sizes = f"width {part.width}, {_count(part.layers, 'layer')}, {_count(part.heads, 'head')}"
+        return f"Diffusion transformer: {sizes}, {positions} positions"
     if isinstance(part, UnetSpec):
         return (
             f"UNet: widths {'/'.join(map(str, part.widths))}, kernel {part.kernel_size}, "

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
 
+from dpa_ros.model.dit import Dit
 from dpa_ros.model.encoder import make_encoder, preprocess
 from dpa_ros.model.schedule import Schedule
+from dpa_ros.model.text import TASK_INPUT, TextEncoder
 from dpa_ros.model.transformer import Transformer
 from dpa_ros.model.unet import Unet
-from dpa_ros.spec import ImageInput, PolicySpec, UnetSpec
+from dpa_ros.spec import DitSpec, ImageInput, PolicySpec, UnetSpec, VectorInput
 
 
 class Affine(nn.Module):
@@ -33,6 +36,8 @@ class Affine(nn.Module):
 def _make_denoiser(spec: PolicySpec) -> nn.Module:
     if isinstance(kind := spec.denoiser, UnetSpec):
         return Unet(kind, spec.channels, spec.conditioning_size)
+    if isinstance(kind, DitSpec):
+        return Dit(kind, spec.horizon, spec.channels, spec.conditioning_size)
     return Transformer(kind, spec.horizon, spec.channels, 0 if spec.inpaint else spec.obs_steps, spec.step_features)
 
 
@@ -47,10 +52,22 @@ class DiffusionPolicy(nn.Module):
         self.denoiser_name = "unet" if spec.transformer is None else "transformer"  # begins its weights' keys
         self.add_module(self.denoiser_name, _make_denoiser(spec))
         self.unnormalise = Affine(spec.action.scale, spec.action.offset)
+        self.text = TextEncoder(spec.text) if spec.text else None
 
     @property
     def denoiser(self) -> nn.Module:
         return self.get_submodule(self.denoiser_name)
+
+    def without_text(self) -> DiffusionPolicy:
+        """What the engines run: the same networks, with the task's features as one more input, `TASK_INPUT`."""
+        if (text := self.spec.text) is None:
+            return self
+        task = VectorInput(TASK_INPUT, (1.0,) * text.features, (0.0,) * text.features)
+        with torch.device("meta"):
+            model = DiffusionPolicy(replace(self.spec, inputs=(*self.spec.inputs, task), text=None))
+        model.encoders = self.encoders
+        model.add_module(self.denoiser_name, self.denoiser)
+        return model.eval()
 
     def features(self, observation: Mapping[str, Tensor]) -> Tensor:
         """Raw inputs, each (B, its steps, ...), to (B, *feature_shape)."""
@@ -90,20 +107,29 @@ class DiffusionPolicy(nn.Module):
         def hold(x: Tensor, actions: Tensor) -> None:
             x[held] = actions if is_committed is None else torch.where(is_committed, actions, x[held])
 
-        denoiser = self.denoiser
-        for index, (timestep, step) in enumerate(zip(schedule.timesteps, schedule.steps, strict=True)):
+        predict, outputs = self._predictor(schedule.timesteps, conditioning), []
+        for index, step in enumerate(schedule.steps):
             if spec.inpaint:
                 x[:, : spec.obs_steps, spec.action_dim :] = features
             if committed is not None:
                 hold(x, step.known_signal * committed + step.known_noise * start[held])
-            y = denoiser(x, torch.full((len(x),), timestep, device=x.device), conditioning)
+            y = predict(x, index)
             x, clean = step.apply(x, y, clean, noise[:, index + 1] if step.next_noise else None)
+            if schedule.deferred:
+                outputs.append(schedule.deferred[len(outputs)] * y)
+                if schedule.ends_step(index):
+                    x, outputs = sum(outputs, x), []
             if guide is not None:
                 actions, weights = guide
                 x[:, :, : spec.action_dim] += weights[index, :, None] * (actions - clean[:, :, : spec.action_dim])
         if committed is not None:
             hold(x, committed)
         return x[:, :, : spec.action_dim]
+
+    def _predictor(self, timesteps: Sequence[float], conditioning: Tensor) -> Callable[[Tensor, int], Tensor]:
+        if isinstance(denoiser := self.denoiser, Dit):
+            return denoiser.begin(timesteps, conditioning)
+        return lambda x, index: denoiser(x, torch.full((len(x),), timesteps[index], device=x.device), conditioning)
 
     def forward(
         self,

@@ -36,7 +36,9 @@ def make_guide(spec: PolicySpec, schedule: Schedule, committed_count: int, rows:
     fade = remaining * np.expm1(remaining) / (math.e - 1)
     # The signal's share in each step's result. It also scales down the first estimates, which can be wild.
     signal = np.array([*(step.known_signal for step in schedule.steps[1:]), 1.0])[:, None]
-    noise_power = 1 - signal**2
+    noise = np.array([*(step.known_noise for step in schedule.steps[1:]), 0.0])[:, None]
+    noise_power = 1 - signal**2 / (signal**2 + noise**2)
+    signal *= np.array([schedule.ends_step(index) for index in range(len(signal))])[:, None]
 
     actions = np.zeros((spec.horizon, spec.action_dim), np.float32)
     weights = np.zeros((len(schedule.steps), spec.horizon), np.float32)

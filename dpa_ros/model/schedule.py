@@ -1,7 +1,7 @@
 """Noise schedules, and every sampler as one table of coefficients.
 
-DDPM, DDIM and DPM-Solver++(2M), with any prediction type, all take the same step. With x the sample
-and y the UNet's output:
+DDPM, DDIM and DPM-Solver++(2M), with any prediction type, and flow matching's Euler and RK4 all take the same step,
+once for each call of the denoiser. With x the sample and y the denoiser's output:
 
     clean = clamp(clean_x * x + clean_y * y)
     next  = next_x * x + next_y * y + next_clean * clean + next_previous * (last step's clean) + next_noise * noise
@@ -13,6 +13,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from itertools import product
 from typing import NamedTuple
 
 import numpy as np
@@ -50,12 +51,18 @@ class Step(NamedTuple):
 
 @dataclass(frozen=True)
 class Schedule:
-    timesteps: tuple[int, ...]
+    timesteps: tuple[float, ...]  # whole numbers for diffusion
     steps: tuple[Step, ...]
+    # For a solver that takes several rows for one of its steps: the weight of each row's y in a sum, which is added
+    # to the sample after the last. Only that row's `clean` is an estimate of the actions.
+    deferred: tuple[float, ...] = ()
 
     @property
     def draws(self) -> int:
         return sum(step.next_noise != 0 for step in self.steps)
+
+    def ends_step(self, index: int) -> bool:
+        return (index + 1) % max(len(self.deferred), 1) == 0
 
     def table(self) -> np.ndarray:
         return np.array(self.steps, np.float32)
@@ -75,6 +82,8 @@ def signal_powers(spec: SamplerSpec) -> Tensor:
 
 
 def make_schedule(spec: SamplerSpec) -> Schedule:
+    if spec.is_flow:
+        return _flow_schedule(spec)
     if spec.kind == "dpm++":
         # Few steps are the point of this solver, so none is spent at timestep 0 ("trailing" spacing).
         timesteps = [round(spec.train_steps * (1 - i / spec.steps)) - 1 for i in range(spec.steps)]
@@ -86,6 +95,22 @@ def make_schedule(spec: SamplerSpec) -> Schedule:
     if spec.ddim_ends_clean or spec.kind != "ddim":
         powers[-1] = 1.0
     return Schedule(tuple(timesteps), tuple(_make_step(spec, powers, index) for index in range(spec.steps)))
+
+
+def _flow_schedule(spec: SamplerSpec) -> Schedule:
+    """At time t the sample is t * actions + (1 - t) * noise, and y is its velocity."""
+    # How far into a step each call is. RK4 gets there from the step's start, along the velocity of the call before.
+    reaches, stride = (0.0, 0.5, 0.5, 1.0) if spec.kind == "rk4" else (0.0,), 1 / spec.steps
+    times, rows = [], []
+    for index, call in product(range(spec.steps), range(len(reaches))):
+        times.append(time := (index + reaches[call]) / spec.steps)
+        row = Step(next_x=1.0, next_previous=-stride * reaches[call], known_signal=time, known_noise=1 - time)
+        if call + 1 < len(reaches):  # `clean` hands y on, so that the next row can take its move back
+            rows.append(row._replace(clean_y=1.0, next_y=stride * reaches[call + 1]))
+        else:
+            rows.append(row._replace(clean_x=1.0, clean_y=1 - time, next_y=0.0 if call else stride))
+    deferred = tuple(stride * share / 6 for share in (1, 2, 2, 1)) if spec.kind == "rk4" else ()
+    return Schedule(tuple(times), tuple(rows), deferred)
 
 
 def unet_probe(timestep: int) -> Schedule:

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from dpa_ros.spec import VitSpec
+from dpa_ros.spec import TextSpec, VitSpec
 
 
 class QuickGelu(nn.Module):
@@ -17,7 +17,7 @@ class QuickGelu(nn.Module):
 
 
 class VitBlock(nn.Module):
-    def __init__(self, spec: VitSpec) -> None:
+    def __init__(self, spec: VitSpec | TextSpec) -> None:
         super().__init__()
         self.heads = spec.heads
         self.attention_norm = nn.LayerNorm(spec.width, spec.epsilon)
@@ -28,11 +28,13 @@ class VitBlock(nn.Module):
         self.activation = QuickGelu() if spec.quick_gelu else nn.GELU()
         self.reduce = nn.Linear(spec.mlp_width, spec.width)
 
-    def forward(self, x: Tensor, kept: int | None = None) -> Tensor:
+    def forward(self, x: Tensor, kept: int | None = None, causal: bool = False) -> Tensor:
         """(N, tokens, width) to the same, or to only the first `kept` tokens."""
         query, key, value = self.qkv(self.attention_norm(x)).unflatten(2, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
-        attended = F.scaled_dot_product_attention(query, key, value).transpose(1, 2)
-        x = x[:, :kept] + self.join(attended[:, :kept].flatten(2).contiguous())
+        attended = F.scaled_dot_product_attention(query, key, value, is_causal=causal).transpose(1, 2)
+        return self.feed_forward(x[:, :kept] + self.join(attended[:, :kept].flatten(2).contiguous()))
+
+    def feed_forward(self, x: Tensor) -> Tensor:
         return x + self.reduce(self.activation(self.expand(self.mlp_norm(x))))
 
 
@@ -45,7 +47,7 @@ class Vit(nn.Module):
         self.positions = nn.Parameter(torch.zeros(1, 1 + spec.patches, spec.width))
         self.first_norm = nn.LayerNorm(spec.width, spec.epsilon) if spec.first_norm else nn.Identity()
         self.blocks = nn.ModuleList(VitBlock(spec) for _ in range(spec.depth))
-        self.norm = nn.LayerNorm(spec.width, spec.epsilon)
+        self.norm = nn.LayerNorm(spec.width, spec.epsilon) if spec.last_norm else nn.Identity()
 
     def forward(self, images: Tensor) -> Tensor:
         """Preprocessed (N, 3, h, w) to (N, width)."""

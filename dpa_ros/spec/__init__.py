@@ -15,18 +15,29 @@ from dpa_ros.spec.networks import (
     POOLINGS,
     PRECISIONS,
     RESNET_DEPTHS,
+    DitSpec,
     EncoderSpec,
+    TextSpec,
     TransformerSpec,
     UnetSpec,
     VitSpec,
 )
 from dpa_ros.spec.policy import MAX_CHUNK_VALUES, PolicySpec, Provenance
-from dpa_ros.spec.sampler import BETA_SCHEDULES, MAX_TRAIN_STEPS, PREDICTIONS, SAMPLERS, SamplerSpec
+from dpa_ros.spec.sampler import (
+    ALL_SAMPLERS,
+    BETA_SCHEDULES,
+    FLOW,
+    FLOW_SAMPLERS,
+    MAX_TRAIN_STEPS,
+    PREDICTIONS,
+    SAMPLERS,
+    SamplerSpec,
+)
 from dpa_ros.spec.values import ActionSpec, ImageInput, VectorInput
 
 __all__ = ["ActionSpec", "ImageInput", "PolicySpec", "Provenance", "SamplerSpec", "VectorInput"]
-__all__ += ["EncoderSpec", "TransformerSpec", "UnetSpec", "VitSpec"]
+__all__ += ["DitSpec", "EncoderSpec", "TextSpec", "TransformerSpec", "UnetSpec", "VitSpec"]
 __all__ += ["BETA_SCHEDULES", "POOLINGS", "PRECISIONS", "PREDICTIONS", "RESNET_DEPTHS", "SAMPLERS"]
 __all__ += ["FINAL_GROUPS", "MAX_KERNEL_SIZE", "MAX_LAYERS", "MAX_LEVELS", "MAX_WIDTH", "NORM_EPSILON"]
 __all__ += ["MAX_CHUNK_VALUES", "MAX_IMAGE_SIDE", "MAX_INPUTS", "MAX_VECTOR_SIZE"]
-__all__ += ["MAX_HORIZON", "MAX_OBS_STEPS", "MAX_TRAIN_STEPS"]
+__all__ += ["ALL_SAMPLERS", "FLOW", "FLOW_SAMPLERS", "MAX_HORIZON", "MAX_OBS_STEPS", "MAX_TRAIN_STEPS"]

@@ -7,7 +7,17 @@ from dataclasses import dataclass
 from typing import Annotated
 
 from dpa_ros.errors import InputError
-from dpa_ros.spec.base import MAX_IMAGE_SIDE, MAX_VECTOR_SIZE, Fraction, SpecPart, added, check_choice, listing, whole
+from dpa_ros.spec.base import (
+    MAX_IMAGE_SIDE,
+    MAX_VECTOR_SIZE,
+    Fraction,
+    Positive,
+    SpecPart,
+    added,
+    check_choice,
+    listing,
+    whole,
+)
 
 PRECISIONS = ("fp16", "int8")  # how an engine stores the UNet's weights
 POOLINGS = ("average", "max", "softmax", "weighted", "attention", "constant")
@@ -71,6 +81,7 @@ class VitSpec(SpecPart):
     first_norm: bool = True
     epsilon: Fraction = 1e-5
     quick_gelu: bool = False
+    last_norm: bool = added(True)
 
     def _check(self) -> None:
         if self.width % self.heads:
@@ -82,6 +93,29 @@ class VitSpec(SpecPart):
 
     def fits(self, size: tuple[int, int]) -> bool:
         return math.prod(side // self.patch for side in size) == self.patches
+
+
+@dataclass(frozen=True)
+class TextSpec(SpecPart):
+    """CLIP's text tower, which turns the task into features. The defaults are those beside its ViT-B/16."""
+
+    _owner = "the text tower"
+    width: Width = 512
+    depth: Annotated[int, whole(1, MAX_LAYERS)] = 12
+    heads: Width = 8
+    mlp_width: Annotated[int, whole(1, 4 * MAX_WIDTH)] = 2048
+    epsilon: Fraction = 1e-5
+    quick_gelu: bool = True
+    vocabulary: Annotated[int, whole(2, 2**20)] = 49_408
+    positions: Annotated[int, whole(2, 4096)] = 77
+    features: Annotated[int, whole(1, MAX_VECTOR_SIZE)] = 512
+    length: Annotated[int, whole(2, 2**20)] = 77  # in tokens, to which training cut and padded each task
+    truncates: bool = True
+    pads_left: bool = False
+
+    def _check(self) -> None:
+        if self.width % self.heads:
+            raise InputError(f"the text tower's width {self.width} cannot be split into {self.heads} heads")
 
 
 @dataclass(frozen=True)
@@ -120,3 +154,23 @@ class TransformerSpec(SpecPart):
     def _check(self) -> None:
         if self.width % 2 or self.width % self.heads:
             raise InputError(f"the transformer's width {self.width} must be even, and split into {self.heads} heads")
+
+
+@dataclass(frozen=True)
+class DitSpec(SpecPart):
+    """A diffusion transformer, whose norms the conditioning modulates. The defaults are LeRobot's."""
+
+    _owner = "the transformer"
+    width: Width = 512
+    layers: Annotated[int, whole(1, MAX_LAYERS, "the number of transformer layers")] = 6
+    heads: Width = 8
+    time_size: Annotated[int, whole(4, 4096, "the timestep embedding's size")] = 256
+    rope_base: Positive | None = 10_000.0  # None turns rotary positions (RoPE) off
+    has_positions: bool = False  # learnt ones, which are added to the tokens
+
+    def _check(self) -> None:
+        if self.width % (self.heads * (2 if self.rope_base else 1)):
+            even = " of an even size" if self.rope_base else ""
+            raise InputError(f"the transformer's width {self.width} cannot be split into {self.heads} heads{even}")
+        if self.time_size % 2:
+            raise InputError(f"the timestep embedding's size must be even, not {self.time_size}")

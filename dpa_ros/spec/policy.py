@@ -8,7 +8,7 @@ from typing import Annotated
 
 from dpa_ros.errors import InputError
 from dpa_ros.spec.base import MAX_HORIZON, MAX_INPUTS, MAX_OBS_STEPS, Positive, SpecPart, added, checked, whole
-from dpa_ros.spec.networks import EncoderSpec, TransformerSpec, UnetSpec, VitSpec
+from dpa_ros.spec.networks import DitSpec, EncoderSpec, TextSpec, TransformerSpec, UnetSpec, VitSpec
 from dpa_ros.spec.sampler import SamplerSpec
 from dpa_ros.spec.values import ActionSpec, ImageInput, VectorInput
 
@@ -30,7 +30,8 @@ class PolicySpec(SpecPart):
     inpaint: bool = False  # features are written into the sample, in place of conditioning
     by_input: bool = added(False)  # features are joined input by input, each with all its steps, not step by step
     usual_rate: Positive | None = added(None)  # in Hz, at which the code that trained it runs it
-    transformer: TransformerSpec | None = added(None)
+    transformer: TransformerSpec | DitSpec | None = added(None)
+    text: TextSpec | None = added(None)  # if it takes a task, whose features follow the inputs' in each step
 
     def _check(self) -> None:
         self._check_inputs()
@@ -75,7 +76,10 @@ class PolicySpec(SpecPart):
             raise InputError(f"{self.obs_steps} inpainted observations do not fit a horizon of {self.horizon}")
         if (self.unet is None) == (self.transformer is None):
             raise InputError("a policy needs one denoiser: a UNet or a transformer")
-        if self.transformer and not self.transformer.has_memory and not self.inpaint:
+        is_dit = isinstance(self.transformer, DitSpec)
+        if (is_dit and self.inpaint) or (not is_dit and (self.text or self.sampler.is_flow)):
+            raise InputError("a task and flow matching need a diffusion transformer, which rules out inpainting")
+        if isinstance(self.transformer, TransformerSpec) and not self.transformer.has_memory and not self.inpaint:
             raise InputError("a transformer with no memory cannot be conditioned; its observations must be inpainted")
         if self.transformer and self.by_input:
             raise InputError("a transformer takes a token for each observation step, which rules out by_input")
@@ -96,7 +100,7 @@ class PolicySpec(SpecPart):
                 )
 
     @property
-    def denoiser(self) -> UnetSpec | TransformerSpec:
+    def denoiser(self) -> UnetSpec | TransformerSpec | DitSpec:
         denoiser = self.unet or self.transformer
         assert denoiser is not None
         return denoiser
@@ -126,7 +130,7 @@ class PolicySpec(SpecPart):
     @property
     def step_features(self) -> int:
         """Length of the feature vector that one observation step yields."""
-        return sum(map(self.feature_size, self.inputs))
+        return sum(map(self.feature_size, self.inputs)) + (self.text.features if self.text else 0)
 
     @property
     def feature_shape(self) -> tuple[int, int]:

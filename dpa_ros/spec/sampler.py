@@ -8,7 +8,10 @@ from typing import Annotated
 from dpa_ros.errors import InputError
 from dpa_ros.spec.base import Fraction, Positive, SpecPart, added, check_choice, checked, whole
 
-SAMPLERS = ("ddpm", "ddim", "dpm++")
+SAMPLERS = ("ddpm", "ddim", "dpm++")  # for diffusion
+FLOW_SAMPLERS = ("euler", "rk4")
+ALL_SAMPLERS = SAMPLERS + FLOW_SAMPLERS
+FLOW = "flow_matching"  # as a prediction: the velocity on a straight path from noise at time 0 to the actions at 1
 PREDICTIONS = ("epsilon", "sample", "v_prediction")
 BETA_SCHEDULES = ("squaredcos_cap_v2", "linear", "scaled_linear")
 MAX_TRAIN_STEPS = 10_000
@@ -29,16 +32,27 @@ class SamplerSpec(SpecPart):
     ddim_ends_clean: bool = added(True)  # if not, DDIM's last step leaves the noise of timestep 0
 
     def _check(self) -> None:
-        check_choice("the sampler", self.kind, SAMPLERS)
-        check_choice("the prediction type", self.prediction, PREDICTIONS)
+        check_choice("the sampler", self.kind, ALL_SAMPLERS)
+        check_choice("the prediction type", self.prediction, (*PREDICTIONS, FLOW))
         check_choice("the beta schedule", self.beta_schedule, BETA_SCHEDULES)
-        if self.steps > self.train_steps:
+        objective, kinds = ("flow matching", FLOW_SAMPLERS) if self.is_flow else ("diffusion", SAMPLERS)
+        if self.kind not in kinds:
+            raise InputError(
+                f"the sampler {self.kind!r} is not supported for a policy that was trained by {objective}; "
+                f"use one of {', '.join(kinds)}"
+            )
+        if self.steps > self.train_steps and not self.is_flow:
             raise InputError(
                 f"{self.steps} sampling steps are more than the {self.train_steps} training steps; "
                 f"use at most {self.train_steps}"
             )
         stride = self.train_steps // self.steps if self.kind == "ddim" else self.train_steps
         checked(f"with {self.steps} steps, DDIM's steps_offset", self.ddim_offset, Annotated[int, whole(0, stride - 1)])
+
+    @property
+    def is_flow(self) -> bool:
+        """If so, the training steps, the betas and the clip play no part."""
+        return self.prediction == FLOW
 
     @property
     def draws(self) -> int:

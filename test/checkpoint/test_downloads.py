@@ -20,6 +20,7 @@ from checkpoint_writers import (
     notebook_weights,
     write_lerobot,
 )
+from dit_writer import TASK, TOKENS, Dit
 
 from dpa_ros.checkpoint import load_checkpoint, load_model
 from dpa_ros.checkpoint.download import DRIVE_FILES
@@ -157,7 +158,7 @@ def hub(server, tmp_path, monkeypatch):
     from huggingface_hub import constants, file_download
 
     def answer(path):
-        name = path.rpartition("/")[2]
+        name = re.sub(r".*/(resolve/\w+|storage)/", "", path)
         commit = OTHER_COMMIT if "/v2/" in path or OTHER_COMMIT in path else COMMIT
         if not path.startswith((f"/{HUB_ID}/", "/storage/")):
             return 401, {"X-Error-Code": "RepoNotFound"}, b""
@@ -166,7 +167,7 @@ def hub(server, tmp_path, monkeypatch):
         if not (server.folder / name).exists():
             return 404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit}, b""
         body = (server.folder / name).read_bytes()
-        if path.startswith("/storage/") or name.endswith(".json"):
+        if path.startswith("/storage/") or not name.endswith(".safetensors"):
             return 200, {"X-Repo-Commit": commit, "ETag": f'"{hashlib.sha1(body).hexdigest()}"'}, body
         headers = {"X-Linked-Etag": f'"{hashlib.sha256(body).hexdigest()}"', "X-Linked-Size": len(body)}
         elsewhere = f"http://localhost:{server.server_port}/storage/{name}"
@@ -286,8 +287,43 @@ def test_another_kind_of_policy_is_refused_before_its_weights_are_fetched(hub):
     assert not any("safetensors" in path for _, path, _ in hub.requests)
 
 
-def test_a_local_path_beats_a_hub_id(hub, tmp_path, monkeypatch):
+def test_what_is_plainly_a_path_never_goes_to_the_hub_and_the_scheme_always_does(hub, tmp_path, monkeypatch, caplog):
     monkeypatch.chdir(tmp_path)
+    (tmp_path / "lerobot").mkdir()
+    for missing in (HUB_ID, "./runs/pick", "runs/pick/", "outputs/train/pick", "runs/pick.ckpt"):
+        with pytest.raises(InputError, match=r"does not exist.*hf://"):
+            load_model(missing)
     save_native(NOTEBOOK, tmp_path / HUB_ID)
     assert_same_weights(load_model(HUB_ID), NOTEBOOK)
-    assert not hub.requests
+    with pytest.raises(InputError, match="no hub id"):
+        load_model("hf://../pick")
+    assert not hub.requests and not caplog.text
+    for _ in range(2):
+        assert_same_weights(load_model(f"hf://{HUB_ID}"), LEROBOT)
+    assert caplog.text.count(f"Downloading the checkpoint {HUB_ID}") == 1
+
+
+def test_clips_files_are_fetched_once_by_the_name_in_the_config(hub, tmp_path, caplog):
+    written = Dit(tmp_path / "run", vision_encoder_name=HUB_ID, text_encoder_name=HUB_ID)
+    hub.folder = written.clip
+    (hub.folder / "tokenizer.json").write_text(load_model(Dit(tmp_path / "other").folder).text.tokenizer_text)
+    assert load_model(written.folder).text.tokens(TASK) == TOKENS
+    assert f"Downloading tokenizer.json of {HUB_ID}" in caplog.text
+    hub.requests.clear()
+    assert load_model(written.folder).text.tokens(TASK) == TOKENS and not hub.requests
+    shutil.rmtree(hub.cache)
+    hub.answer = lambda path: (503, {}, b"")
+    with pytest.raises(InputError, match=r"did not deliver.*or put .* in .*pretrained_model/diffusion_pusht"):
+        load_model(written.folder)
+
+
+@pytest.mark.parametrize("layout", ["LeRobot", "native"])
+def test_a_checkpoint_on_the_hub_brings_its_own_tokenizer(layout, hub, tmp_path):
+    name = "openai/clip-vit-base-patch16"
+    hub.folder = Dit(tmp_path / "run", width=64, vision_encoder_name=name, text_encoder_name=name).folder
+    (hub.folder / "tokenizer").mkdir()
+    (hub.folder / "tokenizer/tokenizer.json").write_text(load_model(Dit(tmp_path / "other").folder).text.tokenizer_text)
+    if layout == "native":
+        save_native(load_model(hub.folder), tmp_path / "native")
+        hub.folder = tmp_path / "native"
+    assert load_model(f"hf://{HUB_ID}").text.tokens(TASK) == TOKENS

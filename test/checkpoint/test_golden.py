@@ -22,6 +22,7 @@ CASES = (
     *("notebook-state", "notebook-vision", "lerobot-old", "lerobot-current"),
     *("stanford-hybrid-image", "stanford-image-real", "stanford-lowdim-global", "stanford-lowdim-pusht-inpaint"),
     *("umi-vit", "stanford-transformer-image", "stanford-transformer-lowdim", "robomimic-image"),
+    *("lerobot-dit-diffusion-a", "lerobot-dit-flow-a"),
 )
 
 
@@ -33,10 +34,11 @@ class Case:
         self.golden = dict(np.load(folder / "golden.npz"))
         self.observation = {key[4:]: value for key, value in self.golden.items() if key.startswith("obs.")}
         self.noise = np.concatenate([self.golden["initial_noise"][None], self.golden["step_noise"]])
-        self.model = load_model(self.path)
+        self.model, self.task = load_model(self.path), self.facts.get("task") if "dit" in self.name else None
 
     def features(self, model):
-        return model.features({name: torch.tensor(value)[None] for name, value in self.observation.items()})
+        inputs = self.observation | (model.text.as_input(self.task, model.spec.obs_steps) if model.text else {})
+        return model.without_text().features({name: torch.tensor(value)[None] for name, value in inputs.items()})
 
 
 @pytest.fixture(scope="module", params=CASES)
@@ -55,7 +57,9 @@ def test_conditioning_and_schedule(case):
     spec = case.model.spec
     assert {item.name for item in spec.inputs} == set(case.observation)
     assert [spec.first_action, spec.first_action + spec.action_steps] == case.facts["executed_slice"]
-    assert list(make_schedule(spec.sampler).timesteps) == case.golden["timesteps"].tolist()
+    assert list(make_schedule(spec.sampler).timesteps) == pytest.approx(case.golden["timesteps"].tolist(), abs=1e-6)
+    if spec.text:
+        assert case.model.text.tokens(case.task) == case.golden["tokens"][case.golden["attention_mask"]].tolist()
     wanted = case.golden["first_unet_input"][: spec.obs_steps, 2:] if spec.inpaint else case.golden["global_cond"]
     error = np.abs(case.features(case.model).numpy().ravel() - wanted.ravel()).max()
     print(f"golden conditioning {case.name} {error:.1e}")
@@ -67,7 +71,7 @@ def test_actions(case, engine):
     spec = case.model.spec
     if spec.transformer and engine not in ("torch-graph", "eager"):
         pytest.skip(f"{engine} runs only the UNet")
-    actions = policy_on(engine, case.model).predict(case.observation, case.noise, whole_horizon=True)
+    actions = policy_on(engine, case.model, task=case.task).predict(case.observation, case.noise, whole_horizon=True)
     error = np.abs(spec.action.normalise(actions) - case.golden["actions_normalized"][spec.first_action :]).max()
     print(f"golden actions {case.name} {engine} {error:.1e}")
     tolerance = 2e-4 if engine == "eager" else 5e-3

@@ -124,7 +124,7 @@ def test_a_save_cut_between_renames_mixes_no_two_policies_and_loses_neither(scal
 @pytest.mark.parametrize(
     ("edit", "message"),
     [
-        (lambda config: config.update(version=3), "version 3.*upgrade"),
+        (lambda config: config.update(version=4), "version 4.*upgrade"),
         (lambda config: config.pop("horizon"), "horizon is missing"),
         (lambda config: config.update(horizen=8), "horizen.*did you mean horizon"),
         (lambda config: config.update(inpaint="no"), "inpaint must be true or false"),

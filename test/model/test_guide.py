@@ -8,7 +8,7 @@ from factories import random_model, random_observation, small_spec
 from dpa_ros.model.guide import make_guide
 from dpa_ros.model.schedule import make_schedule, signal_powers
 from dpa_ros.policy import Policy
-from dpa_ros.spec import PREDICTIONS, ActionSpec, SamplerSpec
+from dpa_ros.spec import FLOW, PREDICTIONS, ActionSpec, DitSpec, SamplerSpec
 
 # The robot goes forward by one row a period, and the action is its place to the left or right.
 ROWS = torch.arange(16.0)
@@ -27,14 +27,15 @@ class TwoWays(torch.nn.Module):
         self.left = SWERVE * torch.exp(-(((ROWS - centre) / length) ** 2) / 2)
 
     def forward(self, sample, timesteps, conditioning):
-        x, power = sample[..., 0], self.powers[timesteps[0]]
-        signal, noise = power.sqrt(), (1 - power).sqrt()
-        precision = torch.linalg.inv(power * WOBBLE + (1 - power) * torch.eye(16))
+        x, time = sample[..., 0], timesteps[0]
+        is_flow = self.prediction == FLOW
+        signal, noise = (time, 1 - time) if is_flow else (self.powers[time].sqrt(), (1 - self.powers[time]).sqrt())
+        precision = torch.linalg.inv(signal**2 * WOBBLE + noise**2 * torch.eye(16))
         way = torch.tanh(signal * x @ precision @ self.left)[:, None] * self.left
         clean = way + signal * (x - signal * way) @ precision @ WOBBLE
-        epsilon = (x - signal * clean) / noise
+        epsilon = noise * (x - signal * way) @ precision
         outputs = {"sample": clean, "epsilon": epsilon, "v_prediction": signal * epsilon - noise * clean}
-        return outputs[self.prediction][..., None]
+        return (outputs | {FLOW: clean - epsilon})[self.prediction][..., None]
 
     def share_that_hits(self, paths):
         rows = np.linspace(0, 15, 151)
@@ -44,9 +45,10 @@ class TwoWays(torch.nn.Module):
 
 def hits_by_seam(sampler, centre, length):
     """The old chunk goes left. With no seam at all, a sampler of few steps still hits the obstacle now and then."""
-    spec = small_spec(action=ActionSpec((1.0,), (0.0,)), horizon=16, first_action=0, sampler=sampler)
+    networks = {"unet": None, "transformer": DitSpec(8, 1, 2, 4)}
+    spec = small_spec(action=ActionSpec((1.0,), (0.0,)), horizon=16, first_action=0, sampler=sampler, **networks)
     model, schedule, random = random_model(spec), make_schedule(sampler), torch.Generator().manual_seed(centre)
-    model.unet = world = TwoWays(sampler, centre, length)
+    model.transformer = world = TwoWays(sampler, centre, length)
     old = (world.left + torch.randn(SEEDS, 16, generator=random) @ torch.linalg.cholesky(WOBBLE).T)[..., None]
     noise = torch.randn(SEEDS, *spec.noise_shape, generator=random)
     call = torch.zeros(SEEDS, spec.obs_steps, spec.conditioning_size), noise, schedule
@@ -72,6 +74,13 @@ def test_a_guided_path_keeps_clear_of_an_obstacle_that_hold_and_a_cross_fade_hit
     assert worst["hold"] > 0.25 and worst["cross-fade"] > 0.25
     assert not any(hits[centre]["guide"] for centre in range(3, OVERLAP + 1))
     assert worst["guide"] <= worst["no seam"] + 1 / SEEDS < 0.02
+
+
+@pytest.mark.parametrize(("kind", "steps"), [("euler", 10), ("euler", 100), ("rk4", 8)])
+def test_the_guide_steers_flow_matching_too(kind, steps):
+    hits = [hits_by_seam(SamplerSpec(kind, steps, prediction=FLOW), centre, 3) for centre in (4, 6, 8)]
+    worst = {seam: max(place[seam] for place in hits) for seam in hits[0]}
+    assert min(worst["hold"], worst["cross-fade"]) > 0.25 and worst["guide"] < 0.02
 
 
 @pytest.mark.parametrize("prediction", PREDICTIONS)

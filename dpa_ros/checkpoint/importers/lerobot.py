@@ -1,4 +1,4 @@
-"""LeRobot's Diffusion Policy folders: `config.json` and `model.safetensors`, in every layout since 2024."""
+"""LeRobot's `diffusion` and `multi_task_dit` folders: `config.json` and `model.safetensors`, in every layout."""
 
 from __future__ import annotations
 
@@ -6,15 +6,17 @@ import logging
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from dpa_ros.checkpoint.config import Config
+from dpa_ros.checkpoint.importers import lerobot_dit
 from dpa_ros.checkpoint.importers.keypoints import take_grid
 from dpa_ros.checkpoint.importers.lerobot_statistics import BUFFER_PREFIXES, Feature, read_statistics
 from dpa_ros.checkpoint.importers.lerobot_steps import (
     NORMALISE,
     POSTPROCESSOR_NAME,
     PREPROCESSOR_NAME,
+    TOKENIZE,
     UNNORMALISE,
     Pipelines,
     name_at,
@@ -27,7 +29,7 @@ from dpa_ros.checkpoint.importers.names import LEROBOT_ENCODER, LEROBOT_UNET, La
 from dpa_ros.checkpoint.importers.options import RESNETS, image_size, read_sampler, read_unet, steps_that_fit
 from dpa_ros.checkpoint.pitfalls import warn_of_standardised_actions
 from dpa_ros.checkpoint.statistics import floats
-from dpa_ros.checkpoint.tensors import open_safetensors
+from dpa_ros.checkpoint.tensors import Tensors, open_safetensors, unwrapped
 from dpa_ros.checkpoint.weights import build_model
 from dpa_ros.errors import InputError
 from dpa_ros.model.diffusion_policy import DiffusionPolicy
@@ -38,6 +40,7 @@ logger = logging.getLogger(__name__)
 CONFIG_NAME = "config.json"
 TRAINING_CONFIG_NAME = "config.yaml"
 WEIGHTS_NAME = "model.safetensors"
+DIT = "multi_task_dit"
 _STATE, _ENVIRONMENT, _ACTION = "observation.state", "observation.environment_state", "action"
 _DEFAULT_MODES = {"VISUAL": "MEAN_STD", "STATE": "MIN_MAX", "ACTION": "MIN_MAX"}
 _NOT_FOR_INFERENCE = (
@@ -57,37 +60,28 @@ class _Features(NamedTuple):
     action: Feature
 
 
-def load_lerobot(weights_path: Path, read_settings: Callable[[], Config], *, mapped: bool = False) -> DiffusionPolicy:
-    config = Config.read(weights_path.with_name(CONFIG_NAME))
-    check_policy_type(config)
-    pipelines = read_pipelines(weights_path.parent)
-    features = _early_features(config, weights_path.parent) if is_early(config) else _features(config, pipelines)
+def load_lerobot(
+    weights_path: Path, read_settings: Callable[[], Config], hub_file: lerobot_dit.HubFile, *, mapped: bool = False
+) -> DiffusionPolicy:
+    folder = weights_path.parent
+    config = Config.read(folder / CONFIG_NAME)
+    is_dit = policy_type(config) == DIT
+    pipelines = read_pipelines(folder, TOKENIZE) if is_dit else read_pipelines(folder)
+    features = _early_features(config, folder) if is_early(config) else _features(config, pipelines, is_dit)
     if config.flag("use_peft", None):
         raise InputError(
             "use_peft is true, and adapters are not supported; merge them into the weights, and save again"
         )
     # A config lists every field that its version knew, so each default is the behaviour from before the field.
-    resize, crop = _resize_and_crop(config)
-    encoder = EncoderSpec(
-        depth=RESNETS[config.choice("vision_backbone", RESNETS, "resnet18")],
-        norm="group" if config.flag("use_group_norm", True) else "batch",
-        keypoints=config.integer("spatial_softmax_num_keypoints", 32),
-    )
+    resize, crop = _dit_resize_and_crop(config, features) if is_dit else _resize_and_crop(config)
     separate = config.flag("use_separate_rgb_encoder_per_camera", False)
-    prefixes = [f"diffusion.rgb_encoder.{index}." for index in range(len(features.cameras))]
-    if prefixes and not separate:
-        prefixes = ["diffusion.rgb_encoder."]
-    unet = read_unet(config, "use_film_scale_modulation", UnetSpec((512, 1024, 2048), time_size=128))
-    kind = config.choice("noise_scheduler_type", ["DDPM", "DDIM"], "DDPM").lower()
-    sampler = read_sampler(config, config.integer("num_inference_steps", None), SamplerSpec(kind))
-    obs_steps, horizon = config.integer("n_obs_steps", 2), config.integer("horizon", 16)
-    action_steps = steps_that_fit(config.integer("n_action_steps", 8), obs_steps - 1, horizon)
-    is_relative = config.flag("use_relative_actions", None)
-    config.refuse_unknown(_NOT_FOR_INFERENCE)
+    obs_steps, horizon = config.integer("n_obs_steps", 2), config.integer("horizon", 32 if is_dit else 16)
+    action_steps = steps_that_fit(config.integer("n_action_steps", 24 if is_dit else 8), obs_steps - 1, horizon)
 
-    with open_safetensors(weights_path, mapped=mapped) as stored:
+    with open_safetensors(weights_path, mapped=mapped) as wrapped:
+        stored = unwrapped(wrapped)
         observed = [features.state, *features.cameras, *features.environment]
-        inputs, unnormaliser = read_statistics(weights_path.parent, pipelines, stored, observed, features.action)
+        inputs, unnormaliser = read_statistics(folder, pipelines, stored, observed, features.action)
         cameras = []
         for index, feature in enumerate(features.cameras):
             name, normaliser = inputs[feature.name]
@@ -102,38 +96,90 @@ def load_lerobot(weights_path: Path, read_settings: Callable[[], Config], *, map
             for name, normaliser in (inputs[feature.name] for feature in (features.state, *features.environment))
         )
         action = with_anchor(unnormaliser.action(), state, pipelines) if pipelines else unnormaliser.action()
-        if is_relative and not action.anchored:
+        if config.flag("use_relative_actions", None) and not action.anchored:
             raise InputError("use_relative_actions is true, but no step makes the actions absolute; restore it")
+
+        weights = {key: tensor for key, tensor in stored.items() if not key.startswith(BUFFER_PREFIXES)}
+        encoded = cameras if separate else cameras[:1]  # one for each encoder
+        if is_dit:
+            vision, text = lerobot_dit.clips(config, folder, hub_file)
+            weights = lerobot_dit.without_tower_names(weights)
+            networks, layout = _dit_networks(config, weights, encoded, pipelines, vision, text)
+        else:
+            networks, layout = _unet_networks(config, weights, encoded)
+        config.refuse_unknown(_NOT_FOR_INFERENCE)
         spec = PolicySpec(
             inputs=(state, *cameras, *environment),
             action=action,
-            encoders=(encoder,) * len(prefixes),
-            unet=unet,
-            sampler=sampler,
             obs_steps=obs_steps,
             horizon=horizon,
             action_steps=action_steps,
             first_action=obs_steps - 1,
+            **networks,
         )
         if _action_mode(features.action, pipelines) == "MEAN_STD":
             warn_of_standardised_actions(spec)
-        weights = {
-            key.replace("_orig_mod.", ""): tensor
-            for key, tensor in stored.items()
-            if not key.startswith(BUFFER_PREFIXES)
-        }
-        for prefix, camera in zip(prefixes, cameras, strict=False):
-            take_grid(weights, f"{prefix}pool.pos_grid", camera, "xy")
-        return build_model(
-            spec, weights, Layout("diffusion.unet.", LEROBOT_UNET, prefixes, LEROBOT_ENCODER).stored_name
+        model = build_model(spec, weights, layout.stored_name)
+    if model.text:
+        model.text.read_tokenizer = text.read_tokenizer
+    return model
+
+
+def _unet_networks(config: Config, weights: Tensors, cameras: list[ImageInput]) -> tuple[dict[str, Any], Layout]:
+    """The spec's fields for the networks and the sampler, and where their weights are."""
+    encoder = EncoderSpec(
+        depth=RESNETS[config.choice("vision_backbone", RESNETS, "resnet18")],
+        norm="group" if config.flag("use_group_norm", True) else "batch",
+        keypoints=config.integer("spatial_softmax_num_keypoints", 32),
+    )
+    prefixes = _prefixes(config, len(cameras), "diffusion.rgb_encoder.", "diffusion.rgb_encoder.{}.")
+    for prefix, camera in zip(prefixes, cameras, strict=True):
+        take_grid(weights, f"{prefix}pool.pos_grid", camera, "xy")
+    unet = read_unet(config, "use_film_scale_modulation", UnetSpec((512, 1024, 2048), time_size=128))
+    networks = {"encoders": (encoder,) * len(prefixes), "unet": unet, "sampler": _diffusion(config)}
+    return networks, Layout("diffusion.unet.", LEROBOT_UNET, prefixes, LEROBOT_ENCODER)
+
+
+def _dit_networks(
+    config: Config,
+    weights: Tensors,
+    cameras: list[ImageInput],
+    pipelines: Pipelines | None,
+    vision: lerobot_dit.Clip,
+    text: lerobot_dit.Clip,
+) -> tuple[dict[str, Any], Layout]:
+    if pipelines is None or (step := options_of(pipelines.before, TOKENIZE)) is None:
+        raise InputError(
+            f"{PREPROCESSOR_NAME} is missing, or has no {TOKENIZE}; copy the whole pretrained_model folder"
         )
+    config.ignore(*lerobot_dit.NOT_FOR_INFERENCE)
+    dit, stem = lerobot_dit.read_dit(config), "observation_encoder.vision_encoder"
+    prefixes = _prefixes(config, len(cameras), f"{stem}.model.", stem + "s.{}.model.")
+    towers = [lerobot_dit.read_vision(vision, weights, *each) for each in zip(prefixes, cameras, strict=True)]
+    networks = {
+        "unet": None,
+        "transformer": dit,
+        "sampler": lerobot_dit.read_objective(config, _diffusion),
+        "encoders": tuple(towers),
+        "text": lerobot_dit.read_text_tower(text, weights, step, dit.width),
+    }
+    return networks, lerobot_dit.layout(dit, prefixes)
 
 
-def check_policy_type(config: Config) -> None:
-    if "type" in config:
-        config.choice("type", ["diffusion"])
-    elif "down_dims" not in config:
-        raise InputError(f"{CONFIG_NAME} describes another kind of model; dpa_ros runs LeRobot's diffusion policy")
+def _prefixes(config: Config, count: int, shared: str, separate: str) -> list[str]:
+    pattern = separate if config.flag("use_separate_rgb_encoder_per_camera", False) else shared
+    return [pattern.format(index) for index in range(count)]
+
+
+def _diffusion(config: Config) -> SamplerSpec:
+    kind = config.choice("noise_scheduler_type", ["DDPM", "DDIM"], "DDPM").lower()
+    return read_sampler(config, config.integer("num_inference_steps", None), SamplerSpec(kind))
+
+
+def policy_type(config: Config) -> str:
+    if "type" not in config and "down_dims" not in config:
+        raise InputError(f"{CONFIG_NAME} describes another kind of model; dpa_ros runs LeRobot's diffusion and {DIT}")
+    return config.choice("type", ["diffusion", DIT]) if "type" in config else "diffusion"
 
 
 def is_early(config: Config) -> bool:
@@ -145,7 +191,7 @@ def has_statistics(weights_path: Path) -> bool:
     if all(weights_path.with_name(name).exists() for name in (PREPROCESSOR_NAME, POSTPROCESSOR_NAME)):
         return True
     with open_safetensors(weights_path) as stored:
-        return any(key.startswith(BUFFER_PREFIXES) for key in stored)
+        return any(key.startswith(BUFFER_PREFIXES) for key in unwrapped(stored))
 
 
 def _action_mode(action: Feature, pipelines: Pipelines | None) -> str:
@@ -153,7 +199,7 @@ def _action_mode(action: Feature, pipelines: Pipelines | None) -> str:
     return options.table("norm_map").text("ACTION", "IDENTITY") if options else action.mode
 
 
-def _features(config: Config, pipelines: Pipelines | None) -> _Features:
+def _features(config: Config, pipelines: Pipelines | None, is_dit: bool) -> _Features:
     modes = config.table("normalization_mapping", _DEFAULT_MODES)
 
     def feature(table: Config, name: str) -> Feature:
@@ -166,7 +212,7 @@ def _features(config: Config, pipelines: Pipelines | None) -> _Features:
     cameras = [name for name, kind in kinds.items() if kind == "VISUAL"]
     if len(cameras) > 1:
         cameras = _in_processor_order(cameras, config, pipelines)
-    environment = [name for name, kind in kinds.items() if kind == "ENV"][:1]
+    environment = [name for name, kind in kinds.items() if kind == "ENV" and not is_dit][:1]
     _note_unused(inputs, [_STATE, *cameras, *environment])
     return _Features(
         feature(inputs, _STATE),
@@ -246,7 +292,14 @@ def _shape(table: Config, key: str, is_camera: bool) -> tuple[int, ...]:
 
 def _note_unused(inputs: Config, used: list[str]) -> None:
     if unused := [name for name in inputs.names() if name not in used]:
-        logger.info("%s lists %s, which LeRobot's diffusion policy never reads", CONFIG_NAME, unused)
+        logger.info("%s lists %s, which the policy never reads", CONFIG_NAME, unused)
+
+
+def _dit_resize_and_crop(config: Config, features: _Features) -> tuple[tuple[int, int] | None, tuple[int, int] | None]:
+    """LeRobot drops a crop that does not fit."""
+    resize, crop = config.sizes("image_resize_shape", 2, None), config.sizes("image_crop_shape", 2, (224, 224))
+    sizes = [resize or camera.shape[1:] for camera in features.cameras]
+    return resize, crop if crop and all(crop[0] <= height and crop[1] <= width for height, width in sizes) else None
 
 
 def _resize_and_crop(config: Config) -> tuple[tuple[int, int] | None, tuple[int, int] | None]:

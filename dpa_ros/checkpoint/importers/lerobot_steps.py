@@ -21,6 +21,7 @@ PREPROCESSOR_NAME = "policy_preprocessor.json"
 POSTPROCESSOR_NAME = "policy_postprocessor.json"
 RENAME, NORMALISE, UNNORMALISE = "rename_observations_processor", "normalizer_processor", "unnormalizer_processor"
 _RELATIVE, _ABSOLUTE = "relative_actions_processor", "absolute_actions_processor"
+TOKENIZE = "tokenizer_processor"
 _CROP_RESIZE = "image_crop_resize_processor"
 # These move tensors about, and leave their values alone.
 _PLUMBING = ("to_batch_processor", "device_processor")
@@ -31,12 +32,12 @@ class Pipelines(NamedTuple):
     after: list[Config]
 
 
-def read_pipelines(folder: Path) -> Pipelines | None:
+def read_pipelines(folder: Path, *more_kinds: str) -> Pipelines | None:
     """None in the layouts from before v0.4."""
     if not ((folder / PREPROCESSOR_NAME).exists() or (folder / POSTPROCESSOR_NAME).exists()):
         return None
     return Pipelines(
-        _steps(folder / PREPROCESSOR_NAME, [(_RELATIVE, NORMALISE), (_CROP_RESIZE, NORMALISE)], RENAME),
+        _steps(folder / PREPROCESSOR_NAME, [(_RELATIVE, NORMALISE), (_CROP_RESIZE, NORMALISE)], RENAME, *more_kinds),
         _steps(folder / POSTPROCESSOR_NAME, [(UNNORMALISE, _ABSOLUTE)]),
     )
 

@@ -88,9 +88,13 @@ class Layout(NamedTuple):
     denoiser_rules: Rules
     encoder_prefixes: Sequence[str] = ()
     encoder_rules: Rules = ()
+    text_prefix: str = ""
+    text_rules: Rules = ()
 
     def stored_name(self, key: str) -> str:
         part, _, rest = key.partition(".")
+        if part == "text":
+            return self.text_prefix + _rewrite(rest, self.text_rules)
         if part != "encoders":
             return self.denoiser_prefix + _rewrite(rest, self.denoiser_rules)
         index, _, rest = rest.partition(".")

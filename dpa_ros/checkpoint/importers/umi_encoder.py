@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import re
-from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -13,7 +12,7 @@ import torch.nn.functional as F
 from dpa_ros.checkpoint.config import Config
 from dpa_ros.checkpoint.importers.names import Rules, numbered_resnet
 from dpa_ros.checkpoint.importers.options import RESNETS
-from dpa_ros.checkpoint.tensors import StoredTensor, Tensors, stored_weight
+from dpa_ros.checkpoint.tensors import StoredTensor, Tensors, reshaped, stored_weight
 from dpa_ros.errors import InputError
 from dpa_ros.spec import EncoderSpec, VitSpec
 
@@ -92,8 +91,7 @@ def _vit(name: re.Match[str], tensors: Tensors, prefixes: list[str], size: tuple
     expand = stored_weight(tensors, f"{first}blocks.0.mlp.fc1.weight", 2)
     for key in (f"{prefix}patch_embed.proj.weight" for prefix in prefixes):
         kernel = stored_weight(tensors, key, 4)  # its stride is its size, so it is a linear layer over patches
-        shape = kernel.shape[0], math.prod(kernel.shape[1:])
-        tensors[key] = StoredTensor(shape, partial(_flattened, kernel))
+        tensors[key] = reshaped(kernel, kernel.shape[0], math.prod(kernel.shape[1:]))
     return VitSpec(
         width=expand.shape[1],
         depth=sum(key.startswith(f"{first}blocks.") and key.endswith(".mlp.fc1.weight") for key in tensors),
@@ -106,10 +104,6 @@ def _vit(name: re.Match[str], tensors: Tensors, prefixes: list[str], size: tuple
         epsilon=1e-5 if name["clip"] else 1e-6,
         quick_gelu=bool(name["quick"]),
     )
-
-
-def _flattened(tensor: StoredTensor) -> torch.Tensor:
-    return tensor.read().flatten(1)
 
 
 def _resnet(depth: int, options: Config, tensors: Tensors, prefixes: list[str], size: tuple[int, int]) -> EncoderSpec:
