@@ -7,9 +7,8 @@ from collections.abc import Mapping
 from dpa_ros.config.settings import JOINT_POSITION
 from dpa_ros.init.config_text import DECLARED, ConfigText, as_yaml
 from dpa_ros.init.demonstrations import Demonstrations
-from dpa_ros.init.joint_proposals import grippers, write_per_joint
-from dpa_ros.init.pose_proposals import Proposal, propose_poses
-from dpa_ros.init.stated_poses import StatedPoses
+from dpa_ros.init.joints import grippers, write_per_joint
+from dpa_ros.init.poses import PoseGuess, StatedPoses, guess_poses
 from dpa_ros.spec import ActionSpec, PolicySpec, VectorInput
 
 _SHOWN_RANGES = 32
@@ -36,7 +35,7 @@ def config_template(
     )
     stated = StatedPoses(spec)
     of_joints = shown if shown and shown.joints and not (known or stated) else None
-    proposal = None if stated or of_joints else propose_poses(spec.action)
+    proposal = None if stated or of_joints else guess_poses(spec.action)
     text.put("version", DECLARED["version"].default)
     text.put("checkpoint", checkpoint)
     text.note(f"It was saved with {spec.sampler.kind} and {spec.sampler.steps} steps. Fewer steps are faster.")
@@ -84,7 +83,7 @@ def _write_names(text: ConfigText, names: tuple[str, ...], depth: int = 0) -> No
         text.note(f"The data set calls them {as_yaml(names)}.", depth)
 
 
-def _write_actions(text: ConfigText, spec: PolicySpec, known: Mapping[str, object], proposal: Proposal | None) -> None:
+def _write_actions(text: ConfigText, spec: PolicySpec, known: Mapping[str, object], proposal: PoseGuess | None) -> None:
     for name in ("action_space", "joints"):
         text.explain(name, known.get(name))
     text.explain("joint_state_topics", known.get("joint_state_topics", DECLARED["joint_state_topics"].default))
@@ -107,7 +106,7 @@ def _write_inputs(
     text: ConfigText,
     spec: PolicySpec,
     known: Mapping[str, object],
-    proposal: Proposal | None,
+    proposal: PoseGuess | None,
     is_stated: bool,
     shown: Demonstrations | None,
 ) -> None:
@@ -144,12 +143,12 @@ def _write_inputs(
         text.put("joints", known.get(f"inputs.{vector.name}.joints"), 2)
         text.put("topic", "/my_vector", 2, active=False)
         if proposal:
-            own = propose_poses(vector)
+            own = guess_poses(vector)
             text.note("Or list its parts, in place of joints. With relative poses, set its `reference` too.", 2)
             text.put("parts", own.parts if own and own.hands == proposal.hands else None, 2, active=False)
 
 
-def _write_controllers(text: ConfigText, proposal: Proposal | None, gripping: list[str]) -> None:
+def _write_controllers(text: ConfigText, proposal: PoseGuess | None, gripping: list[str]) -> None:
     note = text.note
     note("Where commands go. With no topic here, joint positions go to `action_chunk`, and others to `raw_chunk`.")
     text.put("controllers")
