@@ -127,7 +127,10 @@ def training_ranges(robot: RobotConfig, observation: Mapping[str, np.ndarray]) -
             stated = "the order of the joints and their scale and offset"
             if any(part.kind is Kind.POSE for part in parts):
                 stated = "its parts, their rotation's form, its reference and the tool offset"
-            yield Finding(WARN, item.name, f"{outside}; check {stated}, or move the robot")
+            is_joint = [part.kind is Kind.JOINT for part in parts for _ in value_names([part])] or False
+            of_joints = np.where(is_joint, observation[item.name][-1], item.low)
+            level = FAIL if outside_range(names, of_joints, item.low, item.high) else WARN
+            yield Finding(level, item.name, f"{outside}; check {stated}, or move the robot")
         else:
             yield Finding(OK, item.name, "within the training range")
 

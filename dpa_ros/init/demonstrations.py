@@ -9,35 +9,41 @@ import numpy as np
 
 from dpa_ros.config.demand import span_of, speeds_and_accelerations
 
-_POSITION = ".pos"
 _QUANTITIES = {"pos": "", "vel": ".velocity", "effort": ".effort", "torque": ".effort"}
+_LEAST_VALUES = 30  # for a step between them to mean anything
 
 
 @dataclass(frozen=True)
-class Motion:
-    """Of the actions, in the checkpoint's units. Each is (episodes, action_dim)."""
+class ActionStatistics:
+    """In the checkpoint's units, with a column for each of an action's values."""
 
-    reach: np.ndarray  # the furthest from zero
-    speed: np.ndarray
+    low: np.ndarray
+    high: np.ndarray
+    step: np.ndarray  # between the values of an encoder; NaN if they lie on no grid
+    speed: np.ndarray  # the highest, with a row for each episode
     acceleration: np.ndarray
 
     @classmethod
-    def of(cls, episodes: Iterable[np.ndarray], rate: float) -> Motion:
-        peaks = []
+    def of(cls, episodes: Iterable[np.ndarray], rate: float) -> ActionStatistics:
+        rows = []
         for actions in episodes:
-            span = span_of(len(actions), 1 / rate)
-            sizes = map(np.abs, (actions, *speeds_and_accelerations(actions.astype(float), span, span / rate)))
-            peaks.append([size.max(0, initial=0, where=np.isfinite(size)) for size in sizes])
-        return cls(*np.swapaxes(peaks, 0, 1))
+            span, is_sound = span_of(len(actions), 1 / rate), np.isfinite(actions)
+            rates = map(np.abs, speeds_and_accelerations(actions.astype(float), span, span / rate))
+            peaks = [size.max(0, initial=0, where=np.isfinite(size)) for size in rates]
+            ends = actions.min(0, initial=np.inf, where=is_sound), actions.max(0, initial=-np.inf, where=is_sound)
+            rows.append([*ends, list(map(_step, actions.T)), *peaks])
+        low, high, step, speed, acceleration = np.swapaxes(np.array(rows, float), 0, 1)
+        return cls(low.min(0), high.max(0), np.fmin.reduce(step), speed, acceleration)
 
 
 @dataclass(frozen=True)
 class Demonstrations:
     place: str
     rate: float
+    robot_type: str
     action_names: tuple[str, ...]  # empty if the data set has none
     input_names: Mapping[str, tuple[str, ...]]  # likewise, for each of the checkpoint's vectors
-    motion: Motion | None = None
+    statistics: ActionStatistics | None = None
 
     @property
     def joints(self) -> tuple[str, ...]:
@@ -56,5 +62,14 @@ class Demonstrations:
 
 
 def _as_joints(names: tuple[str, ...]) -> tuple[str, ...]:
-    joints = tuple(name.removesuffix(_POSITION) for name in names if name.endswith(_POSITION))
+    joints = tuple(name.removesuffix(".pos") for name in names if name.endswith(".pos"))
     return joints if all(joints) and len(set(joints)) == len(names) else ()
+
+
+def _step(values: np.ndarray) -> float:
+    gaps = np.diff(np.unique(values[np.isfinite(values)]).astype(float))
+    if len(gaps) < _LEAST_VALUES:
+        return np.nan
+    counts = gaps / gaps.min()
+    is_grid = counts.max() < 100 and (np.abs(counts - counts.round()) < 0.05).all()
+    return gaps.sum() / counts.round().sum() if is_grid and counts.max() > 1.5 else np.nan  # or a scripted ramp

@@ -1,97 +1,160 @@
-"""The units, grippers and limits that `dpa init` proposes for demonstrated joints. None of them is known for sure."""
+"""The units, grippers and limits that `dpa init` proposes for demonstrated joints. A mere guess is left empty."""
 
 from __future__ import annotations
 
+import logging
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from dpa_ros.config.demand import limit_for
 from dpa_ros.config.settings import ACCELERATION_PER_SPEED
+from dpa_ros.config.urdf import UrdfLimits, read_limits
+from dpa_ros.errors import InputError
 from dpa_ros.init.config_text import DECLARED, ConfigText
-from dpa_ros.init.demonstrations import Demonstrations, Motion
-from dpa_ros.spec import ActionSpec, PolicySpec, VectorInput
+from dpa_ros.init.demonstrations import ActionStatistics, Demonstrations
+from dpa_ros.spec import PolicySpec
 
-DEGREES = 57.29578
+logger = logging.getLogger(__name__)
+
 _MOST_RADIANS = 1.1 * 2 * math.pi
 _FASTEST_ARM = 10.0  # radians a second; more is a wrap or a glitch, which no limit should let through
+_SLACK = 0.1  # of a URDF's range, by which a calibration may differ from it
+_TICK = 360 / 4095  # of a Feetech or Dynamixel encoder, in LeRobot's degrees
 _GRIPPER = re.compile(r"grip|finger|jaw|claw", re.IGNORECASE)
+
+
+class Unit(NamedTuple):
+    name: str
+    scale: float = math.nan
+    ends: tuple[float, float] | None = None  # in place of a scale: its values at the ends of the joint's range
+
+
+OWN = Unit("the joint's own units", 1.0)
+DEGREES = Unit("degrees", 57.29578)
+PERCENT = Unit("0 to 100 over its stroke", ends=(0, 100))
+SIGNED_PERCENT = Unit("-100 to 100 over its range", ends=(-100, 100))
+# By a data set's `robot_type`, what LeRobot's class for it can record: for the arm's joints, and for a gripper.
+_LEROBOT = {
+    r"(bi_)?(so\d*|koch|omx)_follower|lekiwi(_client)?": ((DEGREES, SIGNED_PERCENT), PERCENT),
+    r"(bi_)?(openarm|rebot_b601)_follower": ((DEGREES,), DEGREES),
+    "hope_jr_arm": ((SIGNED_PERCENT,), PERCENT),
+    "hope_jr_hand": ((PERCENT,), PERCENT),
+}
 
 
 def grippers(joints: Sequence[str]) -> list[str]:
     return [joint for joint in joints if _GRIPPER.search(joint)]
 
 
-def write_per_joint(text: ConfigText, spec: PolicySpec, shown: Demonstrations) -> None:
-    reach = _reaches(spec, shown)
-    joints, gripping = list(reach), grippers(list(reach))
-    furthest = float(np.max([reach[joint] for joint in joints if joint not in gripping] or list(reach.values())))
-    unit = 1.0 if furthest <= _MOST_RADIANS else DEGREES if furthest <= _MOST_RADIANS * DEGREES else None
+def write_per_joint(text: ConfigText, spec: PolicySpec, shown: Demonstrations, urdf: str) -> None:
+    spans, statistics = _spans(spec, shown), shown.statistics
+    gripping = grippers(list(spans))
+    arm = [joint for joint in shown.joints if joint not in gripping] or list(shown.joints)
+    steps = statistics.step[[shown.joints.index(joint) for joint in arm]] if statistics else np.empty(0)
+    reach = float(np.abs([spans[joint] for joint in arm]).max())
+    of_arm, of_gripper = _units(shown.robot_type, reach, steps[np.isfinite(steps)])
+    ranges = dict(_ranges(urdf, list(spans))) if urdf else {}
     text.note("Units and limits of single joints: checkpoint value = joint value * scale + offset.")
-    text.note("A joint's own limit takes the place of the common one below. For a slow first run, set `speed`.")
-    text.note(_reason_for(unit, furthest))
-    if unit and shown.motion is None:
-        text.note("The episodes were not read, so no speed limit is proposed.")
+    text.note("The data cannot show a joint's zero or direction, so check both. An empty scale is for you to fill in.")
     text.put("per_joint")
-    for joint in joints:
+    for joint, span in spans.items():
         text.name(joint)
-        scale = unit
-        if joint in gripping:
-            if joint in shown.joints:
-                text.propose("grips", True, "by its name; it keeps its grip through a stop", 2)
-            scale = 1.0 if reach[joint] <= _MOST_RADIANS else DEGREES if unit == DEGREES else None
-            if _MOST_RADIANS < reach[joint] <= 100:
-                text.note("It may be in percent of its stroke. Then scale is 100 / stroke, and offset makes shut 0.", 2)
-        if scale is None:
+        if joint in gripping and joint in shown.joints:
+            text.propose("grips", True, "by its name; it keeps its grip through a stop", 2)
+        units, limits = of_gripper if joint in gripping else of_arm, ranges.get(joint)
+        if limits and not units and joint in gripping and _fits(span, 1, 0, limits):
+            units = (OWN,)
+        if not units:
+            seen = f"It went from {span[0]:.3g} to {span[1]:.3g}. " if np.isfinite(span).all() else ""
+            text.note(f"{seen}Use 1 for radians or metres, {DEGREES.scale} for degrees, or map a motor's ticks.", 2)
+        column = shown.joints.index(joint) if joint in shown.joints else None
+        for unit in units:
+            if unit.ends and not (limits and math.isfinite(limits.high - limits.low)):
+                text.note(f"For {unit.name}, run `dpa init` with a --urdf that has this joint's range.", 2)
+                continue
+            values = _conversion(unit, limits)
+            fits = not limits or _fits(span, values["scale"], values.get("offset", 0), limits)
+            reasons = dict.fromkeys(values, unit.name)
+            if statistics and column is not None:
+                for name, limit, reason in _limits(statistics, column, values["scale"], is_gripper=joint in gripping):
+                    values[name], reasons[name] = limit, reason
+            if len(units) == 1 and fits:
+                for name, value in values.items():
+                    text.propose(name, value, reasons[name], 2)
+                break
+            listed = ", ".join(f"{name}: {value}" for name, value in values.items())
+            text.note(f"For {unit.name}{', which leaves the range in the URDF' * (not fits)}: {listed}", 2)
+        else:
             text.put("scale", depth=2)
-            continue
-        text.propose("scale", scale, "degrees" if scale == DEGREES else "the joint's own units", 2)
-        if shown.motion and joint in shown.joints:
-            _write_limits(text, shown.motion, shown.joints.index(joint), scale, is_gripper=joint in gripping)
 
 
-def _reaches(spec: PolicySpec, shown: Demonstrations) -> dict[str, float]:
-    """How far from zero each commanded or observed joint went. NaN if nothing tells."""
-
-    def in_training(own: ActionSpec | VectorInput, unknown: float) -> np.ndarray:
-        return np.full(own.size, unknown) if own.low is None else np.abs(np.array([own.low, own.high])).max(0)
-
-    commanded = shown.motion.reach.max(0) if shown.motion else in_training(spec.action, math.nan)
-    reach = dict(zip(shown.joints, commanded.tolist(), strict=True))
-    for item in spec.vectors:
-        for joint, observed in zip(shown.joints_of(item.name), in_training(item, commanded.max()), strict=False):
-            reach.setdefault(joint, float(observed))
-    return reach
-
-
-def _reason_for(unit: float | None, furthest: float) -> str:
-    if math.isnan(furthest):
-        return f"The data's range is unknown, so set each scale: 1 for radians, {DEGREES} for degrees."
-    seen = f"The data goes as far as {furthest:.3g}"
-    if unit is None:
-        return f"{seen}, too far for degrees. It may be in a motor's ticks: set each scale and offset, then the limits."
-    if unit == 1:
-        return f"{seen}, which suggests radians."
-    doubt = " LeRobot can also record -100 to 100 over a joint's calibrated range, which needs another scale."
-    return f"{seen}, which suggests degrees.{doubt * (furthest <= 100)} Check each joint's zero and direction too."
+def _units(robot_type: str, reach: float, steps: np.ndarray) -> tuple[tuple[Unit, ...], tuple[Unit, ...]]:
+    """Those that the arm's joints may be in, and a gripper. `steps` are between the values of the arm's encoders."""
+    if reach <= _MOST_RADIANS:  # a simulator's data may name a LeRobot robot and still be in radians
+        return (OWN,), ()
+    if not reach <= _MOST_RADIANS * DEGREES.scale:
+        return (), ()
+    arm, gripper = next(
+        ((arm, (gripper,)) for name, (arm, gripper) in _LEROBOT.items() if re.fullmatch(name, robot_type)),
+        ((DEGREES, SIGNED_PERCENT), ()),
+    )
+    if len(arm) == 1:
+        return arm, gripper
+    # LeRobot clips percentages at 100, and stretches each joint's ticks over them by its own calibration.
+    is_tick = np.isclose(steps, _TICK, rtol=1e-3)
+    if reach > 100 or (len(steps) > 1 and is_tick.all()):
+        return (DEGREES,), gripper
+    if gripper and (reach == 100 or (len(steps) > 1 and not is_tick.any())):
+        return (SIGNED_PERCENT,), gripper
+    return arm, gripper
 
 
-def _write_limits(text: ConfigText, motion: Motion, column: int, scale: float, *, is_gripper: bool) -> None:
+def _conversion(unit: Unit, limits: UrdfLimits | None) -> dict[str, float]:
+    if unit.ends is None or limits is None:
+        return {"scale": unit.scale}
+    scale = (unit.ends[1] - unit.ends[0]) / (limits.high - limits.low)
+    return {"scale": round(scale, 5), "offset": round(unit.ends[0] - scale * limits.low, 4) + 0.0}
+
+
+def _fits(span: np.ndarray, scale: float, offset: float, limits: UrdfLimits) -> bool:
+    (low, high), slack = (span - offset) / scale, _SLACK * (limits.high - limits.low)
+    return bool(limits.low - slack <= low and high <= limits.high + slack)
+
+
+def _spans(spec: PolicySpec, shown: Demonstrations) -> dict[str, np.ndarray]:
+    """The lowest and highest value of each commanded or observed joint. NaN if nothing tells."""
+    spans: dict[str, np.ndarray] = {}
+    vectors = [(shown.joints_of(item.name), item) for item in spec.vectors]
+    for joints, own in ((shown.joints, shown.statistics or spec.action), *vectors):
+        ends = np.full((len(joints), 2), np.nan) if own.low is None else np.array([own.low, own.high]).T
+        spans |= {joint: span for joint, span in zip(joints, ends, strict=False) if joint not in spans}
+    return spans
+
+
+def _ranges(urdf: str, joints: Sequence[str]) -> Iterator[tuple[str, UrdfLimits]]:
+    """A robot often has other names for its joints than its data set, and the user then changes them."""
+    for joint in joints:
+        try:
+            yield joint, read_limits(urdf, [joint])[joint]
+        except InputError as error:
+            logger.warning("Taking no range for %r, since %s", joint, error)
+
+
+def _limits(
+    statistics: ActionStatistics, column: int, scale: float, *, is_gripper: bool
+) -> Iterator[tuple[str, float, str]]:
     """Only where the common ones are too tight. Tighter ones would make a policy's noise slow the whole arm."""
-    speeds, accelerations = motion.speed[:, column] / scale, motion.acceleration[:, column] / scale
-    is_sound = (speeds <= _FASTEST_ARM) | is_gripper
-    if leaps := int((~is_sound).sum()):
-        text.note(f"It leaps at up to {speeds.max():.3g} a second in {leaps} of the episodes, which are left out.", 2)
-    if not is_sound.any():
+    speeds, accelerations = statistics.speed[:, column] / scale, statistics.acceleration[:, column] / scale
+    if not (is_sound := (speeds <= _FASTEST_ARM) | is_gripper).any():
         return
+    but = "" if is_sound.all() else f", but for leaps in {(~is_sound).sum()} of the episodes"
     speed, acceleration = speeds[is_sound].max(), accelerations[is_sound].max()
     limit = DECLARED["max_speed"].default
     if speed and limit_for(speed) > limit:
-        limit = limit_for(speed)
-        text.propose("max_speed", limit, f"the demonstrations reach {speed:.2g}", 2)
-    else:
-        text.note(f"The demonstrations reach {speed:.2g} a second, within the common max_speed.", 2)
+        yield "max_speed", (limit := limit_for(speed)), f"the demonstrations reach {speed:.2g}{but}"
     if acceleration and limit_for(acceleration) > ACCELERATION_PER_SPEED * limit:
-        text.propose("max_acceleration", limit_for(acceleration), f"the demonstrations reach {acceleration:.3g}", 2)
+        yield "max_acceleration", limit_for(acceleration), f"the demonstrations reach {acceleration:.3g}{but}"

@@ -9,6 +9,7 @@ from dpa_ros.init.config_text import DECLARED, ConfigText, as_yaml
 from dpa_ros.init.demonstrations import Demonstrations
 from dpa_ros.init.joints import grippers, write_per_joint
 from dpa_ros.init.poses import PoseGuess, StatedPoses, guess_poses
+from dpa_ros.init.samplers import SamplerChoice
 from dpa_ros.spec import ActionSpec, PolicySpec, VectorInput
 
 _SHOWN_RANGES = 32
@@ -25,7 +26,12 @@ _REFERENCE_HINTS = {
 
 
 def config_template(
-    checkpoint: str, spec: PolicySpec, known: Mapping[str, object], shown: Demonstrations | None = None
+    checkpoint: str,
+    spec: PolicySpec,
+    known: Mapping[str, object],
+    shown: Demonstrations | None = None,
+    urdf: str = "",
+    sampler: SamplerChoice | None = None,
 ) -> str:
     """`known` holds PushT's flat parameters, for a policy of PushT. What nothing tells is left empty."""
     text = ConfigText(
@@ -39,8 +45,13 @@ def config_template(
     text.put("version", DECLARED["version"].default)
     text.put("checkpoint", checkpoint)
     text.note(f"It was saved with {spec.sampler.kind} and {spec.sampler.steps} steps. Fewer steps are faster.")
-    text.put("sampler", "ddim", active=False)
-    text.put("steps", min(spec.sampler.steps, 10), active=False)
+    if sampler:
+        text.note(f"Measured {sampler.reason}.")
+        text.propose("sampler", sampler.kind, "the fastest whose error has not grown")
+        text.put("steps", sampler.steps)
+    else:
+        text.put("sampler", "ddim" if spec.sampler.kind == "ddpm" else spec.sampler.kind, active=False)
+        text.put("steps", min(spec.sampler.steps, 10), active=False)
     text.gap()
     if shown:
         text.note(f"The data set {as_yaml(shown.place)} gave the rate, in Hz{', and the names' * bool(of_joints)}.")
@@ -64,11 +75,40 @@ def config_template(
     if stated:
         stated.write_outputs(text)
     else:
-        _write_controllers(text, proposal, grippers(of_joints.joints) if of_joints else [])
-        text.gap()
-        _write_limits(text, spec, known, of_joints)
+        if not known:
+            _write_controllers(text, proposal, grippers(of_joints.joints) if of_joints else [])
+            text.gap()
+        _write_limits(text, spec, known, of_joints, urdf)
+    text.explain("urdf", urdf or "my_robot.urdf", active=bool(urdf))
     text.defaults("input_timeout", "actuator_delay", "shadow")
     return str(text)
+
+
+def controllers_template(spec: PolicySpec, shown: Demonstrations | None) -> str:
+    """What the config needs of ros2_control."""
+    lines = [
+        "controller_manager:",
+        "  ros__parameters:",
+        "    enforce_command_limits: true  # from Jazzy on: holds every command to the URDF's limits",
+        "    joint_state_broadcaster: {type: joint_state_broadcaster/JointStateBroadcaster}",
+    ]
+    if StatedPoses(spec):
+        return "\n".join(
+            [*lines, "# docs/poses.md names the Cartesian and gripper controllers that take its commands."]
+        )
+    joints = as_yaml(shown.joints) if shown and shown.joints else "[]  # those of the config"
+    return "\n".join(
+        [
+            *lines,
+            "    arm_controller: {type: joint_trajectory_controller/JointTrajectoryController}",
+            "arm_controller:  # its topic is /arm_controller/joint_trajectory",
+            "  ros__parameters:",
+            f"    joints: {joints}",
+            "    command_interfaces: [position]",
+            "    state_interfaces: [position]",
+            "    interpolate_from_desired_state: true  # on Humble, write open_loop_control: true",
+        ]
+    )
 
 
 def _write_joints(text: ConfigText, shown: Demonstrations) -> None:
@@ -92,7 +132,8 @@ def _write_actions(text: ConfigText, spec: PolicySpec, known: Mapping[str, objec
         text.note(
             f"{spec.action_dim} values may be joints, or poses as below. That is a guess from their number and range: "
             f"hold it against the code that recorded the data. {_FORM_DOUBTS[proposal.form]} For poses, set "
-            f"action_space to end_effector_pose and joints to {as_yaml(proposal.fingers)}, and see docs/poses.md."
+            f"action_space to end_effector_pose and joints to {as_yaml(proposal.fingers)}, take `arm` out of "
+            "`controllers`, and see docs/poses.md."
         )
         text.put("poses", active=False)
         for hand in proposal.hands:
@@ -116,7 +157,7 @@ def _write_inputs(
         height, width = camera.size
         text.note(f"A camera of {width}x{height}. A topic ending in /compressed carries JPEG or PNG.", 2)
         text.put("topic", "image" if known else None, 2)
-        text.defaults("inputs.<name>.fit", "inputs.<name>.delay", depth=2)
+        text.defaults("inputs.<name>.rotate", "inputs.<name>.fit", "inputs.<name>.delay", depth=2)
         if is_stated:
             text.explain("inputs.<name>.mask", "mask.png", 2, active=False)
     for vector in spec.vectors:
@@ -129,8 +170,7 @@ def _write_inputs(
             continue
         if shown and shown.joints and (joints := shown.joints_of(vector.name)):
             if joints == shown.joints and len(spec.vectors) == 1:
-                text.note("Empty takes `joints` above, as the data set does.", 2)
-                text.put("joints", depth=2)
+                text.note("It takes `joints` above, as the data set does.", 2)
             else:
                 text.put("joints", joints, 2)
             continue
@@ -150,11 +190,12 @@ def _write_inputs(
 
 def _write_controllers(text: ConfigText, proposal: PoseGuess | None, gripping: list[str]) -> None:
     note = text.note
-    note("Where commands go. With no topic here, joint positions go to `action_chunk`, and others to `raw_chunk`.")
+    note("Where commands go. Without this section, joint positions go to `action_chunk`, and others to `raw_chunk`.")
     text.put("controllers")
     text.put("arm", depth=1)
-    note("Such as /joint_trajectory_controller/joint_trajectory. For a forward controller add `type: stream`.", 2)
+    note("Such as /arm_controller/joint_trajectory. A forward controller has the type `stream`.", 2)
     text.put("topic", depth=2)
+    text.put("type", "trajectory", 2)
     fingers = as_yaml(gripping) if gripping else "[gripper]"
     note(f"gripper: {{topic: /gripper_controller/commands, type: stream, joints: {fingers}}}", 1)
     for hand in proposal.hands if proposal else ():
@@ -164,17 +205,16 @@ def _write_controllers(text: ConfigText, proposal: PoseGuess | None, gripping: l
 
 
 def _write_limits(
-    text: ConfigText, spec: PolicySpec, known: Mapping[str, object], shown: Demonstrations | None
+    text: ConfigText, spec: PolicySpec, known: Mapping[str, object], shown: Demonstrations | None, urdf: str
 ) -> None:
     note = text.note
     if shown:
-        write_per_joint(text, spec, shown)
+        write_per_joint(text, spec, shown, urdf)
     else:
         note("Units and limits of single joints: checkpoint value = joint value * scale + offset. For degrees:")
         text.put("per_joint", active=False)
         note("  elbow: {scale: 57.29578, offset: 0.0, min: -1.5, max: 1.5, max_speed: 2.0}")
         note("  gripper: {grips: true}  # keeps its grip through a stop")
-    text.explain("urdf", "my_robot.urdf", active=False)
     if known:
         note("PushT's pusher has no limits. With any other joints these defaults hold, though they are left out.")
     text.defaults("max_speed", "max_acceleration", "max_jerk", "max_first_move", active=not known)

@@ -42,7 +42,7 @@ def test_init_leaves_a_two_joint_robot_to_be_filled_in_and_limits_it(tmp_path, r
     spec = small_pusht_spec(action=ActionSpec((reach,) * 2, (centre,) * 2))
     values = written(tmp_path, spec)
     assert values["rate"] is values["joints"] is None and {"max_acceleration", "max_jerk"} <= set(values)
-    values |= PAN_AND_TILT | {"inputs.image.topic": "camera"}
+    values |= PAN_AND_TILT | {"inputs.image.topic": "camera", "controllers.arm.topic": "arm"}
     assert np.isfinite(motion_limits(make_robot_config(values, spec))).all()
 
 

@@ -15,7 +15,9 @@ from dpa_ros.checkpoint.native import save_native
 from dpa_ros.cli.main import main
 from dpa_ros.config.config_file import read_config
 from dpa_ros.config.robot import make_robot_config
+from dpa_ros.errors import InputError
 from dpa_ros.policy import Policy
+from dpa_ros.spec import SamplerSpec
 
 SPEC = arm_spec(camera=False)
 JOINTS = ["pan", "lift", "gripper"]
@@ -38,7 +40,11 @@ def write_run(folder, root="data/reach"):
 
 def init(folder, *options, root="data/reach"):
     assert main(["init", str(write_run(folder, root)), "robot.yaml", "--overwrite", *map(str, options)]) == 0
-    return read_config("robot.yaml"), (folder / "elsewhere/robot.yaml").read_text()
+    return read_config("robot.yaml") | {"controllers.arm.topic": "arm"}, (folder / "elsewhere/robot.yaml").read_text()
+
+
+def filled_in(values):
+    return make_robot_config({name: 1 if value is None else value for name, value in values.items()}, SPEC)
 
 
 def swings(sizes, hertz=0.5, frames=90):
@@ -49,50 +55,124 @@ def demonstrate(folder, *episodes, **options):
     return write_dataset(folder / "data/reach", camera=None, actions=list(episodes), **options)
 
 
+def write_urdf(folder, **ranges):
+    joint = '<joint name="{}" type="revolute"><limit lower="{}" upper="{}"/></joint>'
+    ranges = {"pan": (-2, 2), "lift": (-1, 3), "gripper": (-0.2, 1.8)} | ranges
+    (path := folder / "arm.urdf").write_text(
+        f"<robot>{''.join(joint.format(name, *ends) for name, ends in ranges.items() if ends)}</robot>"
+    )
+    return path
+
+
+def units_in_force(values):
+    """Each joint's scale and offset, or None where the scale is left empty."""
+    own = [(values[f"per_joint.{joint}.scale"], values.get(f"per_joint.{joint}.offset", 0)) for joint in JOINTS]
+    return [scale and (float(scale), float(offset)) for scale, offset in own]
+
+
 @pytest.mark.parametrize("version", ["v2.1", "v3.0"])
 @pytest.mark.parametrize("unit", [1, DEGREES])
-def test_nothing_is_left_to_type_and_the_demonstrations_fit_the_proposals(tmp_path, version, unit):
-    slow, quick = swings([1.0, 0.05, 0.2]), swings([0.3, 0.01, 0.5], hertz=2)
-    demonstrate(tmp_path, unit * slow, unit * quick, unit * slow[:1], version=version)
-    values, text = init(tmp_path)
+def test_only_topics_are_left_to_type_and_the_demonstrations_fit_the_proposals(tmp_path, version, unit):
+    slow, quick = swings([1.9, 0.05, 0.2]), swings([0.7, 0.01, 0.2], hertz=2)
+    own = np.array([unit, unit, 1])
+    demonstrate(tmp_path, own * slow, own * quick, own * slow[:1], version=version)
+    values, text = init(tmp_path, "--urdf", write_urdf(tmp_path))
     robot = make_robot_config(values, SPEC)
     assert (robot.settings.rate, list(robot.settings.joints)) == (RATE, JOINTS)
-    assert robot.units(JOINTS).scale.tolist() == [unit] * 3 and robot.limits.grips.tolist() == [False, False, True]
+    assert robot.units(JOINTS).scale.tolist() == own.tolist() and robot.limits.grips.tolist() == [False, False, True]
     speeds = np.abs(np.diff(quick, axis=0)).max(0) * RATE
     assert (speeds <= robot.limits.speed).all() and (robot.limits.speed[[0, 2]] < 1.3 * speeds[[0, 2]]).all()
     assert (np.abs(np.diff(quick, 2, axis=0)).max(0) * RATE**2 <= robot.limits.acceleration).all()
-    assert "per_joint.lift.max_speed" not in values  # so the common one still slows it
+    assert "per_joint.lift.max_speed" not in values and robot.limits.high.tolist() == [2, 3, 1.8]
     guessed = [line for line in text.splitlines() if line.startswith(" " * 8) and line.strip()[0] != "#"]
-    guessed = [line for line in guessed if not line.endswith(":")]
-    assert len(guessed) == 8 and all("# proposal" in line for line in guessed)
+    assert sum("# proposal" in line for line in guessed) == 8 == len(guessed) - 2  # but for the controller's
+
+
+def as_lerobot_reads(ticks, calibrations, *, degrees):
+    """By the formulas of its MotorsBus, with the last motor a gripper."""
+    low, high = np.transpose(calibrations)
+    share = (np.clip(ticks.round(), low, high) - low) / (high - low)
+    arm = (ticks.round() - (low + high) / 2) * 360 / 4095 if degrees else 200 * share - 100
+    return np.column_stack([arm[:, :-1], 100 * share[:, -1]])
+
+
+TICKS, CALIBRATIONS = 2048 + swings([150, 90, 200], 0.13, 400), [(745, 3350), (800, 3297), (1700, 3003)]
+IN_DEGREES, IN_PERCENT, STROKE = (DEGREES, 0), [(50, 0), (50, -50)], (50, 10)
 
 
 @pytest.mark.parametrize(
-    ("sizes", "scales", "doubt"),
+    ("robot_type", "actions", "expected"),
     [
-        ([150, 90, 1], [DEGREES, DEGREES, 1], "suggests degrees. Check"),
-        ([95, 60, 80], [DEGREES] * 3, "-100 to 100"),
-        ([2, 1, 80], [1, 1, None], "percent of its stroke"),
-        ([2000, 900, 800], [None] * 3, "ticks"),
+        ("so101_follower", as_lerobot_reads(TICKS, CALIBRATIONS, degrees=True), [IN_DEGREES, IN_DEGREES, STROKE]),
+        ("so_follower", as_lerobot_reads(TICKS, CALIBRATIONS, degrees=False), [*IN_PERCENT, STROKE]),
+        ("koch_follower", np.abs(swings([130, 40, 40])).clip(max=100), [*IN_PERCENT, STROKE]),
+        ("so101_follower", np.abs(swings([105, 40, 40])), [IN_DEGREES, IN_DEGREES, STROKE]),
+        ("so101_follower", np.abs(swings([95, 40, 40])), [None, None, STROKE]),
+        ("so101_follower", np.abs(swings([1.5, 1, 1])), [(1, 0)] * 3),
+        ("openarm_follower", np.abs(swings([95, 40, 40])), [IN_DEGREES] * 3),
+        ("mine", np.abs(swings([105, 40, 40])), [IN_DEGREES, IN_DEGREES, None]),
+        ("mine", np.abs(swings([300, 40, 40])), [None, IN_DEGREES, None]),
+        (None, np.abs(swings([95, 40, 40])), [None] * 3),
+        (None, swings([2000, 900, 800]), [None] * 3),
     ],
+    ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_doubtful_units_are_said_and_unknown_ones_raise_no_limit(tmp_path, sizes, scales, doubt):
-    demonstrate(tmp_path, swings(sizes))
-    values, text = init(tmp_path)
-    assert doubt in " ".join(text.replace("#", "").split())
-    for joint, scale in zip(JOINTS, scales, strict=True):
-        assert values.get(f"per_joint.{joint}.scale") == (scale and str(float(scale)))
-        assert (f"per_joint.{joint}.max_speed" in values) == bool(scale)
+def test_units_are_in_force_only_where_the_data_settles_them(tmp_path, robot_type, actions, expected):
+    change_info(demonstrate(tmp_path, actions.astype(np.float32)), robot_type=robot_type)
+    values, _ = init(tmp_path, "--urdf", write_urdf(tmp_path))
+    assert units_in_force(values) == expected
+    for joint in (joint for joint, units in zip(JOINTS, expected, strict=True) if units is None):
+        assert f"per_joint.{joint}.max_speed" not in values
+        with pytest.raises(InputError, match=f"per_joint.{joint}.scale.* empty"):
+            make_robot_config(values, SPEC)
+
+
+def test_a_percentage_is_left_empty_without_that_joints_range(tmp_path, caplog):
+    change_info(demonstrate(tmp_path, np.abs(swings([105, 40, 40]))), robot_type="so101_follower")
+    for options in ((), ("--urdf", write_urdf(tmp_path, gripper=None))):
+        values, text = init(tmp_path, *options)
+        assert units_in_force(values) == [IN_DEGREES, IN_DEGREES, None] and "with a --urdf" in text
+    assert "has no joint 'gripper'" in caplog.text
+
+
+def test_the_controllers_yaml_is_printed_for_the_configs_joints(tmp_path, capsys):
+    demonstrate(tmp_path, swings([1, 1, 1]))
+    init(tmp_path)
+    printed = yaml.safe_load(capsys.readouterr().out.split("\n\n")[1])
+    manager, arm = (printed[name]["ros__parameters"] for name in ("controller_manager", "arm_controller"))
+    assert (
+        manager["enforce_command_limits"] is arm["interpolate_from_desired_state"] is True and arm["joints"] == JOINTS
+    )
+    assert main(["init", str(tmp_path / "outputs/reach"), "-"]) == 0
+    assert list(yaml.safe_load(text := capsys.readouterr().out)) == ["policy_node"] and "enforce_command_limits" in text
+
+
+@pytest.mark.parametrize(("sound_from", "expected"), [(3, ["dpm++", "3"]), (10, ["dpm++", "10"]), (50, ["ddpm", "50"])])
+def test_the_fastest_sampler_whose_error_has_not_grown_is_proposed(tmp_path, monkeypatch, sound_from, expected):
+    """With too few steps the rows are as near to the demonstrations, but jitter."""
+
+    def predict(policy, observation):
+        sampler, rows = policy.spec.sampler, np.arange(policy.spec.action_steps)[:, None]
+        error = {"ddpm": 1, "ddim": 33 / 32, "dpm++": 65 / 64}[sampler.kind] * (
+            1 if sampler.steps >= sound_from else -1
+        ) ** rows
+        return observation[STATE][-1] + rows * [1, 0, -2] + 0.5 + error
+
+    monkeypatch.setattr(Policy, "predict", predict)
+    save_native(random_model(arm_spec(camera=False, sampler=SamplerSpec("ddpm", 50))), tmp_path / "policy")
+    root = write_dataset(tmp_path / "data", camera=None)
+    assert main(["init", str(tmp_path / "policy"), "robot.yaml", "--dataset", str(root)]) == 0
+    assert [read_config("robot.yaml")[name] for name in ("sampler", "steps")] == expected
 
 
 def test_a_wrap_or_a_nan_in_one_episode_raises_no_limit(tmp_path):
-    clean = swings([90.0, 5, 5])
+    clean = swings([110.0, 5, 5])
     wrapped, holed = clean.copy(), clean.copy()
-    wrapped[40:, 0] -= 300
+    wrapped[40:, 0] -= 280
     holed[7] = np.nan
     demonstrate(tmp_path, clean, wrapped, holed)
     values, text = init(tmp_path)
-    assert float(values["per_joint.pan.max_speed"]) == 6.2 and "in 1 of the episodes" in text
+    assert float(values["per_joint.pan.max_speed"]) == 7.5 and "in 1 of the episodes" in text
 
 
 @pytest.mark.parametrize(
@@ -129,7 +209,7 @@ def test_without_the_episodes_it_still_takes_rate_and_names(tmp_path, monkeypatc
     shutil.rmtree(root / lacks, ignore_errors=True)
     monkeypatch.setattr(importlib.util, "find_spec", lambda name, *rest: name != lacks and find_spec(name, *rest))
     values, _ = init(tmp_path, "--dataset", root)
-    assert list(make_robot_config(values, SPEC).settings.joints) == JOINTS and "per_joint.pan.max_speed" not in values
+    assert values["joints"] == JOINTS and "per_joint.pan.max_speed" not in values
     assert "Proposing no speed limits" in caplog.text and lacks in caplog.text
 
 
@@ -143,7 +223,7 @@ def test_without_the_episodes_it_still_takes_rate_and_names(tmp_path, monkeypatc
 def test_a_state_that_is_not_the_actions_joints_gets_its_own_list(tmp_path, state_names, key, expected):
     demonstrate(tmp_path, swings([90, 90, 90]), state_names=state_names)
     values, _ = init(tmp_path)
-    assert values[f"inputs.{STATE}.{key}"] == expected and make_robot_config(values, SPEC).input_parts[STATE]
+    assert values[f"inputs.{STATE}.{key}"] == expected and filled_in(values).input_parts[STATE]
 
 
 @pytest.mark.parametrize("names", [["pan.pos", "x.vel", "y.vel"], ["a.pos", "a.pos", "b.pos"], ["x", "y", "z"], None])
@@ -167,7 +247,7 @@ def test_names_and_paths_stay_text(tmp_path, joints, suffix):
     assert values["shadow"] == "false" and "x" not in values
     parameters = yaml.safe_load(text)["policy_node"]["ros__parameters"]
     assert parameters["joints"] == (list(parameters["per_joint"]) if suffix else None)
-    assert not suffix or list(make_robot_config(values, SPEC).settings.joints) == joints
+    assert not suffix or list(filled_in(values).settings.joints) == joints
 
 
 def test_inspect_prints_names_in_place_of_numbers(tmp_path, capsys):

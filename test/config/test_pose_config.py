@@ -12,7 +12,7 @@ from dpa_ros.config.fields import parse
 from dpa_ros.config.robot import RobotConfig
 from dpa_ros.config.settings import NodeSettings
 from dpa_ros.errors import InputError
-from dpa_ros.init.pose_proposals import propose_poses
+from dpa_ros.init.poses import guess_poses
 from dpa_ros.init.template import config_template
 from dpa_ros.spec import ImageInput
 
@@ -147,7 +147,7 @@ def test_a_box_may_be_open_on_some_sides(tmp_path):
     ],
 )
 def test_sizes_and_ranges_suggest_a_layout(action, form, arms):
-    proposal = propose_poses(pose_spec(action).action)
+    proposal = guess_poses(pose_spec(action).action)
     assert (proposal and proposal.form, len(proposal.hands) if proposal else 0) == (form, arms)
 
 
@@ -156,6 +156,7 @@ def test_init_only_proposes_and_its_proposal_works_once_it_is_taken(tmp_path):
     spec, path = pose_spec(bounds, state=bounds), tmp_path / "robot.yaml"
     path.write_text(text := config_template("model", spec, {}))
     assert not [name for name in read_config(path) if "parts" in name or "poses" in name or "reference" in name]
+    text = re.sub(r"(?ms)^      arm:.*?trajectory\"\n", "", text)
     path.write_text(re.sub(r"# (poses:|  hand: |hand: |finger: |action_parts:|action_reference:|parts:)", r"\1", text))
     stated = {"rate": 10, "action_space": "end_effector_pose", "joints": ["finger"]}
     robot = RobotConfig(parse(NodeSettings, read_config(path) | stated), spec)

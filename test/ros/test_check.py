@@ -73,7 +73,7 @@ def test_check_finds_wrong_units_and_a_slow_camera(rig):
     policy = Scripted()
     policy.tamper = np.zeros_like
     report = check(rig, policy, seconds=1, rate=60)
-    assert "elbow is 2, where training saw -0.3 to 0.3" in report and "below the policy's 60 Hz" in report
+    assert "FAIL state: elbow is 2, where training saw -0.3 to 0.3" in report and "below the policy's 60 Hz" in report
     assert "FAIL first move: the first action would move elbow from 2 to 0" in report
 
 

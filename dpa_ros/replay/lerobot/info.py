@@ -43,6 +43,7 @@ class DatasetInfo:
     features: Mapping[str, DatasetFeature]
     episodes_a_chunk: int
     video_path: str
+    robot_type: str
 
     def video_file(self, **values: int | str) -> Path:
         def filled(match: re.Match[str]) -> str:
@@ -104,8 +105,8 @@ def read_info(root: Path) -> DatasetInfo:
         raise InputError(f"{info.full_name('fps')} must be above 0 and at most 1000, not {rate:g}")
     table = info.table("features")
     features = {key: _feature(key, table.table(key)) for key in table.names()}
-    video_path = info.text("video_path", None) or _VIDEO_PATH
-    return DatasetInfo(root, version, rate, features, max(info.integer("chunks_size", 1000), 1), video_path)
+    video_path, robot_type = info.text("video_path", None) or _VIDEO_PATH, str(info.value("robot_type", None) or "")
+    return DatasetInfo(root, version, rate, features, max(info.integer("chunks_size", 1000), 1), video_path, robot_type)
 
 
 def _feature(key: str, entry: Config) -> DatasetFeature:

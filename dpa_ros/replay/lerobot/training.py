@@ -11,7 +11,7 @@ from pathlib import Path
 from dpa_ros.checkpoint.config import Config
 from dpa_ros.checkpoint.load import Checkpoint
 from dpa_ros.errors import InputError
-from dpa_ros.init.demonstrations import Demonstrations, Motion
+from dpa_ros.init.demonstrations import ActionStatistics, Demonstrations
 from dpa_ros.replay.lerobot.info import INFO, DatasetInfo, need_readers, read_info, reading, root_of
 from dpa_ros.spec import PolicySpec
 from dpa_ros.util.files import user_path
@@ -76,21 +76,21 @@ def _read(root: Path, spec: PolicySpec, with_motion: bool) -> Demonstrations:
     with reading(root):
         info = read_info(root)
         inputs = {item.name: info.feature_for(item).names for item in spec.vectors}
-        shown = Demonstrations(str(root), info.rate, info.action_for(spec).names, inputs)
+        shown = Demonstrations(str(root), info.rate, info.robot_type, info.action_for(spec).names, inputs)
     if with_motion and shown.joints:
         try:
             with reading(root):
-                return replace(shown, motion=_motion(info, spec))
+                return replace(shown, statistics=_statistics(info, spec))
         except InputError as error:
             logger.warning("Proposing no speed limits: %s", error)
     return shown
 
 
-def _motion(info: DatasetInfo, spec: PolicySpec) -> Motion:
+def _statistics(info: DatasetInfo, spec: PolicySpec) -> ActionStatistics:
     need_readers("pyarrow")
     from dpa_ros.replay.lerobot.tables import Rows, list_episodes
 
     action = info.action_for(spec)
     rows = Rows(info.root, [action])
     with progress_bar(iterable=list_episodes(info), unit="episode", delay=2) as episodes:
-        return Motion.of((rows.vectors(episode)[action.key] for episode in episodes), info.rate)
+        return ActionStatistics.of((rows.vectors(episode)[action.key] for episode in episodes), info.rate)
