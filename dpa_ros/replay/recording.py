@@ -140,7 +140,8 @@ def _sample(chunk: RecordedChunk, actions: np.ndarray, rows: int) -> Sample:
     guide = _first(chunk.array(GUIDE), rows - (0 if committed is None else len(committed)))
     time, planned = (chunk.stamp - chunk.episode_start) / SECOND, chunk.array(ROW_TIMES)
     row_times = None if planned is None else (planned[:rows] - chunk.episode_start) / SECOND
-    return Sample(time, chunk.observation(), actions[:rows], chunk.array(NOISE), committed, guide, row_times)
+    task = chunk.setup.config.get("task") or None
+    return Sample(time, chunk.observation(), actions[:rows], chunk.array(NOISE), committed, guide, row_times, task)
 
 
 def _first(rows: np.ndarray | None, count: int) -> np.ndarray | None:

@@ -39,6 +39,7 @@ class Sample:
     committed: np.ndarray | None = None
     guide: np.ndarray | None = None
     row_times: np.ndarray | None = None  # in the seconds of `time`, where rows may not be one period apart
+    task: str | None = None  # the instruction, where the source has one
 
     def has_finite_observation(self) -> bool:
         return all(values.dtype == np.uint8 or np.isfinite(values).all() for values in self.observation.values())

@@ -42,7 +42,7 @@ def test_each_sample_has_its_own_frames_states_and_actions(tmp_path, version, ca
         for newest, sample in zip(range(0, length, action_steps), samples, strict=True):
             frames = [max(newest - spacing * back, 0) for back in reversed(range(obs_steps))]
             following = range(newest, min(newest + 17 - obs_steps, length))
-            assert sample.time == pytest.approx(newest / RATE)
+            assert sample.time == pytest.approx(newest / RATE) and sample.task == "reach"
             assert np.array_equal(sample.observation[STATE], states_of(episode.number, frames))
             assert np.array_equal(sample.actions, states_of(episode.number, following) + 0.5)
             colours = np.array([colour_of(episode.number, frame) for frame in frames], int)

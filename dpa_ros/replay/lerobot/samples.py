@@ -70,7 +70,8 @@ class _Reader:
                 # Cameras are decoded side by side, but not beside the policy, which is being timed.
                 observation = dict(zip(cameras, pool.map(next, cameras.values()), strict=True))
                 observation |= {name: steps[index] for name, steps in vectors.items()}
-                yield Sample(float(times[frame]), observation, rows[self.action.key][frame : frame + spec.future_steps])
+                actions = rows[self.action.key][frame : frame + spec.future_steps]
+                yield Sample(float(times[frame]), observation, actions, task=episode.task)
 
     def _pictures(
         self, episode: ListedEpisode, camera: ImageInput, windows: np.ndarray, times: np.ndarray

@@ -29,6 +29,7 @@ class ListedEpisode:
     number: int
     frames: int  # as listed. Its rows have the last word
     videos: Mapping[str, tuple[Path, float]]  # by camera: the file, and the second at which the episode starts in it
+    task: str | None
 
     def __post_init__(self) -> None:
         numbers = self.number, self.frames, *(start for _, start in self.videos.values())
@@ -51,7 +52,7 @@ def _of_version_2(info: DatasetInfo, cameras: Sequence[str]) -> Iterator[ListedE
             number = int(entry[_EPISODE])
             place = {_EPISODE: number, "episode_chunk": number // info.episodes_a_chunk}
             videos = {key: (info.video_file(video_key=key, **place), 0.0) for key in cameras}
-            yield ListedEpisode(number, int(entry["length"]), videos)
+            yield ListedEpisode(number, int(entry["length"]), videos, _task(entry))
 
 
 def _of_version_3(info: DatasetInfo, cameras: Sequence[str]) -> Iterator[ListedEpisode]:
@@ -66,7 +67,11 @@ def _of_version_3(info: DatasetInfo, cameras: Sequence[str]) -> Iterator[ListedE
             columns = [name for name in file.schema_arrow.names if not name.startswith("stats/")]
             for entry in file.read(columns, use_threads=False).to_pylist():
                 videos = {key: video(entry, key) for key in cameras}
-                yield ListedEpisode(int(entry[_EPISODE]), int(entry["length"]), videos)
+                yield ListedEpisode(int(entry[_EPISODE]), int(entry["length"]), videos, _task(entry))
+
+
+def _task(entry: Mapping[str, Any]) -> str | None:
+    return next(map(str, entry.get("tasks") or ()), None)
 
 
 class Rows:
