@@ -22,10 +22,6 @@ from dpa_ros.model.schedule import make_schedule
 from dpa_ros.spec import PRECISIONS, ImageInput, Provenance, VectorInput
 
 MAX_THREADS = 256
-NEEDS_TASK = (
-    "this policy needs a task: the instruction, in the words of its training data. Give it as the parameter `task`, "
-    "or as --task to a command"
-)
 
 logger = logging.getLogger(__name__)
 
@@ -59,8 +55,7 @@ def load_policy(
     """
     is_on_cpu = device_for(engine, str(device)).type == "cpu"
     model, _, weights_path = load_checkpoint(source, mapped=True)
-    if model.text and task is None:
-        raise InputError(NEEDS_TASK)
+    check_task(model, task)
     policy = Policy(
         model,
         accelerated,
@@ -79,6 +74,16 @@ def load_policy(
         for weight in model.parameters():
             weight.data = weight.clone()
     return policy
+
+
+def check_task(model: DiffusionPolicy | Policy, task: str | None, *, is_needed: bool = True) -> None:
+    if task and not model.spec.text:
+        raise InputError("this policy takes no task, since it was trained without language; leave the task out")
+    if task is None and model.spec.text and is_needed:
+        raise InputError(
+            "this policy needs a task: the instruction, in the words of its training data. Give it as the parameter "
+            "`task`, or as --task to a command"
+        )
 
 
 class _Task(NamedTuple):
@@ -157,12 +162,8 @@ class Policy:
 
     @task.setter
     def task(self, task: str | None) -> None:
-        if self._text is None:
-            if task:
-                raise InputError("this policy takes no task, since it was trained without language; leave task out")
-        elif task != self._task.text:
-            if task is None:
-                raise InputError(NEEDS_TASK)
+        check_task(self, task, is_needed=self.task is not None)
+        if self._text and task is not None and task != self.task:
             self._task = _Task(task, self._text.as_input(task, self.spec.obs_steps))
 
     def reset(self, seed: int | None = None) -> None:
@@ -192,8 +193,7 @@ class Policy:
             whole_horizon: Return `spec.future_steps` rows, to the end of the horizon.
         """
         spec, task = self.spec, self._task
-        if spec.text and task.text is None:
-            raise InputError(NEEDS_TASK)
+        check_task(self, task.text)
         inputs = {item.name: self._checked_input(item, observation) for item in spec.inputs} | task.inputs
         committed, guide = self._checked_actions("committed", committed), self._checked_actions("guide", guide)
         if (count := len(committed) + len(guide)) > spec.future_steps:

@@ -62,6 +62,7 @@ def _play(suite: Suite, model: DiffusionPolicy, case: Case) -> list[TimedEpisode
         settings.seed,
         engine=case.engine,
         precision=case.asked_precision,
+        task=settings.task,
     )
     policy.predict(seeded_observation(model.spec))  # the first chunk pays for loading kernels
     episodes = run_episodes(policy, range(settings.seed, settings.seed + settings.count))

@@ -14,6 +14,7 @@ from dpa_ros.model.diffusion_policy import DiffusionPolicy
 from dpa_ros.spec import (
     MAX_VECTOR_SIZE,
     ActionSpec,
+    DitSpec,
     EncoderSpec,
     ImageInput,
     PolicySpec,
@@ -29,6 +30,7 @@ def standard_spec(name: str) -> PolicySpec:
     """`arm` is what LeRobot's defaults train for six joints and two cameras, and `umi` what UMI's train for one arm.
 
     `transformer` is Stanford's image transformer as it is shipped for robomimic's tasks.
+    `dit` is LeRobot's multi_task_dit for `arm`'s robot, with its task already encoded.
     The others are the notebook's PushT policy (ResNet-18 on two 96x96 frames, conditioning 1028) with that UNet.
     """
     if name == "transformer":
@@ -42,6 +44,17 @@ def standard_spec(name: str) -> PolicySpec:
             unet=None,
             transformer=TransformerSpec(),
             horizon=10,
+        )
+    if name == "dit":
+        cameras = tuple(ImageInput(view, (480, 640), crop=(224, 224)) for view in ("front", "wrist"))
+        return PolicySpec(
+            inputs=(_unscaled_input("state", 6), *cameras, _unscaled_input("task", DitSpec.width)),
+            action=_unscaled_action(6),
+            encoders=(VitSpec(quick_gelu=True, last_norm=False),),
+            unet=None,
+            transformer=DitSpec(),
+            horizon=32,
+            action_steps=24,
         )
     widths, horizon = MODEL_SIZES[name]
     if name == "umi":

@@ -18,7 +18,7 @@ MODEL_SIZES = {
     "arm": ((512, 1024, 2048), 64),
     "umi": ((256, 512, 1024), 16),
 }
-MODELS = (*MODEL_SIZES, "transformer")
+MODELS = (*MODEL_SIZES, "transformer", "dit")
 # By the type of device that they run on. `torch-graph` is an engine too: it has none of our kernels.
 PEERS = {"cuda": ("torch-graph", "torch-compile"), "cpu": ("torch-compile", "onnxruntime")}
 PEER_NAMES = tuple(dict.fromkeys(name for names in PEERS.values() for name in names))
@@ -46,6 +46,7 @@ class BenchSettings:
     seed: int = 0
     baseline_seconds: float = 20.0
     precisions: Sequence[str] = ("fp16",)
+    task: str | None = None  # for policy-eval. The other modes draw its features, as they do an observation
     multiprocessors: int | None = None  # None takes the whole GPU
 
     def __post_init__(self) -> None:

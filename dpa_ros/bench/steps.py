@@ -18,6 +18,7 @@ from dpa_ros.bench.timing import describe_hardware, memory_bandwidth, relative_e
 from dpa_ros.engine.quantise import Convolution, dequantised, int8_layers
 from dpa_ros.engine.select import Engine, make_engine
 from dpa_ros.model.diffusion_policy import DiffusionPolicy
+from dpa_ros.model.dit import Dit
 from dpa_ros.model.schedule import make_schedule, unet_probe
 from dpa_ros.model.unet import Unet
 from dpa_ros.util.text import Column, Row, format_megabytes, format_seconds
@@ -77,6 +78,8 @@ def bench_steps(suite: Suite) -> Report:
 
 def step_bytes(denoiser: torch.nn.Module, case: Case) -> int:
     """The bytes of weights that one step reads."""
+    if isinstance(denoiser, Dit) and case.engine not in COMPILED_PEERS:
+        denoiser = denoiser.body
     if is_baseline(case.engine):
         return (4 if case.precision == "fp32" else 2) * sum(weight.numel() for weight in denoiser.parameters())
     assert isinstance(denoiser, Unet)
@@ -96,9 +99,8 @@ class _Trial:
         self._suite, self._model = suite, unet_alone(model)
         settings, spec = suite.settings, self._model.spec
         steps = min(DEFAULT_STEPS[suite.device.type], spec.sampler.train_steps)
-        self.sampler = replace(
-            spec.sampler, kind=settings.sampler or "ddpm", steps=steps if settings.steps is None else settings.steps
-        )
+        kind = settings.sampler or ("euler" if spec.sampler.is_flow else "ddpm")
+        self.sampler = replace(spec.sampler, kind=kind, steps=steps if settings.steps is None else settings.steps)
         random = np.random.default_rng(0)
         self._noise = random.standard_normal(replace(spec, sampler=self.sampler).noise_shape, np.float32)
         self._observations = [seeded_observation(spec, seed) for seed in range(PROBES)]

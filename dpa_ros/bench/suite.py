@@ -18,7 +18,7 @@ from dpa_ros.checkpoint import load_model
 from dpa_ros.engine.select import ENGINES, require_device, resolve_device
 from dpa_ros.errors import DeviceError, EngineBrokenError, EngineUnavailableError, InputError
 from dpa_ros.model.diffusion_policy import DiffusionPolicy
-from dpa_ros.policy import MAX_THREADS
+from dpa_ros.policy import MAX_THREADS, check_task
 from dpa_ros.util.text import Row, one_line
 
 Result = TypeVar("Result")
@@ -63,7 +63,9 @@ class Suite:
         settings = self.settings
         if settings.checkpoint or settings.mode == "policy-eval":
             source = settings.checkpoint or "pusht"
-            yield source, load_model(source)
+            model = load_model(source)
+            check_task(model, settings.task, is_needed=settings.mode == "policy-eval")
+            yield source, model if settings.mode == "policy-eval" else model.without_text()
         else:
             for name in dict.fromkeys(settings.models or ["reference"]):
                 yield name, standard_model(name)

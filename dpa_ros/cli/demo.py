@@ -17,7 +17,7 @@ from collections.abc import Mapping
 from dpa_ros.cli import arguments
 from dpa_ros.cli.nodes import require_ros
 from dpa_ros.errors import DpaError
-from dpa_ros.spec import PRECISIONS, SAMPLERS
+from dpa_ros.spec import ALL_SAMPLERS, PRECISIONS
 from dpa_ros.util.signals import ending_as_ctrl_c
 
 _GRACE_SECONDS = 10
@@ -35,8 +35,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--engine", help=f"{arguments.ENGINES} (default: the fastest here)")
     add("--precision", choices=PRECISIONS, help=arguments.PRECISION)
     add("--device", help=arguments.DEVICE)
-    add("--sampler", choices=SAMPLERS, help=arguments.SAMPLER)
+    add("--sampler", choices=ALL_SAMPLERS, help=arguments.SAMPLER)
     add("--steps", type=int, metavar="N", help=arguments.STEPS)
+    add("--task", help=arguments.TASK)
 
 
 @ending_as_ctrl_c()
@@ -47,7 +48,7 @@ def run(args: argparse.Namespace) -> int:
     def pick(*names: str) -> dict[str, object]:
         return {name: given[name] for name in names if name in given}
 
-    policy = pick("checkpoint", "accelerated", "engine", "precision", "device", "sampler", "steps", "seed")
+    policy = pick("checkpoint", "accelerated", "engine", "precision", "device", "sampler", "steps", "seed", "task")
     nodes = {
         "policy_node": policy | {"use_sim_time": args.mode == "lockstep"},
         "pusht_sim": pick("episodes", "seed", "mode", "video", "max_steps"),

@@ -24,6 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--noise-seed", type=int, default=Experiment.noise_seed, metavar="N", help=f"the sampler's seed {default}")
     add("--max-steps", type=int, default=Experiment.max_steps, metavar="N", help=f"the longest episode {default}")
     arguments.add_variants(parser)
+    add("--task", help=arguments.TASK)
     add("--device", default=Experiment.device, help=arguments.DEVICE)
     add("--workers", type=int, metavar="N", help="simulator processes, or 0 for none (default: one a core, up to 16)")
     add("--batch-size", type=int, metavar="N", help="episodes at once (default: 16 on a CPU, 512 on a GPU)")
@@ -51,6 +52,7 @@ def run(args: argparse.Namespace) -> int:
         args.batch_size,
         args.workers,
         tuple(args.precision or Experiment.precisions),
+        args.task,
     )
     files = output_files(args, {"csv": (), "json": (), "video": VIDEO_SUFFIXES, "plot": PLOT_SUFFIXES})
     if args.speed:

@@ -6,7 +6,6 @@ import argparse
 from collections.abc import Iterator, Mapping, Sequence
 
 from dpa_ros.cli import arguments
-from dpa_ros.errors import InputError
 from dpa_ros.spec import (
     ActionSpec,
     DitSpec,
@@ -33,14 +32,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     from dpa_ros.checkpoint import load_checkpoint
     from dpa_ros.checkpoint.pitfalls import find_pitfalls, find_sampler_pitfalls
+    from dpa_ros.policy import check_task
     from dpa_ros.replay.lerobot.training import find_demonstrations
 
     model, family, path = checkpoint = load_checkpoint(args.checkpoint, warn_of_pitfalls=False)
     shown = find_demonstrations(checkpoint, args.dataset, with_motion=False)
     total, denoiser = (sum(weight.numel() for weight in part.parameters()) for part in (model, model.denoiser))
     pitfalls = [*find_pitfalls(model), *find_sampler_pitfalls(model.spec.sampler)]
-    if args.task and not model.text:
-        raise InputError("this policy takes no task, since it was trained without language; leave --task out")
+    check_task(model, args.task, is_needed=False)
     lines = [
         f"{family} checkpoint: {path}",
         *([f"Data set: {shown.place}, at {shown.rate:g} Hz"] if shown else []),

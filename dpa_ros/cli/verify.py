@@ -22,7 +22,7 @@ import numpy as np
 
 from dpa_ros.cli import arguments
 from dpa_ros.errors import DeviceError, EngineBrokenError, EngineUnavailableError, InputError
-from dpa_ros.spec import PRECISIONS, SAMPLERS, PolicySpec, VectorInput
+from dpa_ros.spec import ALL_SAMPLERS, PRECISIONS, PolicySpec, VectorInput
 
 if TYPE_CHECKING:
     import torch
@@ -32,6 +32,7 @@ if TYPE_CHECKING:
 TOLERANCES = {"fp16": 5e-3, "int8": 5e-2}
 MAX_CHUNKS = 100
 _PATCH = 16
+_TASK = "pick up the block"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -42,8 +43,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--engine", help=f"check only this one of {arguments.FAST_ENGINES}, and fail if it cannot run")
     add("--precision", choices=PRECISIONS, default="fp16", help=arguments.PRECISION)
     add("--device", default="auto", help=arguments.DEVICE)
-    add("--sampler", choices=SAMPLERS, help=arguments.SAMPLER)
+    add("--sampler", choices=ALL_SAMPLERS, help=arguments.SAMPLER)
     add("--steps", type=int, metavar="N", help=arguments.STEPS)
+    add("--task", help=f"{arguments.TASK} (default: make one up)")
     add("--chunks", type=int, default=3, metavar="N", help="observations to try (default: %(default)s)")
     add("--tolerance", type=float, help="the largest error that passes (default: by the precision)")
 
@@ -53,7 +55,7 @@ def run(args: argparse.Namespace) -> int:
     from dpa_ros.engine.devices import resolve_device
     from dpa_ros.engine.quantise import dequantised
     from dpa_ros.engine.select import ENGINES
-    from dpa_ros.policy import Policy
+    from dpa_ros.policy import Policy, check_task
 
     if not 1 <= args.chunks <= MAX_CHUNKS:
         raise InputError(f"--chunks must be from 1 to {MAX_CHUNKS}, not {args.chunks}")
@@ -66,7 +68,12 @@ def run(args: argparse.Namespace) -> int:
     if args.config and args.source is None:
         raise InputError("--config says what a bag's topics are; name the bag with --source")
     model = load_model(args.checkpoint)
+    check_task(model, args.task, is_needed=False)
     observations = _observations(model.spec, args)
+    if model.text:
+        print(f"Task: {(task := _TASK if args.task is None else args.task)!r}")
+        encoded, model = model.text.as_input(task, model.spec.obs_steps), model.without_text()
+        observations = [{**observation, **encoded} for observation in observations]
 
     def ready(engine: str, model: DiffusionPolicy = model) -> Policy:
         precision = "fp16" if engine == "eager" else args.precision

@@ -10,6 +10,7 @@ from torch import nn
 
 from dpa_ros.errors import EngineUnavailableError
 from dpa_ros.model.diffusion_policy import DiffusionPolicy
+from dpa_ros.model.dit import Dit
 from dpa_ros.model.encoder import Encoder
 from dpa_ros.model.pooling import Pooling
 from dpa_ros.model.transformer import Transformer
@@ -35,7 +36,7 @@ def _table() -> dict[type[nn.Module], Backends]:
     from dpa_ros.engine.cuda.folded_transformer import folded_loop
     from dpa_ros.engine.cuda.half import VitInHalf, vit_with_our_norms
     from dpa_ros.engine.cuda.pipeline import Pipeline
-    from dpa_ros.engine.cuda.torch_pipeline import unet_loop
+    from dpa_ros.engine.cuda.torch_pipeline import dit_loop, unet_loop
     from dpa_ros.engine.cuda.vision.encoder import FusedEncoder
 
     return {
@@ -43,6 +44,7 @@ def _table() -> dict[type[nn.Module], Backends]:
         Vit: Backends(cuda=vit_with_our_norms, pytorch=VitInHalf),
         Unet: Backends(cpu=Denoiser, cuda=Pipeline, pytorch=unet_loop),
         Transformer: Backends(pytorch=folded_loop),
+        Dit: Backends(pytorch=dit_loop),
     }
 
 

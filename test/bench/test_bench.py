@@ -104,6 +104,13 @@ def test_a_transformer_can_be_timed(bench, seed):
     assert code == 0 and by_engine(results)["eager"]["error"] < 1e-5
 
 
+def test_the_dit_model_has_lerobots_sizes():
+    with torch.device("meta"):
+        model = DiffusionPolicy(standard_spec("dit"))
+    millions = [sum(weight.numel() for weight in part.parameters()) / 1e6 for part in (model.encoders, model.denoiser)]
+    assert millions == pytest.approx([85.8, 99.6], abs=0.05)
+
+
 def test_the_transformer_model_has_the_published_size():
     assert round(sum(weight.numel() for weight in standard_model("transformer").denoiser.parameters()) / 1e6, 1) == 9.0
 

@@ -4,18 +4,25 @@ import json
 import re
 import shutil
 import sys
+from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
 from dit_writer import CAMERAS, TASK, TOKENS, Dit
-from factories import random_noise, random_observation
+from factories import random_model, random_noise, random_observation, small_pusht_spec
 from safetensors.torch import save_file
 
 from dpa_ros import Policy, load_policy
 from dpa_ros.checkpoint import load_model
+from dpa_ros.checkpoint.native import save_native
+from dpa_ros.cli import unet_bench
 from dpa_ros.cli.main import main
 from dpa_ros.errors import InputError
+from dpa_ros.pusht.evaluate.evaluation import Evaluation
+from dpa_ros.pusht.evaluate.experiment import Experiment
+from dpa_ros.pusht.evaluate.play import chunk_noise
+from dpa_ros.pusht.evaluate.rollout import Rollout
 
 FLOW = {"objective": "flow_matching"}
 
@@ -187,3 +194,30 @@ def test_what_cannot_run_is_refused_by_name(changes, message, tmp_path):
     edit(written.folder / "config.json", **changes)
     with pytest.raises(InputError, match=message):
         load_model(written.folder)
+
+
+def test_the_commands_take_a_task(tmp_path, capsys, monkeypatch):
+    monkeypatch.setenv("DPA_CACHE", str(tmp_path / "cache"))
+    written = load_model(Dit(tmp_path, cameras=(), **FLOW).folder)
+    parts = {name: getattr(written.spec, name) for name in ("unet", "transformer", "text", "sampler")}
+    model = random_model(small_pusht_spec(**parts))
+    model.text.read_tokenizer = written.text.read_tokenizer
+    save_native(model, folder := tmp_path / "pusht")
+    assert main(["inspect", str(folder), "--task", TASK]) == 0 and "takes 15 tokens" in capsys.readouterr().out
+    assert main(["verify", str(folder), "--task", TASK, "--sampler", "rk4"]) == 0 and TASK in capsys.readouterr().out
+    assert main(["verify", "pusht", "--task", TASK]) == 1 and "takes no task" in capsys.readouterr().err
+
+    evaluate = ["eval", str(folder), "--episodes", "1", "--max-steps", "8", "--workers", "0", "--engines", "eager"]
+    assert main(evaluate) == 1 and "needs a task" in capsys.readouterr().err
+    experiment = Experiment(1, max_steps=8, engines=("eager",), device="cpu", workers=0, task=TASK)
+    evaluation = Evaluation(model, experiment)
+    evaluation.run()
+    call = Rollout(model.spec, 0, 8).observation(), chunk_noise(model.spec, 0, 0, 0)
+    expected = Policy(model, False, "cpu", task=TASK).predict(*call)
+    np.testing.assert_allclose(evaluation.scored[0].episodes[0].chunks[0], expected, atol=0.01)
+    assert Evaluation(model, replace(experiment, task="wipe")).finished == 0
+    assert main([*evaluate, "--task", TASK]) == 0
+
+    bench = ["--checkpoint", str(folder), "--engines", "eager", "--evals", "1", "--mode"]
+    assert [unet_bench.main([*bench, mode]) for mode in ("inference-eval", "latency-eval", "policy-eval")] == [0, 0, 1]
+    assert unet_bench.main([*bench, "policy-eval", "--task", TASK]) == 0

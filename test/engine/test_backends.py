@@ -30,7 +30,7 @@ from dpa_ros.errors import EngineUnavailableError
 from dpa_ros.model.guide import make_guide
 from dpa_ros.model.schedule import make_schedule
 from dpa_ros.policy import Policy
-from dpa_ros.spec import FINAL_GROUPS, EncoderSpec, ImageInput, UnetSpec
+from dpa_ros.spec import FINAL_GROUPS, FLOW, DitSpec, EncoderSpec, ImageInput, SamplerSpec, UnetSpec, VitSpec
 
 CPU = torch.device("cpu")
 TWO_CAMERAS = small_spec(
@@ -113,6 +113,23 @@ def test_the_folded_transformer_gives_eagers_actions_with_every_option(torch_gra
     assert action_error(engine, model) == action_error(engine, model) < 5e-3
     assert action_error(engine, model, counts=[1], guided=1) < 2e-2  # the guide's pull magnifies rounding
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("dit", "kind", "prediction"),
+    [
+        (DitSpec(32, 2, 4, 8), "ddpm", "sample"),
+        (DitSpec(24, 2, 3, 8, None, has_positions=True), "euler", FLOW),
+        (DitSpec(32, 2, 2, 8), "rk4", FLOW),
+    ],
+)
+def test_a_diffusion_transformer_gives_eagers_actions(torch_graph, dit, kind, prediction):
+    need_half_norms_on_the_cpu()
+    networks = {"unet": None, "transformer": dit, "encoders": (VitSpec(32, 2, 2, 48, 8, 4, last_norm=False),)}
+    inputs, sampler = (vector("state", 3), ImageInput("top", (16, 16))), SamplerSpec(kind, 3, prediction=prediction)
+    engine = torch_graph(model := random_model(small_spec(inputs=inputs, sampler=sampler, **networks)))
+    assert action_error(engine, model) == action_error(engine, model) < 5e-3
+    assert action_error(engine, model, counts=[1], guided=2) < 1e-2
 
 
 @pytest.mark.parametrize("seed", range(16))

@@ -21,7 +21,7 @@ Loop = Callable[[Tensor, Tensor, Tensor, tuple[Tensor, Tensor], Tensor], Tensor]
 
 class FoldedSampler:
     def __init__(self, spec: PolicySpec, schedule: Schedule, device: torch.device) -> None:
-        self._spec, self._steps = spec, schedule.steps
+        self._spec, self._schedule, self._steps = spec, schedule, schedule.steps
 
         def column(name: str, *last: float) -> Tensor:
             return torch.tensor([*(getattr(step, name) for step in self._steps), *last], device=device)[:, None, None]
@@ -48,9 +48,13 @@ class FoldedSampler:
         clean_weights[:, :, actions] -= pull[:, :, None] * free[:, actions]
 
         x, previous = torch.addcmul(held[0], free, noise[0]), torch.zeros_like(free)
+        deferred = self._schedule.deferred
         for index, step in enumerate(self._steps):
             y = predict(x, index)
             clean = (step.clean_x * x).add_(y, alpha=step.clean_y).clamp_(-step.clip, step.clip)
+            if deferred:
+                call = index % len(deferred)
+                constants[index - call + len(deferred) - 1].addcmul_(free, y, value=deferred[call])
             result = torch.addcmul(constants[index], clean_weights[index], clean)
             for weight, term in ((step.next_x, x), (step.next_y, y), (step.next_previous, previous)):
                 if weight:

@@ -38,8 +38,10 @@ class OneByOne:
 class Batched:
     """PyTorch picks kernels by shape, and they round differently. So the batch keeps its size when slots fall idle."""
 
-    def __init__(self, model: DiffusionPolicy, spec: PolicySpec, slots: int, device: torch.device) -> None:
-        self._engine = EagerEngine(model, make_schedule(spec.sampler), device)
+    def __init__(
+        self, model: DiffusionPolicy, spec: PolicySpec, slots: int, device: torch.device, task: str | None = None
+    ) -> None:
+        self._engine = EagerEngine(model.without_text(), make_schedule(spec.sampler), device)
         self._action = spec.action
         self._executed = slice(spec.first_action, spec.first_action + spec.action_steps)
         self._noise = np.zeros((slots, *spec.noise_shape), np.float32)
@@ -49,6 +51,9 @@ class Batched:
             )
             for item in spec.inputs
         }
+        if model.text and task is not None:
+            encoded = model.text.as_input(task, spec.obs_steps)
+            self._inputs |= {name: np.stack([values] * slots) for name, values in encoded.items()}
 
     def act(self, requests: Mapping[int, Request]) -> dict[int, np.ndarray]:
         for slot, (observation, noise) in requests.items():

@@ -19,7 +19,7 @@ from dpa_ros.checkpoint.fingerprint import key_text
 from dpa_ros.engine.select import require_precision, resolve_device
 from dpa_ros.errors import DpaError, EngineBrokenError, EngineUnavailableError
 from dpa_ros.model.diffusion_policy import DiffusionPolicy
-from dpa_ros.policy import Policy
+from dpa_ros.policy import Policy, check_task
 from dpa_ros.pusht.evaluate.actors import Actor, Batched, OneByOne
 from dpa_ros.pusht.evaluate.experiment import Experiment, Played, Variant
 from dpa_ros.pusht.evaluate.journal import Journal
@@ -56,6 +56,7 @@ class Evaluation:
 
     def __init__(self, model: DiffusionPolicy, experiment: Experiment, *, restart: bool = False) -> None:
         match_inputs(model.spec)
+        check_task(model, experiment.task)
         self._model, self.experiment, self.device = model, experiment, resolve_device(experiment.device)
         self.slots = min(experiment.batch_size or _SLOTS[self.device.type], experiment.episodes)
         stored = model.spec.sampler
@@ -108,7 +109,7 @@ class Evaluation:
         # The other engines are built for one observation, and are fast enough to take them in turn.
         actor: Actor = OneByOne(policy)
         if policy.engine_name == "eager":
-            actor = Batched(self._model, policy.spec, self.slots, self.device)
+            actor = Batched(self._model, policy.spec, self.slots, self.device, policy.task)
         workers.advance({})  # waits until they have started
         scored.setup_seconds = time.perf_counter() - start
         scored.chunk_seconds = _latency(policy)
@@ -134,6 +135,7 @@ class Evaluation:
                 0,
                 engine=engine,
                 precision=variant.precision,
+                task=self.experiment.task,
             )
         except EngineBrokenError as error:
             raise EngineBrokenError(f"the {variant.engine} engine is broken: {error}") from None
@@ -148,6 +150,7 @@ class Evaluation:
         facts += f", {experiment.noise_seed}, {experiment.max_steps}, {self.slots}"
         digest = hashlib.sha256(f"(({facts}), {self.device.type!r})".encode())
         digest.update("".join(str(variant) for variant in variants if variant.precision != "fp16").encode())
+        digest.update((experiment.task or "").encode())
         for weight in self._model.state_dict().values():
             digest.update(np.ascontiguousarray(weight.numpy()).data)
         return digest.hexdigest()[:20]

@@ -30,6 +30,7 @@ class Experiment:
     batch_size: int | None = None  # episodes at once
     workers: int | None = None
     precisions: tuple[str, ...] = ("fp16",)
+    task: str | None = None
 
     def __post_init__(self) -> None:
         for name, value, low, high in (
