@@ -9,6 +9,7 @@ from __future__ import annotations
 import argparse
 import logging
 import textwrap
+from functools import partial
 from typing import TYPE_CHECKING
 
 from dpa_ros.cli import arguments
@@ -29,6 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("output", nargs="?", default="my_robot.yaml", metavar="OUT", help="a file (default: %(default)s); - prints it")
     add("--dataset", metavar="DIR", help=arguments.DATASET)
     add("--urdf", metavar="FILE", help="the robot's, for its limits and for units that are in percent of a range")
+    add("--task", metavar="TEXT", help=arguments.TASK)
     add("--overwrite", action="store_true", help="replace the file if it is there")
 
 
@@ -48,12 +50,14 @@ def run(args: argparse.Namespace) -> int:
         read_limits(urdf, [])  # a bad file should not wait for the checkpoint
     checkpoint = load_checkpoint(args.checkpoint)
     spec, shown = checkpoint.model.spec, find_demonstrations(checkpoint, args.dataset, with_motion=True)
+    if args.task and not spec.text:
+        raise InputError("this policy takes no task, since it was trained without language; leave --task out")
     path = user_path(args.checkpoint)
     source = str(path.absolute()) if args.checkpoint != "pusht" and path.exists() else args.checkpoint
     has_joints = bool(shown and shown.joints)
     known = pusht_wiring(spec) if is_pusht(spec) and moves_in_pixels(spec) and not has_joints else {}
-    sampler = _measured_sampler(checkpoint.model, shown.place) if shown else None
-    text = config_template(source, spec, known, shown, urdf, sampler)
+    sampler = _measured_sampler(checkpoint.model, shown.place, args.task) if shown else None
+    text = config_template(source, spec, known, shown, urdf, sampler, args.task)
     needs = "" if known else f"It needs this in ros2_control's YAML:\n\n{controllers_template(spec, shown)}\n"
     if output is None:
         print(text, textwrap.indent(needs, "# "), sep="\n", end="")
@@ -65,7 +69,7 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _measured_sampler(model: DiffusionPolicy, data_set: str) -> SamplerChoice | None:
+def _measured_sampler(model: DiffusionPolicy, data_set: str, task: str | None) -> SamplerChoice | None:
     import numpy as np
 
     from dpa_ros.init.samplers import SAMPLES, fastest_sampler, fewer_steps
@@ -81,7 +85,7 @@ def _measured_sampler(model: DiffusionPolicy, data_set: str) -> SamplerChoice | 
     try:
         picked = pick_samples(open_source(data_set, model.spec), SAMPLES)
         if samples := [(each.observation, each.actions) for each in picked if np.isfinite(each.actions).all()]:
-            return fastest_sampler(model.spec, lambda kind, steps: Policy(model, sampler=kind, steps=steps), samples)
+            return fastest_sampler(model.spec, partial(Policy, model, True, "auto", task=task), samples)
     except (DpaError, KeyboardInterrupt) as error:
         logger.warning("Proposing no sampler: %s", str(error) or "skipped")
     finally:

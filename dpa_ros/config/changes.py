@@ -15,7 +15,7 @@ from dpa_ros.errors import InputError
 from dpa_ros.spec import PolicySpec
 
 _LIVE = re.compile(
-    r"shadow|speed|skill|skills\..+|episode_duration|ramp_time"
+    r"shadow|speed|task|skill|skills\..+|episode_duration|ramp_time"
     r"|max_(speed|acceleration|jerk|first_move|tracking_error)"
     r"|(per_joint|poses)\..+\.(min|max|max_\w+|start|start_\w+)"
 )
@@ -26,7 +26,7 @@ def check_live(names: Iterable[str]) -> None:
         if not _LIVE.fullmatch(name):
             raise InputError(
                 f"deactivate and clean up the node before changing {name}; only the limits, the start pose, "
-                "speed, shadow, episode_duration and the skills can change while it is loaded"
+                "speed, task, shadow, episode_duration and the skills can change while it is loaded"
             )
 
 

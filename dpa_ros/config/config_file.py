@@ -64,7 +64,7 @@ class _Loader(yaml.BaseLoader):
 
     def construct_scalar(self, node: Any) -> Any:
         if node.style is None and "\N{NO-BREAK SPACE}" in node.value:
-            raise yaml.YAMLError(f"on line {node.start_mark.line + 1}")
+            raise yaml.YAMLError(f"replace the one on line {node.start_mark.line + 1} with a plain space")
         return None if node.style is None and node.value.lower() in ("", "~", "null") else node.value
 
     def construct_mapping(self, node: Any, deep: bool = False) -> dict[Any, Any]:
@@ -90,9 +90,8 @@ def _read_entries(path: Path) -> Entries:
     except yaml.reader.ReaderError as error:
         raise InputError(f"{path} is not UTF-8 text at byte {error.position}; save it as UTF-8") from None
     except (yaml.YAMLError, RecursionError) as error:
-        is_pasted = "\N{NO-BREAK SPACE}".encode() in data
-        cure = "; it has no-break spaces, as text from a web page does, so replace them with plain ones" * is_pasted
-        raise InputError(f"{path} is not valid YAML: {one_line(error)}{cure}") from None
+        cause = "has no-break spaces, as from a web page" if "\N{NO-BREAK SPACE}".encode() in data else ""
+        raise InputError(f"{path} {cause and f'{cause}, and '}is not valid YAML: {one_line(error)}") from None
     if not isinstance(document, dict):
         raise InputError(f"{path} holds no parameters; `dpa init CHECKPOINT` writes a config to start from")
     entries = []

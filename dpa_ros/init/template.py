@@ -32,6 +32,7 @@ def config_template(
     shown: Demonstrations | None = None,
     urdf: str = "",
     sampler: SamplerChoice | None = None,
+    task: str | None = None,
 ) -> str:
     """`known` holds PushT's flat parameters, for a policy of PushT. What nothing tells is left empty."""
     text = ConfigText(
@@ -44,6 +45,8 @@ def config_template(
     proposal = None if stated or of_joints else guess_poses(spec.action)
     text.put("version", DECLARED["version"].default)
     text.put("checkpoint", checkpoint)
+    if spec.text:
+        text.explain("task", task or None)
     text.note(f"It was saved with {spec.sampler.kind} and {spec.sampler.steps} steps. Fewer steps are faster.")
     if sampler:
         text.note(f"Measured {sampler.reason}.")

@@ -39,7 +39,8 @@ def check_no_other_robot(node: Node) -> None:
     for topic, count in own.items():
         found = Counter(map(node_name, node.get_publishers_info_by_topic(topic)))
         if others := found - Counter({node.get_fully_qualified_name(): count}):
-            raise other_robot(f"{', '.join(others)} already publishes {topic}")
+            named = ", ".join(name for name in others if "_UNKNOWN_" not in name)  # names are discovered last
+            raise other_robot(f"{named or 'another node'} already publishes {topic}")
 
 
 def other_robot(sign: str) -> DpaError:

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from dit_writer import Dit
 from factories import random_model, small_pusht_spec, small_spec
 
 from dpa_ros.checkpoint.native import save_native
@@ -65,3 +66,9 @@ def test_a_config_that_names_another_robot_gets_nothing_of_pushts(values):
 def test_pusht_may_name_its_own_joints_and_topic():
     values = {"controllers.pusher.topic": "action_chunk", "per_joint.pusher_x.max": 400}
     assert np.isinf(motion_limits(make_robot_config(values, small_pusht_spec()))).all()
+
+
+def test_a_policy_that_takes_a_task_is_given_it_or_has_it_left_empty(tmp_path):
+    command = ["init", str(Dit(tmp_path, cameras=()).folder), str(path := tmp_path / "robot.yaml"), "--overwrite"]
+    assert main(command) == 0 and read_config(path)["task"] is None
+    assert main([*command, "--task", "lift: the #1 cube"]) == 0 and read_config(path)["task"] == "lift: the #1 cube"

@@ -74,7 +74,7 @@ def test_files_as_people_save_them(tmp_path, data):
         ("inputs:\n\tcamera: 1", "not valid YAML"),
         ("policy_node:\n  ros__parameters:\n    rate: 1\n  shadow: true", "outside `ros__parameters`"),
         ("#" * 300_000, "too large"),
-        ("rate:\N{NO-BREAK SPACE}10", "line 1; it has no-break spaces"),
+        ("rate:\N{NO-BREAK SPACE}10", "has no-break spaces.* line 1"),
         ("rate: 10  # caf\udce9", "not UTF-8 text at byte 15; save it as UTF-8"),
         ("a: {ros__parameters: {rate: 1}}\nb: {ros__parameters: {rate: 1}}", "both a and b"),
         ("policy_node: {ros__parameters: {rate: 1}}\n/**: {ros__parameters: {rate: 2}}", r"move /\*\* to the top"),

@@ -5,11 +5,12 @@ import pytest
 pytest.importorskip("rclpy")
 
 import rclpy
+from dit_writer import TASK, Dit
 from rclpy.parameter import Parameter
-from robots import JOINTS
+from robots import ARM, JOINTS
 
 from dpa_ros.config.config_file import read_config
-from dpa_ros.ros.policy.node import given_as_cap
+from dpa_ros.ros.policy.node import PolicyNode, given_as_cap
 
 SECTIONS = ["/**", "/*", "/arm/**", "/arm/*", "/*/policy_node", "/**/arm/*", "/**/policy_node", "/policy_node"]
 OWN_LIMIT = "max_speed: 1.0, per_joint: {elbow: {max_speed: 2.0}}"
@@ -19,7 +20,7 @@ def change(rig, **values):
     (result,) = rig.node.set_parameters([Parameter(name, value=value) for name, value in values.items()])
     assert result.successful, result.reason
     rig.step(3, camera=False, joints=False)
-    return rig.node.runner.loop.robot.limits
+    return rig.node.runner.loop.robot
 
 
 @pytest.mark.parametrize("namespace", ["", "/arm", "/cell/arm"])
@@ -41,8 +42,8 @@ def test_a_given_max_speed_caps_every_joint_and_raising_it_gives_their_own_back(
     (path := tmp_path / "robot.yaml").write_text(f"{{{OWN_LIMIT}}}")
     assert rig.start(config=str(path), max_speed=0.2, wait_for_start=True)
     assert rig.node.runner.loop.robot.limits.speed.tolist() == [0.2] * 3
-    assert change(rig, max_speed=3.0).speed.tolist() == [3, 2, 3]
-    assert change(rig, max_speed=0.1).speed.tolist() == [0.1] * 3
+    assert change(rig, max_speed=3.0).limits.speed.tolist() == [3, 2, 3]
+    assert change(rig, max_speed=0.1).limits.speed.tolist() == [0.1] * 3
 
 
 def test_a_max_speed_beside_the_joints_own_in_one_parameter_file_is_no_cap(tmp_path):
@@ -58,10 +59,23 @@ def test_a_live_change_finds_the_urdf_as_it_was_when_the_node_was_configured(rig
     (urdf := tmp_path / "arm.urdf").write_text(f"<robot>{''.join(map(limit.format, JOINTS))}</robot>")
     assert rig.start(urdf=str(urdf), wait_for_start=True)
     urdf.write_text(urdf.read_text().replace("0.3", "3"))
-    assert change(rig, episode_duration=5.0).high.tolist() == [0.3] * 3
+    assert change(rig, episode_duration=5.0).limits.high.tolist() == [0.3] * 3
     text = urdf.read_text()
     urdf.unlink()
-    assert change(rig, shadow=True).high.tolist() == [0.3] * 3
+    assert change(rig, shadow=True).limits.high.tolist() == [0.3] * 3
     urdf.write_text(text)
     rig.node.trigger_deactivate(), rig.node.trigger_cleanup(), rig.node.trigger_configure()
     assert rig.node.runner.loop.robot.limits.high.tolist() == [3] * 3
+
+
+def test_each_skill_has_a_task_of_its_own_which_can_change_while_it_is_loaded(rig, tmp_path):
+    folder = str(Dit(tmp_path, cameras=()).folder)
+    values = ARM | {"checkpoint": folder, "task": TASK, "accelerated": False, "steps": 1, "wait_for_start": True}
+    values |= {"skills.put.checkpoint": folder, "skills.put.task": "Put it down", "use_sim_time": True}
+    given = [Parameter(name, value=value) for name, value in values.items()]
+    rig.node = rig.add(PolicyNode(parameter_overrides=given, **rig.options))
+    rig.callback(rig.node.release)
+    assert rig.node.start() and change(rig, task="Pick it up").settings.task == "Pick it up"
+    assert change(rig, skill="put").settings.task == "Put it down"
+    assert change(rig, **{"skills.put.task": "Drop it"}).settings.task == "Drop it"
+    assert "takes an instruction" in rig.node.set_parameters([Parameter("skills.put.task", value="")])[0].reason

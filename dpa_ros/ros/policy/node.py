@@ -42,6 +42,7 @@ def load(values: Mapping[str, object]) -> tuple[RobotConfig, Policy]:
         engine=settings.engine or None,
         threads=settings.threads or None,
         precision=settings.precision,
+        task=settings.task or None,
     )
     return make_robot_config(values, policy.spec), policy
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import re
 from collections.abc import Callable, Collection, Mapping
 from concurrent.futures import Future, wait
 from dataclasses import dataclass
@@ -75,9 +76,14 @@ class Skills:
 
     def robot(self, values: Mapping[str, object]) -> RobotConfig:
         """For the skill that `values` choose."""
-        name = parse(NodeSettings, values).skill
-        spec = self.policy(name).spec
-        return make_robot_config({**values, "checkpoint": self.all[name].checkpoint}, spec)
+        settings = parse(NodeSettings, values)
+        name, spec = settings.skill, self.policy(settings.skill).spec
+        where, task = "task", settings.task
+        if name != DEFAULT_SKILL:
+            where, task = f"skills.{name}.task", settings.skills[name].task
+        if bool(task) != bool(spec.text):
+            raise InputError(f"the skill {name!r} takes {'an' if spec.text else 'no'} instruction; mend {where}")
+        return make_robot_config({**values, "checkpoint": self.all[name].checkpoint, "task": task}, spec)
 
     def check_free(self, parameters: Collection[str], in_use: Collection[str]) -> None:
         for name in _named(parameters):
@@ -92,9 +98,9 @@ class Skills:
             self._thread = self._thread or InferenceThread("A skill's load")
             if name in self.all:
                 self._thread.submit([self.all.pop(name)].clear)  # freeing it takes time too
-            if checkpoint := parse(NodeSettings, values).skills[name].checkpoint:
-                job = partial(self._ready, name, {**values, "checkpoint": checkpoint})
-                self.all[name] = Skill(checkpoint, self._thread.submit(job))
+            if (own := parse(NodeSettings, values).skills[name]).checkpoint:
+                job = partial(self._ready, name, {**values, "checkpoint": own.checkpoint, "task": own.task})
+                self.all[name] = Skill(own.checkpoint, self._thread.submit(job))
 
     def close(self) -> None:
         self.all.clear()
@@ -131,4 +137,5 @@ def warm_up(policy: Policy) -> None:
 
 
 def _named(parameters: Collection[str]) -> list[str]:
-    return [name.partition(".")[2].rpartition(".")[0] for name in parameters if name.startswith("skills.")]
+    """The skills whose checkpoint they set."""
+    return [found[1] for name in parameters if (found := re.fullmatch(r"skills\.(.+)\.checkpoint", name))]
