@@ -40,6 +40,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("source", metavar="SOURCE", help=arguments.SOURCE)
     add("--config", metavar="FILE", help=arguments.BAG_CONFIG)
     add("--episodes", nargs="+", action="extend", metavar="N", help="their numbers, such as 0 3 10-19 (default: all)")
+    add("--task", help=f"{arguments.TASK} (default: the one that the source has)")
     arguments.add_variants(parser)
     add("--device", default="auto", help=arguments.DEVICE)
     add("--threads", type=int, metavar="N", help="for the cpu engine (default: as many as PyTorch takes)")
@@ -62,7 +63,7 @@ def run(args: argparse.Namespace) -> int:
     identity = fingerprint(model)
     source = open_source(args.source, model.spec, args.config, identity)
     episodes = _chosen_episodes(source, args.episodes)
-    comparison = Comparison(source, _load_variants(model, identity, args, source.summary), args.seed)
+    comparison = Comparison(source, _load_variants(model, identity, args, source.summary), args.seed, args.task)
     try:
         comparison.run(episodes)
     finally:  # what was compared is reported even after Ctrl-C, or at a damaged file

@@ -85,8 +85,11 @@ class TracedChunk:
 class Comparison:
     """Every variant is given each sample, with the same noise. What it holds is whole after each sample."""
 
-    def __init__(self, source: SampleSource, variants: Sequence[ComparedPolicy], seed: int = 0) -> None:
-        self.source, self.variants, self.seed = source, variants, seed
+    def __init__(
+        self, source: SampleSource, variants: Sequence[ComparedPolicy], seed: int = 0, task: str | None = None
+    ) -> None:
+        """A `task` takes the place of the samples' own."""
+        self.source, self.variants, self.seed, self._task = source, variants, seed, task
         self.spec = spec = variants[0].policy.spec
         self.holding_still = Errors(spec)  # a yardstick: each chunk's first recorded action, kept throughout
         self.low, self.high = np.full(spec.action_dim, np.inf), np.full(spec.action_dim, -np.inf)
@@ -146,6 +149,7 @@ class Comparison:
 
     def _predict(self, policy: Policy, sample: Sample, seed: list[int]) -> tuple[np.ndarray, float]:
         """The rows that the source has too, and the seconds that they took."""
+        policy.task = self._task or (sample.task if policy.spec.text else None)
         noise = np.random.default_rng(seed).standard_normal(policy.spec.noise_shape, np.float32)
         if sample.noise is not None and sample.noise.shape[1:] == noise.shape[1:]:
             noise[: len(sample.noise)] = sample.noise[: len(noise)]  # another sampler still starts where that one did

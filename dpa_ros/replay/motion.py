@@ -16,7 +16,7 @@ from dpa_ros.util.clock import MILLISECOND, SECOND
 
 _CHANGED = 1 / 5  # of a position tolerance, from which a command counts as off the policy's path
 _SAME_TIME = 25 * MILLISECOND
-_STREAM_SPAN = 250 * MILLISECOND  # over which a stream's speed is taken
+_STREAM_POINTS = 32  # between any two of which a speed is taken
 _MAX_UNMEASURED_ROWS = 1024
 
 
@@ -107,7 +107,8 @@ class MotionTally:
         elif isinstance(entry, DueRow):
             self._add_row(self._measures, entry)
         elif isinstance(entry, TrajectoryEntry):
-            self._add_sent(self._measures, entry.names, entry.positions, np.diff(entry.offsets))
+            rows = entry.positions
+            self._add_sent(self._measures, entry.names, rows[:-1], rows[1:], np.diff(entry.offsets))
         elif isinstance(entry, PointEntry) and entry.topic == MEASURED:
             self._add_reading(self._measures, entry)
         elif isinstance(entry, PointEntry) and entry.topic not in self._grippers:  # a goal has no speed
@@ -167,14 +168,18 @@ class MotionTally:
         if points and point.stamp < points[-1].stamp:
             points.clear()
         points.append(point)
-        if len(points) > 2 and (span := point.stamp - points[0].stamp) >= _STREAM_SPAN:
-            self._add_sent(measures, point.names, np.stack([points[1].position, point.position]), np.array([span]))
+        if len(points) >= _STREAM_POINTS:
+            stamps, rows = np.array([each.stamp for each in points]), np.array([each.position for each in points])
+            before, last = np.triu_indices(len(points), 2)
+            self._add_sent(measures, point.names, rows[before + 1], rows[last], stamps[last] - stamps[before])
             for _ in range(len(points) // 2):
                 points.popleft()
 
-    def _add_sent(self, measures: _Measures, columns: Sequence[str], rows: np.ndarray, spans: np.ndarray) -> None:
+    def _add_sent(
+        self, measures: _Measures, columns: Sequence[str], starts: np.ndarray, ends: np.ndarray, spans: np.ndarray
+    ) -> None:
         if (spans > 0).any():
-            distances = measures.distances(columns, rows[1:], rows[:-1])[spans > 0]
+            distances = measures.distances(columns, ends, starts)[spans > 0]
             speeds = (distances * SECOND / spans[spans > 0, None]).max(0)
             for index in measures.among(columns):
                 name = measures.names[index]

@@ -6,8 +6,10 @@ import numpy as np
 import pytest
 import torch
 from dataset_writer import NAMES, STATE, arm_spec, states_of, write_dataset
+from dit_writer import Dit
 from factories import random_model, random_noise, random_observation
 
+from dpa_ros.checkpoint import load_model
 from dpa_ros.checkpoint.native import save_native
 from dpa_ros.cli.main import main
 from dpa_ros.policy import Policy
@@ -20,7 +22,8 @@ SPEC = arm_spec(camera=False)
 @pytest.fixture
 def replay(tmp_path):
     def run(*options, model=None, **dataset):
-        save_native(model or random_model(SPEC), tmp_path / "policy")
+        if not (tmp_path / "policy").exists():
+            save_native(model or random_model(SPEC), tmp_path / "policy")
         if not (tmp_path / "data").exists():
             write_dataset(tmp_path / "data", camera=None, **dataset)
         words = [tmp_path / "policy", tmp_path / "data", "--json", tmp_path / "out.json", "--device", "cpu"]
@@ -73,6 +76,15 @@ def test_variants_share_their_noise_and_episodes_can_be_chosen(replay):
     assert [each["episode"] for each in found["variants"][0]["episodes"]] == [2, 0]
 
 
+def test_a_policy_is_given_the_episodes_task_unless_another_is_named(replay, tmp_path):
+    model = load_model(Dit(tmp_path / "dit", cameras=()).folder)
+    own, same, other = (
+        replay(*options, model=model)[1]["variants"][0]["error_share"]
+        for options in ([], ["--task", "reach"], ["--task", "wipe it"])
+    )
+    assert own == same != other
+
+
 def test_names_stay_text_in_the_table_and_the_plot(replay, tmp_path, capsys):
     status, _ = replay("--plot", tmp_path / "plot.svg", names=[r"$\nope$", "a|b\x1b[2J\n", "<c>"])
     printed, plot = capsys.readouterr().out, (tmp_path / "plot.svg").read_text()
@@ -110,6 +122,7 @@ def _poisoned(function):
     [
         (["--episodes", 3], "has no episode 3; its episodes run from 0 to 2"),
         (["--episodes", "first"], "numbers and ranges"),
+        (["--task", "reach"], "takes no task"),
         (["--seed", -1], "from 0 up"),
         (["--steps", *range(1, 18)], "17 combinations"),
         (["--plot", "plot.txt"], "ends in .png"),
