@@ -263,7 +263,9 @@ class _Playing:
         middle = np.tile(action.offset, (len(rows) - 1, 1))
         actions = self._space.encode(rows[1:], Origin(waiting.snapshot.observed, rows[0]), like=middle)
         self._made += 1
-        yield Sample((waiting.stamp - (self._first or 0)) / SECOND, observation, actions)
+        yield Sample(
+            (waiting.stamp - (self._first or 0)) / SECOND, observation, actions, task=self._robot.settings.task or None
+        )
 
     def _sum_up(self, bag: Bag) -> None:
         if not self._made:

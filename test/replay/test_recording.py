@@ -10,7 +10,7 @@ from factories import random_model
 from machine import need_engine
 from pose_world import Reaching, hand_spec
 from recordings import LARGE, PERIOD, MadeUpRun, RecordedBench, RecordedPoseWorld, RecordedWorld, entries_of
-from robots import ARM, START, Scripted, arm_spec
+from robots import ARM, START, Scripted, arm_spec, make_arm
 
 from dpa_ros.checkpoint.native import save_native
 from dpa_ros.cli.main import main
@@ -289,6 +289,13 @@ def test_a_stream_stamped_late_now_and_then_shows_no_speed_that_was_not_sent(tmp
         run.now = made + random.integers(PERIOD // 10)
         run.point("/dpa/sent/arm", [0.5 * (made - START) / 1e9, 0, 0])
     assert 0.47 < open_source(str(run.close()), LARGE).summary.motion[0].sent_speed <= 0.5
+
+
+def test_each_chunk_keeps_its_task(tmp_path):
+    run = MadeUpRun(tmp_path / "runs", arm_spec(), task="pick").chunks()
+    run.robot = make_arm(arm_spec(), task="wipe")
+    (episode,) = open_source(str(run.chunks().close()), arm_spec()).episodes
+    assert [sample.task for sample in episode.samples()] == ["pick", "wipe"]
 
 
 def test_a_grippers_goals_have_no_speed(tmp_path):
