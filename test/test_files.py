@@ -1,15 +1,17 @@
 import os
+import sys
 from pathlib import Path
 
 import pytest
 
 from dpa_ros.errors import InputError
-from dpa_ros.util.files import cache_folder, writable_file, written_aside
+from dpa_ros.util.clock import giving_way
+from dpa_ros.util.files import PLOT, cache_folder, writable_file, written_aside
 
 
 def test_a_writable_file_may_be_in_a_new_folder_which_is_not_made_yet(tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
-    assert writable_file("~/new/a.PNG", [".png"]) == tmp_path / "new" / "a.PNG"
+    assert writable_file("~/new/a.PNG", PLOT) == tmp_path / "new" / "a.PNG"
     assert not list(tmp_path.iterdir())
 
 
@@ -26,7 +28,15 @@ def test_a_bad_place_is_refused(tmp_path, name, message):
     (tmp_path / "file").touch()
     os.mkfifo(tmp_path / "pipe")
     with pytest.raises(InputError, match=message):
-        writable_file(tmp_path / name, [".png"])
+        writable_file(tmp_path / name, PLOT)
+
+
+def test_threads_that_give_way_in_any_order_leave_the_switch_interval_as_it_was():
+    usual, first, second = sys.getswitchinterval(), giving_way(), giving_way()
+    first.__enter__(), second.__enter__(), first.__exit__(None, None, None)
+    assert sys.getswitchinterval() < usual
+    second.__exit__(None, None, None)
+    assert sys.getswitchinterval() == usual
 
 
 def test_a_mistyped_home_is_refused():

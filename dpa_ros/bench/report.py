@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from dpa_ros.bench.settings import is_baseline
-from dpa_ros.util.files import written_aside
+from dpa_ros.util.files import save_figure, written_aside
 from dpa_ros.util.text import Column, Row, format_seconds, format_table, plain_cell
 
 FORMAT_VERSION = 1
@@ -83,8 +83,7 @@ def save_plot(report: Report, path: Path) -> None:
         axes.set_title(title, loc="left", fontsize=10, parse_math=False)
         axes.set(xticks=[], xlim=(0, 1.2 * max(times)))
         axes.spines[["top", "right", "bottom"]].set_visible(False)
-    with written_aside(path) as aside:
-        figure.savefig(aside, dpi=120)
+    save_figure(figure, path)
 
 
 def _panel_title(row: Row) -> str:

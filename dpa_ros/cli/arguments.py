@@ -3,9 +3,13 @@
 from __future__ import annotations
 
 import argparse
+import importlib.util
 from functools import partial
+from pathlib import Path
 
+from dpa_ros.errors import InputError
 from dpa_ros.spec import ALL_SAMPLERS, PRECISIONS
+from dpa_ros.util.files import FileKind, writable_file
 
 CHECKPOINT = "a file, a folder, a name such as pusht, or hf://owner/name on the hub"
 DATASET = "the LeRobot data set that it was trained on (default: the one that its run names, if it is there)"
@@ -40,3 +44,18 @@ def add_variants(parser: argparse.ArgumentParser) -> None:
     add("--precision", choices=PRECISIONS, help=PRECISION)
     add("--samplers", choices=ALL_SAMPLERS, help=SAMPLER)
     add("--steps", type=int, metavar="N", help=STEPS)
+
+
+def output_files(args: argparse.Namespace, **kinds: FileKind) -> dict[str, Path]:
+    """The path of each of these options that was given. Ask before the work, so that no result is lost to one."""
+    files: dict[str, Path] = {}
+    for option, kind in kinds.items():
+        if (given := getattr(args, option)) is None:
+            continue
+        path = writable_file(given, kind)
+        if path in files.values():
+            raise InputError(f"two options would write {given}; give each a file of its own")
+        files[option] = path
+    if "plot" in files and not importlib.util.find_spec("matplotlib"):
+        raise InputError("--plot needs matplotlib; pip install matplotlib")
+    return files

@@ -10,9 +10,9 @@ import argparse
 from pathlib import Path
 
 from dpa_ros.cli import arguments
-from dpa_ros.cli.outputs import PLOT_SUFFIXES, output_files
 from dpa_ros.errors import InputError
 from dpa_ros.pusht.evaluate.experiment import Experiment
+from dpa_ros.util.files import BENCHMARK_JSON, EPISODES_CSV, EVALUATION_JSON, PLOT, VIDEO
 from dpa_ros.util.signals import ending_as_ctrl_c
 
 
@@ -38,8 +38,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 @ending_as_ctrl_c()
 def run(args: argparse.Namespace) -> int:
-    from dpa_ros.pusht.sim.video import VIDEO_SUFFIXES
-
     experiment = Experiment(
         args.episodes,
         args.seed,
@@ -54,7 +52,8 @@ def run(args: argparse.Namespace) -> int:
         tuple(args.precision or Experiment.precisions),
         args.task,
     )
-    files = output_files(args, {"csv": (), "json": (), "video": VIDEO_SUFFIXES, "plot": PLOT_SUFFIXES})
+    report = BENCHMARK_JSON if args.speed else EVALUATION_JSON
+    files = arguments.output_files(args, csv=EPISODES_CSV, json=report, video=VIDEO, plot=PLOT)
     if args.speed:
         if extra := sorted(files.keys() - {"json"}):
             raise InputError(f"--speed plays no episodes, so it has nothing for --{extra[0]}; use --json")

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING
 from dpa_ros.cli import arguments
 from dpa_ros.cli.hints import check_line
 from dpa_ros.errors import DpaError, InputError
-from dpa_ros.util.files import user_path, writable_file, written_aside
+from dpa_ros.util.files import ROBOT_CONFIG, user_path, writable_file, written_aside
 
 if TYPE_CHECKING:
     from dpa_ros.init.samplers import SamplerChoice
@@ -31,11 +31,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--dataset", metavar="DIR", help=arguments.DATASET)
     add("--urdf", metavar="FILE", help="the robot's, for its limits and for units that are in percent of a range")
     add("--task", metavar="TEXT", help=arguments.TASK)
-    add("--overwrite", action="store_true", help="replace the file if it is there")
+    add("--overwrite", action="store_true", help="replace a config that is there")
 
 
 def run(args: argparse.Namespace) -> int:
-    output = None if args.output == "-" else writable_file(args.output)
+    output = None if args.output == "-" else writable_file(args.output, ROBOT_CONFIG)
     if output and output.exists() and not args.overwrite:
         raise InputError(f"{output} is already there; name another file, or pass --overwrite")
     from dpa_ros.checkpoint import load_checkpoint

@@ -5,12 +5,15 @@ from __future__ import annotations
 import argparse
 import importlib
 import logging
+import re
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 
 from dpa_ros import __version__
 from dpa_ros.cli.arguments import Paragraphs
 from dpa_ros.errors import DpaError
+from dpa_ros.util.text import one_line
 
 # --help lists them in the order in which a newcomer needs them.
 COMMANDS = (
@@ -20,12 +23,26 @@ COMMANDS = (
 )
 
 
+@contextmanager
+def memory_explained(cure: str) -> Iterator[None]:
+    try:
+        yield
+    except (MemoryError, RuntimeError) as error:
+        # Where PyTorch's allocator fails on a CPU, only the words tell it from any other RuntimeError.
+        on_gpu = type(error).__name__ == "OutOfMemoryError"
+        if not (on_gpu or isinstance(error, MemoryError) or re.search("can't allocate memory|bad_alloc", str(error))):
+            raise
+        cause = "the GPU ran out of memory" if on_gpu else f"it ran out of memory ({one_line(error)})"
+        raise DpaError(f"{cause}; {cure}") from None
+
+
 def run_command(command: Callable[[], int]) -> int:
     """Runs a command with logging on, and turns curable errors and Ctrl-C into one line and an exit code."""
     logging.basicConfig(format="%(message)s")
     logging.getLogger("dpa_ros").setLevel(logging.INFO)
     try:
-        return command()
+        with memory_explained("close other programs, or ask for less at once"):
+            return command()
     except (DpaError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 1

@@ -17,9 +17,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from dpa_ros.cli import arguments
-from dpa_ros.cli.outputs import PLOT_SUFFIXES, output_files
 from dpa_ros.errors import EngineUnavailableError, InputError
-from dpa_ros.util.files import written_aside
+from dpa_ros.util.files import PLOT, REPLAY_JSON, written_aside
 from dpa_ros.util.signals import ending_as_ctrl_c
 from dpa_ros.util.text import printable
 
@@ -51,7 +50,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 @ending_as_ctrl_c()
 def run(args: argparse.Namespace) -> int:
-    files = output_files(args, {"json": (), "plot": PLOT_SUFFIXES})
+    files = arguments.output_files(args, json=REPLAY_JSON, plot=PLOT)
     if args.seed < 0:
         raise InputError(f"--seed must be from 0 up, not {args.seed}")
     from dpa_ros.checkpoint import load_model

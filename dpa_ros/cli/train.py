@@ -17,7 +17,8 @@ from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
-from dpa_ros.errors import DpaError, InputError
+from dpa_ros.cli.main import memory_explained
+from dpa_ros.errors import InputError
 from dpa_ros.util.files import user_path
 from dpa_ros.util.signals import handling
 
@@ -40,6 +41,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    with memory_explained(f"use a smaller --batch-size, or fewer {'episodes' if args.improve is None else '--starts'}"):
+        return _train(args)
+
+
+def _train(args: argparse.Namespace) -> int:
     from dpa_ros.pusht.train.demos import load_demos
     from dpa_ros.pusht.train.recipe import RoundSettings, TrainSettings
 
@@ -52,22 +58,17 @@ def run(args: argparse.Namespace) -> int:
         raise InputError(f"--save-every must be 0 or more seconds, not {args.save_every}")
     demos, out = load_demos(user_path(args.data)), user_path(args.out)
 
-    import torch
-
     from dpa_ros.engine.select import resolve_device
     from dpa_ros.pusht.train.loop import train
     from dpa_ros.pusht.train.rounds import improve
 
     device = resolve_device(args.device)
-    try:
-        with _stop_on_signal() as stop:
-            learn = train if args.improve is None else partial(improve, args.improve, plan)
-            outcome = learn(
-                demos, out, settings, device, overwrite=args.overwrite, save_every=args.save_every, stop=stop
-            )
-    except torch.cuda.OutOfMemoryError:
-        fewer = "episodes" if args.improve is None else "--starts"
-        raise DpaError(f"the GPU ran out of memory; use a smaller --batch-size, or fewer {fewer}") from None
+    learn = train if args.improve is None else partial(improve, args.improve, plan)
+    with _stop_on_signal() as stop:
+        outcome = learn(demos, out, settings, device, overwrite=args.overwrite, save_every=args.save_every, stop=stop)
+    if not outcome.finished and not outcome.updates:
+        print(f"Stopped before the first update, so {out} is as it was; run the same command again")
+        return 130
     if not outcome.finished:
         how = "the command without --overwrite" if args.overwrite else "the same command"
         print(f"Stopped and saved after {outcome.updates} updates; run {how} to go on")

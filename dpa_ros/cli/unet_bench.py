@@ -22,9 +22,9 @@ from typing import TYPE_CHECKING
 from dpa_ros.bench.settings import COMPILED_PEERS, DEFAULT_EVALS, MODELS, MULTIPROCESSORS, BenchSettings
 from dpa_ros.cli import arguments
 from dpa_ros.cli.main import run_command
-from dpa_ros.cli.outputs import PLOT_SUFFIXES, output_files
 from dpa_ros.errors import InputError
 from dpa_ros.spec import PRECISIONS
+from dpa_ros.util.files import BENCHMARK_JSON, PLOT
 
 if TYPE_CHECKING:
     from dpa_ros.bench.report import Report
@@ -60,7 +60,7 @@ def _make_parser() -> argparse.ArgumentParser:
     add("--seed", type=int, metavar="N", help="policy-eval's first episode (default: %(default)s)")
     add("--baseline-seconds", type=float, metavar="S", help="time eager or a peer this long at most (default: 20)")
     add("--json", type=Path, metavar="FILE", help="save the results")
-    add("--plot", type=Path, metavar="FILE", help=f"draw the times ({', '.join(PLOT_SUFFIXES)})")
+    add("--plot", type=Path, metavar="FILE", help=f"draw the times ({', '.join(PLOT.suffixes)})")
     return parser
 
 
@@ -78,7 +78,7 @@ def _split_ros_arguments(argv: Sequence[str]) -> tuple[list[str], list[str]]:
 
 def _run(args: argparse.Namespace, for_ros: list[str]) -> int:
     settings = BenchSettings(**{field.name: getattr(args, field.name) for field in fields(BenchSettings)})
-    files = output_files(args, {"json": (), "plot": PLOT_SUFFIXES})
+    files = arguments.output_files(args, json=BENCHMARK_JSON, plot=PLOT)
     with _node_if_possible(settings, for_ros) as node:
         report = _measure(node.settings if node else settings, files)
         if node:

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from dpa_ros.replay.compare import Comparison
-from dpa_ros.util.files import written_aside
+from dpa_ros.util.files import save_figure
 from dpa_ros.util.text import printable
 
 _MAX_JOINTS = 32
@@ -50,8 +50,7 @@ def save_plot(path: Path, comparison: Comparison, title: str) -> None:
     axes.set(xlabel="row of the chunk, over all episodes", ylabel="mean error (% of range)", ylim=(0, None))
     axes.legend(fontsize=9, loc="upper center", bbox_to_anchor=(0.5, -0.25), ncol=4)
     axes.grid(alpha=0.3)
-    with written_aside(path) as aside:
-        figure.savefig(aside, dpi=110)
+    save_figure(figure, path)
 
 
 def _apart(pieces: Iterable[np.ndarray]) -> np.ndarray:

@@ -1,6 +1,9 @@
+from pathlib import Path
+
 import pytest
 from checkpoint_writers import lerobot_config, lerobot_statistics, lerobot_weights, network, write_lerobot
 from factories import random_model, small_pusht_spec
+from release import surface
 
 from dpa_ros import load_policy
 from dpa_ros.checkpoint import load_model
@@ -59,6 +62,23 @@ def test_it_is_the_sampler_that_runs_that_is_judged(stored, chosen, tmp_path, ca
     save_native(model_with(sampler=SamplerSpec("ddim", stored)), tmp_path)
     load_policy(tmp_path, accelerated=False, steps=chosen)
     assert ("from pure noise" in caplog.text) == (chosen == 1)
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "eval policy --episodes 1 --max-steps 1 --workers 0 --engines eager --steps 2 10",
+        "verify policy --chunks 1",
+        "replay arm arm_run --steps 1",
+        "convert policy converted",
+    ],
+)
+def test_every_command_warns_of_the_sampler_once(command, tmp_path, monkeypatch, caplog):
+    monkeypatch.chdir(tmp_path)
+    if "replay" in command:
+        surface.unpack(Path(__file__).parents[1] / "release/files/0.2.0", tmp_path)
+    save_native(random_model(small_pusht_spec(sampler=SamplerSpec("ddim", 2, prediction="sample"))), Path("policy"))
+    assert main(command.split()) == 0 and caplog.text.count("from pure noise") == 1
 
 
 def test_batch_norm_that_never_saw_a_picture():

@@ -2,8 +2,13 @@
 
 import gc
 import math
+import os
+import re
+import shutil
+import signal
 import threading
 import weakref
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -134,7 +139,7 @@ def test_nothing_is_overwritten_or_mixed_unasked(source, tmp_path, easy, monkeyp
     stop, update, out = threading.Event(), Learner.update, tmp_path / "out"
     monkeypatch.setattr(Learner, "update", lambda *arguments: (update(*arguments), stop.set()))
     assert not rounds.improve(source, TWO_ROUNDS, DEMOS, out, BRIEF, CPU, stop=stop).finished
-    with pytest.raises(InputError, match=r"with start .*source, not pusht"):
+    with pytest.raises(InputError, match="with starting weights"):
         rounds.improve("pusht", TWO_ROUNDS, DEMOS, out, BRIEF, CPU)
     (tmp_path / "out.rounds.npz").write_bytes(b"cut short")
     with pytest.raises(InputError, match="cannot resume"):
@@ -144,9 +149,50 @@ def test_nothing_is_overwritten_or_mixed_unasked(source, tmp_path, easy, monkeyp
         rounds.improve(source, TWO_ROUNDS, DEMOS, out, BRIEF, CPU)
 
 
-def test_the_command_survives_a_round_with_no_success_and_refuses_what_does_not_fit(source, tmp_path, capsys, caplog):
+def test_a_resumed_run_knows_its_start_by_its_weights(source, tmp_path, easy, monkeypatch):
+    stop, update, out, moved = threading.Event(), Learner.update, tmp_path / "out", tmp_path / "moved"
+    with monkeypatch.context() as patch:
+        patch.setattr(Learner, "update", lambda *arguments: (update(*arguments), stop.set()))
+        assert not rounds.improve(source, TWO_ROUNDS, DEMOS, out, BRIEF, CPU, stop=stop).finished
+        shutil.copytree(source, moved)
+        stop.clear()
+        assert not rounds.improve(
+            source, TWO_ROUNDS, DEMOS, Path(source), BRIEF, CPU, overwrite=True, stop=stop
+        ).finished
+    with pytest.raises(InputError, match="with starting weights"):
+        rounds.improve(source, TWO_ROUNDS, DEMOS, out, BRIEF, CPU)
+    assert rounds.improve(str(moved), TWO_ROUNDS, DEMOS, out, BRIEF, CPU).finished
+    assert rounds.improve(source, TWO_ROUNDS, DEMOS, Path(source), BRIEF, CPU).finished  # in place
+
+
+@pytest.fixture
+def command(tmp_path):
     np.savez(tmp_path / "demos.npz", state=DEMOS.state, action=DEMOS.action, episode_ends=DEMOS.episode_ends)
-    command = ["train", str(tmp_path / "demos.npz"), str(tmp_path / "out"), "--updates", "1", "--batch-size", "2"]
+    return ["train", str(tmp_path / "demos.npz"), str(tmp_path / "out"), "--updates", "1", "--batch-size", "2"]
+
+
+def test_ctrl_c_in_the_first_rounds_play_claims_no_save(command, source, tmp_path, easy, monkeypatch, capsys):
+    save_native(random_model(SPEC, seed=1), tmp_path / "out")
+    before, command = weights(tmp_path / "out"), [*command, "--improve", source, "--overwrite", "--starts", "1"]
+    signals = [signal.SIGINT]
+    monkeypatch.setattr(pusht, "coverage", lambda _: (signals and signal.raise_signal(signals.pop())) or 1.0)
+    assert main(command) == 130
+    assert "is as it was; run the same command again" in capsys.readouterr().out
+    assert torch.equal(weights(tmp_path / "out"), before)
+
+
+@pytest.mark.parametrize("fault", ["pictures", "numpy", "torch"])
+def test_too_little_memory_is_said_in_a_sentence(fault, command, monkeypatch, capsys):
+    if fault == "pictures":
+        monkeypatch.setattr(os, "sysconf", lambda _: 100)
+    else:
+        allocate = np.empty if fault == "numpy" else torch.empty
+        monkeypatch.setattr(Learner, "update", lambda *_: allocate(2**55))
+    assert main(command) == 1
+    assert re.search(r"error: it ran out of memory .*smaller --batch-size, or fewer episodes", capsys.readouterr().err)
+
+
+def test_the_command_survives_a_round_with_no_success_and_refuses_misfits(command, source, tmp_path, capsys, caplog):
     save_native(random_model(small_spec()), tmp_path / "other")
     for options, message in [
         (["--rounds", "1"], "belongs to --improve"),

@@ -37,10 +37,10 @@ def test_ctrl_c_keeps_the_pictures_so_far(tmp_path, name):
 
 
 def test_no_pictures_leave_an_older_video_alone(tmp_path):
-    (tmp_path / "a.gif").write_text("older")
+    (tmp_path / "a.gif").write_text("Made by dpa_ros")
     with open_video(tmp_path / "a.gif"):
         pass
-    assert (tmp_path / "a.gif").read_text() == "older"
+    assert (tmp_path / "a.gif").read_text() == "Made by dpa_ros"
 
 
 def test_another_format_is_refused(tmp_path):

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from dpa_ros.pusht.evaluate.results import Summary
-from dpa_ros.util.files import written_aside
+from dpa_ros.util.files import save_figure
 
 _PANELS = (("score", "mean score", 1), ("success", "success (%)", 100))
 
@@ -38,5 +38,4 @@ def save_plot(path: Path, summaries: Sequence[Summary], title: str) -> None:
         axes.xaxis.set_minor_formatter(NullFormatter())
         axes.grid(alpha=0.3)
     axes.legend(fontsize=9)
-    with written_aside(path) as aside:
-        figure.savefig(aside, dpi=110)
+    save_figure(figure, path)

@@ -14,9 +14,8 @@ from PIL import GifImagePlugin, Image
 
 from dpa_ros.errors import InputError
 from dpa_ros.pusht.sim.score import CONTROL_PERIOD
-from dpa_ros.util.files import writable_file, written_aside
+from dpa_ros.util.files import MARK, VIDEO, writable_file, written_aside
 
-VIDEO_SUFFIXES = (".gif", ".mp4")
 _GIF_COLOURS = 64
 _GIF_MILLISECONDS = round(1000 * CONTROL_PERIOD)
 
@@ -27,7 +26,7 @@ def open_video(path: str | os.PathLike[str]) -> Iterator[Callable[[np.ndarray], 
 
     The file appears when the block ends, with the pictures so far if an exception or Ctrl-C ended it.
     """
-    path = writable_file(path, VIDEO_SUFFIXES)
+    path = writable_file(path, VIDEO)
     ending: BaseException | None = None
     try:
         with written_aside(path) as aside:
@@ -74,7 +73,7 @@ class _Gif:
         self._last = picture.copy()
 
     def close(self) -> None:
-        self._file.write(b";")
+        self._file.write(b"!\xfe" + bytes([len(MARK)]) + MARK.encode() + b"\0;")  # a comment, and the end
         self._file.close()
 
 
@@ -99,3 +98,5 @@ class _Mp4:
     def close(self) -> None:
         if self._writer is not None:
             self._writer.release()
+            with self._path.open("ab") as file:  # a box that players pass over
+                file.write((8 + len(MARK)).to_bytes(4, "big") + b"free" + MARK.encode())

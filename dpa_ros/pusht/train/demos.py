@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import math
+import os
 import zipfile
 import zlib
 from collections.abc import Sequence
@@ -58,7 +59,7 @@ class Demos:
 
     def frames(self) -> np.ndarray:
         """Every step's picture, uint8 (steps, 96, 96, 3)."""
-        frames = np.empty((len(self.state), *_FRAME_SHAPE), np.uint8)
+        frames = _blank_frames(len(self.state))
         frames[: len(self.recorded_frames)] = self.recorded_frames
         blocks = [slice(at, at + _FRAMES_A_JOB) for at in range(len(self.recorded_frames), len(frames), _FRAMES_A_JOB)]
         with closing(Pool(_draw_all, min(default_count(), len(blocks) // _JOBS_WORTH_A_WORKER))) as pool:
@@ -69,6 +70,14 @@ class Demos:
     def fingerprint(self) -> str:
         arrays = (self.state, self.action, self.episode_ends)
         return hashlib.sha256(b"".join(array.tobytes() for array in arrays)).hexdigest()[:16]
+
+
+def _blank_frames(count: int) -> np.ndarray:
+    """Linux may promise more memory than there is, and kill the process while it is filled."""
+    size = count * math.prod(_FRAME_SHAPE)
+    if size > os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"):
+        raise MemoryError(f"{count:,} pictures take {size / 1e9:.1f} GB")
+    return np.empty((count, *_FRAME_SHAPE), np.uint8)
 
 
 def _draw_all(states: np.ndarray) -> np.ndarray:
@@ -145,7 +154,7 @@ def _read_zarr(path: Path, root: str) -> Demos:
 def _read_frames(images: Any, steps: int) -> np.ndarray:
     if images.shape != (steps, *_FRAME_SHAPE):
         raise InputError(f"data/img has shape {images.shape}, and {(steps, *_FRAME_SHAPE)} is needed")
-    frames = np.empty(images.shape, np.uint8)
+    frames = _blank_frames(steps)
     for start in range(0, steps, _FRAMES_AT_ONCE):  # the published images are float32: 2.8 GB all at once
         block = images[start : start + _FRAMES_AT_ONCE]
         if not (block.min() >= 0 and 1 < block.max() <= 255):

@@ -15,7 +15,8 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from dpa_ros.checkpoint import load_model
+from dpa_ros.checkpoint import load_checkpoint, load_model
+from dpa_ros.checkpoint.fingerprint import fingerprint
 from dpa_ros.checkpoint.native import check_destination
 from dpa_ros.errors import InputError
 from dpa_ros.pusht.train.demos import ARRAYS, Demos
@@ -30,6 +31,7 @@ logger = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 _KEPT_ROUNDS = 2
+_START = "starting weights"
 
 
 @dataclass
@@ -49,7 +51,7 @@ class _Rounds:
             np.savez(aside, header=json.dumps(header), **arrays)
 
     @classmethod
-    def read(cls, path: Path, identity: Mapping[str, object]) -> _Rounds:
+    def read(cls, path: Path, identity: Mapping[str, object], source: str) -> _Rounds:
         try:
             with np.load(path, allow_pickle=False) as file:
                 header = json.loads(str(file["header"]))
@@ -57,6 +59,8 @@ class _Rounds:
                 rounds = cls(header["played"], header["learnt"], header["updates"], header["seconds"], lessons)
         except (ValueError, KeyError, TypeError, EOFError, zipfile.BadZipFile) as error:
             raise InputError(f"cannot resume from {path} ({error}); {CURE}") from None
+        if _START not in header:  # version 0.2.0 stored only their name
+            header[_START] = identity[_START] if header.get("start") == source else header.get("start")
         check_identity(path, header, identity)
         return rounds
 
@@ -74,15 +78,16 @@ def improve(
     stop: threading.Event | None = None,
 ) -> TrainResult:
     """Goes on from the checkpoint `source`, as `train` does from nothing. The rounds share the budget."""
-    folder, stop, model = folder.resolve(), stop or threading.Event(), load_model(source)
+    folder, stop, (model, _, weights) = folder.resolve(), stop or threading.Event(), load_checkpoint(source)
     if not is_trainable(model.spec):
         raise InputError(f"{source} is not shaped as `dpa train` makes a policy; improve one of those, such as pusht")
     path = folder.with_name(f"{folder.name}.rounds.npz")
-    identity = {"format version": FORMAT_VERSION, "start": source, "data": demos.fingerprint(), "seed": settings.seed}
+    known_as = "in place" if weights.resolve().parent == folder else fingerprint(model)  # training changes those
+    identity = {"format version": FORMAT_VERSION, _START: known_as, "data": demos.fingerprint(), "seed": settings.seed}
     resuming = path.exists() and not overwrite
     check_destination(folder, overwrite=overwrite or resuming)
     writable_file(path)
-    rounds = _Rounds.read(path, identity) if resuming else _Rounds()
+    rounds = _Rounds.read(path, identity, source) if resuming else _Rounds()
     start = time.monotonic() - rounds.seconds
 
     while rounds.learnt < plan.rounds and not stop.is_set():
