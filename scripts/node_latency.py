@@ -34,7 +34,6 @@ from dpa_ros.ros.process import Spinner, ros_session
 from dpa_ros.spec import ActionSpec, EncoderSpec, ImageInput, PolicySpec, SamplerSpec, UnetSpec, VectorInput
 from dpa_ros.util.text import Column, format_megabytes, format_seconds, format_table
 
-PROFILE = Path(__file__).resolve().parents[1] / "config" / "fastdds.xml"
 JOINT_LEAD = 20_000_000  # nanoseconds
 CAMERA_RATE = 30.06  # at exactly 30, one run's frames would all meet the node's timers at the same phase
 CORES = sorted(os.sched_getaffinity(0))
@@ -155,9 +154,6 @@ def main() -> None:
     os.environ["ROS_AUTOMATIC_DISCOVERY_RANGE"] = "LOCALHOST"
     if os.environ.get("ROS_DISTRO") == "humble":
         os.environ["ROS_LOCALHOST_ONLY"] = "1"
-        print("On Humble the profile would defeat ROS_LOCALHOST_ONLY, so it is left out and large frames are slower.")
-    else:  # Jazzy reads the first, and Kilted the second
-        os.environ.update(FASTRTPS_DEFAULT_PROFILES_FILE=str(PROFILE), FASTDDS_DEFAULT_PROFILES_FILE=str(PROFILE))
     # The robot gets a core of its own, or the scheduler would run its work in the middle of the node's.
     os.sched_setaffinity(0, CORES[:1])
     rows = []

@@ -12,7 +12,7 @@ from collections import Counter
 
 from dpa_ros.cli import arguments
 from dpa_ros.cli.hints import shadow_line
-from dpa_ros.cli.nodes import require_ros
+from dpa_ros.cli.nodes import prepare_node
 from dpa_ros.errors import InputError
 from dpa_ros.spec import PRECISIONS
 
@@ -38,7 +38,7 @@ def run(args: argparse.Namespace) -> int:
     overrides = {name: value for name in ("checkpoint", "precision") if (value := getattr(args, name))}
     values = read_config(args.config, f"/{namespace}/policy_node" if namespace else None) | overrides
     parse(NodeSettings, values)  # a misspelt name should not wait for torch to load
-    require_ros()
+    prepare_node()
     from dpa_ros.ros.policy.node import load
     from dpa_ros.ros.process import Spinner, ros_session
     from dpa_ros.ros.tools.checker import Checker

@@ -21,6 +21,15 @@ def require_ros() -> None:
         raise DpaError("this needs ROS 2; source its setup.bash, or with no ROS install this package's `ros` extra")
 
 
+def prepare_node() -> None:
+    """For a command whose node takes the robot's topics. A program that already uses ROS keeps its own transports."""
+    require_ros()
+    if "rclpy" not in sys.modules:
+        from dpa_ros.ros.transport import use_udp
+
+        use_udp()
+
+
 def node_main(name: str, module: str, description: str | None, argv: Sequence[str] | None) -> int:
     """Calls the `run` of a module in `dpa_ros.ros` with ROS's arguments. Ending on a signal is no failure."""
     arguments = list(sys.argv[1:] if argv is None else argv)
@@ -36,7 +45,7 @@ def node_main(name: str, module: str, description: str | None, argv: Sequence[st
     def command() -> int:
         _on_signals(_interrupt_once)
         try:
-            require_ros()
+            prepare_node()
             return importlib.import_module(f"dpa_ros.ros.{module}").run(arguments[first:])
         except KeyboardInterrupt:
             _on_signals(signal.SIG_IGN)

@@ -4,7 +4,7 @@ It publishes the config's cameras and joints, follows commands with a lag by the
 and at Ctrl-C prints the largest step, speed and acceleration that it was commanded. Its pictures are a test pattern,
 so the motion means nothing.
 
-Do not run it on the ROS domain of a real robot: both would publish on the same topics.
+It refuses to start, or ends, if another node publishes on its topics or has the name of one of its controllers.
 
 It starts in the middle of the training data. Its controllers run at 500 Hz and listen best-effort, and its poses are
 in the frame base_link. A stream's uneven arrival counts towards the figures. It exits with 1 if it rejected a command.

@@ -185,7 +185,9 @@ def test_shadow_mode_shows_the_path_and_has_no_way_to_the_robot(rig, has_gripper
     paths, policy, changes = rig.listen(PoseArray, "policy_node/path/hand"), Reaching(), HAND
     if not has_gripper:
         policy.spec = replace(policy.spec, action=ActionSpec((0.2,) * 7, HOME))
-        changes = {name: value for name, value in HAND.items() if "gripper" not in name} | {"action_parts": PARTS[:2]}
+        changes = {name: value for name, value in HAND.items() if "gripper" not in name and "finger.m" not in name} | {
+            "action_parts": PARTS[:2]
+        }
     robot = start(rig, policy, changes | {"shadow": True})
     play_until(rig, robot, lambda: paths)
     assert paths[0].poses[0].position.x == approx(HOME[0]) and paths[0].poses[-1].position.x > HOME[0] + 0.05

@@ -7,6 +7,7 @@ import pytest
 pytest.importorskip("rclpy")
 
 import numpy as np
+import rclpy
 import yaml
 from action_msgs.msg import GoalStatus, GoalStatusArray
 from builtin_interfaces.msg import Duration
@@ -15,12 +16,13 @@ from rclpy.parameter import Parameter, parameter_value_to_python
 from rclpy.qos import ReliabilityPolicy
 from robots import EXAMPLE, JOINTS, START, make_arm
 from ros_rig import PATIENCE, running
-from sensor_msgs.msg import JointState
+from sensor_msgs.msg import Image, JointState
 from std_msgs.msg import Float64MultiArray
 from trajectory_msgs.msg import JointTrajectory, JointTrajectoryPoint
 
 from dpa_ros.cli.main import main
 from dpa_ros.config.config_file import read_config
+from dpa_ros.errors import DpaError
 from dpa_ros.mock.trajectory_controller import Rules, Trajectory
 from dpa_ros.ros.messages import read_time
 from dpa_ros.ros.mock.node import Behaviour, MockRobotNode
@@ -197,11 +199,37 @@ def test_the_standin_command_refuses_a_share_or_a_time_out_of_range(option, caps
     assert main(["standin", str(EXAMPLE), option]) == 1 and "must be from 0 to 1" in capsys.readouterr().err
 
 
-def test_the_standin_command_reports_a_rejected_command(rig, checkpoint, tmp_path):
+def config_for(rig, folder):
+    """Returns the arm's command topic."""
     values = read_config(EXAMPLE) | {"joint_state_topics": "joints"}
     values |= {name: f"{rig.namespace}/{topic}" for name, topic in values.items() if "topic" in name}
-    topic = values["controllers.arm.topic"]
-    (tmp_path / "robot.yaml").write_text(yaml.safe_dump(values))
+    (folder / "robot.yaml").write_text(yaml.safe_dump(values))
+    return values["controllers.arm.topic"]
+
+
+@pytest.mark.parametrize(
+    ("kind", "topic"), [(JointState, "joint_states"), (Image, "image"), (None, "arm"), (None, "controller_manager")]
+)
+def test_another_robots_publisher_or_controller_is_found(rig, kind, topic):
+    robot = start(rig)
+    robot.check_alone()
+    rig.publisher(kind, topic) if kind else rig.add(rclpy.create_node(topic, **rig.options))
+    with pytest.raises(DpaError, match=f"{rig.namespace}/{topic}, so another robot"):
+        robot.check_alone()
+
+
+def test_the_standin_command_publishes_nothing_over_another_robot(rig, checkpoint, tmp_path):
+    config_for(rig, tmp_path)
+    rig.publisher(JointState, "joints")
+    states = rig.listen(JointState, "joints")
+    standin = (sys.executable, "-m", "dpa_ros", "standin", tmp_path / "robot.yaml", "--checkpoint", checkpoint)
+    with running(*standin) as process:
+        code, output = rig.finish(process)
+    assert code == 1 and "probe already publishes" in output and "Traceback" not in output and not states
+
+
+def test_the_standin_command_reports_a_rejected_command(rig, checkpoint, tmp_path):
+    topic = config_for(rig, tmp_path)
     options = ("--checkpoint", checkpoint, "--camera-size", 8, 8, "--rules", "newest", "--scaling", 0.5)
     standin, log = (sys.executable, "-m", "dpa_ros", "standin", tmp_path / "robot.yaml", *options), tmp_path / "log"
     with log.open("w") as file, running(*standin, stdout=file) as process:

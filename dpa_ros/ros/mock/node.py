@@ -6,7 +6,7 @@ import logging
 import random
 import time
 from collections.abc import Callable, Collection, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from itertools import compress
 from typing import Any
@@ -34,13 +34,14 @@ from dpa_ros.mock.start import Start, middle
 from dpa_ros.mock.trajectory_controller import Rules, TrajectoryController
 from dpa_ros.ros.messages import compressed_message, image_message, joint_state_message, pose_message, time_message
 from dpa_ros.ros.mock.controllers import GripperInterface, Interface, TopicInterface, controller_manager
-from dpa_ros.ros.process import Spinner, logging_to, ros_session
-from dpa_ros.ros.topics import resolved
+from dpa_ros.ros.process import Spinner, logging_to, ros_session, steady_timer
+from dpa_ros.ros.topics import DISCOVERY_SECONDS, check_no_other_robot, other_robot, resolved
 
 logger = logging.getLogger(__name__)
 
 FRAME = "base_link"
 _PICTURES = 8
+_CHECK_SECONDS = 0.1
 _TOP_SPEED = np.pi  # what its URDF would give the manager, or twice the config's limit where that is more
 _TRAJECTORY_OPTIONS = ("rules", "from_desired_state", "tolerance", "interpolates", "scaling", "reports_scaling")
 _STATE_RATE = 100  # each time, the controllers run the 2 ms cycles that are due
@@ -148,6 +149,15 @@ class MockRobotNode(Node):
             cameras.destroy_node()
             cameras.context.try_shutdown()
         super().destroy_node()
+
+    def check_alone(self) -> None:
+        """Raises `DpaError` at a sign of another robot: its topics' publishers, or its controllers."""
+        for node in filter(None, [self, self._camera_node, *self._nodes]):
+            check_no_other_robot(node)
+        names = self.get_node_names_and_namespaces()
+        for node in self._nodes:
+            if names.count((node.get_name(), node.get_namespace())) > 1:
+                raise other_robot(f"there is already a node {node.get_fully_qualified_name()}")
 
     def _interface(self, robot: RobotConfig, wiring: ControllerSettings, names: Sequence[str], lag: float) -> Interface:
         topic, now, behaviour = resolved(self, wiring.topic), self._time(), self._behaviour
@@ -290,15 +300,18 @@ def _camera_messages(seed: int, size: tuple[int, int], compressed: bool) -> list
 
 
 def run(make_node: Callable[[], MockRobotNode]) -> int:
-    """Until a signal. Fails if any command was rejected."""
-    with ros_session():
+    """Until a signal, or a sign of another robot. Fails if any command was rejected."""
+    with ros_session(), ExitStack() as stack:
         node = make_node()
-        logger.info("The mock robot is running; Ctrl-C ends it")
+        stack.callback(node.destroy_node)
         with suppress(KeyboardInterrupt), logging_to(node), Spinner(node) as spinner:
+            time.sleep(DISCOVERY_SECONDS)  # it publishes nothing until it spins
+            node.check_alone()
+            steady_timer(node, _CHECK_SECONDS, node.check_alone)
+            logger.info("The mock robot is running; Ctrl-C ends it")
             while True:
                 spinner.spin_once()
         for interface in node.interfaces:
             print(f"{interface.topic}: largest commanded {interface.peaks}")
         print(f"commands accepted {node.accepted}, rejected {node.rejected}", flush=True)
-        node.destroy_node()
     return 1 if node.rejected else 0

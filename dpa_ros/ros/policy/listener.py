@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -19,6 +20,9 @@ from dpa_ros.observe.buffer import ObservationBuffer
 from dpa_ros.ros.compat import QuietGroup, take_message
 from dpa_ros.ros.process import steady_timer
 from dpa_ros.ros.topics import resolved
+from dpa_ros.ros.transport import small_buffer_cure
+
+logger = logging.getLogger(__name__)
 
 _STATE_DEPTH = 64
 _POLL_SECONDS = 0.25
@@ -61,6 +65,9 @@ class Listener:
         self.feeds = [Subscribed(feed.topic, *kinds[feed.type], feed.add) for feed in feeds.feeds_of(robot, buffer)]
         for feed in self.feeds:
             resolved(node, feed.topic)
+        has_raw_frames = any(feed.message_type is Image for feed in self.feeds)
+        if has_raw_frames and robot.settings.controllers and (cure := small_buffer_cure()):
+            logger.warning("Raw frames beyond 320x240 will come late, or not at all if best-effort; %s", cure)
         self._match_publishers()
         self._timer = steady_timer(node, _POLL_SECONDS, self._match_publishers)
 
