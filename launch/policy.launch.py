@@ -1,5 +1,6 @@
 """The policy node on your robot: ros2 launch dpa_ros policy.launch.py config:=my_robot.yaml"""
 
+import sys
 from difflib import get_close_matches
 from pathlib import Path
 
@@ -47,6 +48,9 @@ def node(context):
         parameters["use_sim_time"] = BOOLEANS[word.lower()]
     typed = [argument.partition(":=")[0] for argument in context.argv]
     unused = [name for name in typed if name not in ("config", "namespace", *OVERRIDES)]
+    # Under another launch file, an argument may be that one's.
+    if unused and any(Path(word).name == Path(__file__).name for word in sys.argv):
+        raise RuntimeError(f"there is no argument {unused[0]!r}; if it is a parameter, put it in the config")
     return [
         *(
             LogInfo(msg=f"policy_node is not given {name!r}; if it is a parameter, put it in the config")

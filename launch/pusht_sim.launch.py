@@ -1,5 +1,8 @@
 """A policy node solving PushT. Ends when the episodes do, with a non-zero exit code if a node fails."""
 
+import sys
+from pathlib import Path
+
 from launch.actions import DeclareLaunchArgument, OpaqueFunction, Shutdown
 from launch_ros.actions import Node
 
@@ -35,6 +38,10 @@ def end_launch(event, context):
 
 def nodes(context):
     given = context.launch_configurations
+    unused = [name for name, _, _ in (argument.partition(":=") for argument in context.argv) if name not in ARGUMENTS]
+    # Under another launch file, an argument may be that one's.
+    if unused and any(Path(word).name == Path(__file__).name for word in sys.argv):
+        raise RuntimeError(f"there is no argument {unused[0]!r}; use one of {', '.join(ARGUMENTS)}")
 
     def node(executable, names, **more):
         # As text, which the nodes convert and check.

@@ -178,7 +178,7 @@ def _converted(value: Any, kind: type) -> Any:
     with suppress(msgspec.ValidationError, ValueError, OverflowError):
         if isinstance(value, str):  # YAML has more ways to write a number than JSON, such as .5 and .inf
             value = value.strip() if kind is bool else float(value.lower().replace(".inf", "inf"))
-        converted = msgspec.convert(float(value) if isinstance(value, float) else value, kind, strict=False)
+        converted: Any = msgspec.convert(float(value) if isinstance(value, float) else value, kind, strict=False)
         return None if math.isnan(converted) else converted
     return None
 

@@ -37,7 +37,8 @@ def pusht_defaults(settings: NodeSettings, spec: PolicySpec) -> dict[str, object
     """Flat parameters to lie under `settings`. Empty if the shapes are not PushT's, or another robot is named."""
     controllers = settings.controllers.values()
     is_real = bool(settings.urdf or {controller.topic for controller in controllers} - {PUSHER_TOPIC})
-    named = set(settings.per_joint).union(*(item.joints for item in (*settings.inputs.values(), *controllers)))
+    named = set(settings.per_joint).union(*(item.joints for item in settings.inputs.values()))
+    named.update(*(controller.joints for controller in controllers))
     if settings.joints:
         is_other = settings.joints != PUSHER_JOINTS
     else:

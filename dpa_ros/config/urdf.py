@@ -14,7 +14,6 @@ from lxml import etree
 from dpa_ros.config.fields import read_file, suggestion
 from dpa_ros.config.joint_names import spellings
 from dpa_ros.errors import InputError
-from dpa_ros.util.text import one_line
 
 MAX_URDF_BYTES = 16 * 2**20
 _EXPAND = "expand a xacro file with `xacro` first"
@@ -66,7 +65,7 @@ class _Urdf:
             raise InputError(f"cannot read the URDF {path}: it has no whole <robot> element; is it cut short?")
         flaws = (flaw for flaw in parser.error_log if not _HARMLESS.search(flaw.type_name))
         if (flaw := next(flaws, None)) or robot is None:
-            cause = f"{one_line(flaw.message)}, on line {flaw.line}" if flaw else "it is no XML in UTF-8"
+            cause = f"{' '.join(flaw.message.split())}, on line {flaw.line}" if flaw else "it is not saved in UTF-8"
             raise InputError(f"cannot read the URDF {path}: {cause}; mend that")
         self._joints: dict[str, list[Element]] = {}
         # Only the robot's own children: <ros2_control> and <transmission> hold <joint> elements too.

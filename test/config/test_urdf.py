@@ -49,7 +49,10 @@ def test_unused_parts_cannot_block_it(read, junk):
 )
 def test_encodings_and_a_comment_above_the_declaration(read, declared, encoding):
     head = f'\r\n<!-- ±90° -->\r\n<?xml version="1.0" encoding="{declared}"?>\r\n<!DOCTYPE robot>'
-    assert read(joint(), head, encoding) == (-1, 2, 3, False)
+    try:
+        assert read(joint(), head, encoding) == (-1, 2, 3, False)
+    except InputError as error:  # older builds of libxml2 give up at a byte that is no UTF-8
+        assert not encoding.startswith("utf") and "in UTF-8" in str(error)
 
 
 @pytest.mark.parametrize(

@@ -49,7 +49,7 @@ def test_grey_dims(tmp_path):
 
 
 def test_an_unusable_mask_is_refused(tmp_path):
-    with pytest.raises(InputError, match=r"cannot read inputs\.camera\.mask"):
+    with pytest.raises(InputError, match=r"cannot read the mask of inputs\.camera"):
         seen_through(tmp_path, None)
     with pytest.raises(InputError, match="black all over"):
         seen_through(tmp_path, np.zeros((32, 32), np.uint8))

@@ -81,12 +81,15 @@ def test_ros2_launch_refuses_a_misspelt_shadow(rig, typo):
     assert code == 1 and "did you mean 'shadow'" in output and "process started" not in output
 
 
-def test_ros2_launch_passes_a_limit_on_and_names_an_argument_that_it_does_not(rig, checkpoint):
+@pytest.mark.parametrize(
+    ("argument", "reason"), [("max_speed:=-1", "max_speed must be from"), ("urdf:=arm.urdf", "no argument 'urdf'")]
+)
+def test_ros2_launch_passes_a_limit_on_and_refuses_an_argument_that_it_does_not(rig, checkpoint, argument, reason):
     require_ros2_launch()
-    arguments = (f"config:={EXAMPLE}", f"checkpoint:={checkpoint}", "max_speed:=-1", "urdf:=arm.urdf")
+    arguments = (f"config:={EXAMPLE}", f"checkpoint:={checkpoint}", argument)
     with running("ros2", "launch", "dpa_ros", "policy.launch.py", *arguments) as launch:
         code, output = rig.finish(launch)
-    assert code == 1 and "max_speed must be from" in output and "is not given 'urdf'" in output
+    assert code == 1 and reason in output
 
 
 def test_the_fast_dds_profile_carries_large_best_effort_frames(rig):

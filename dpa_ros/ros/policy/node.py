@@ -127,8 +127,9 @@ class PolicyNode(LifecycleNode):
         if "config" in self._config:
             raise InputError(f"{config} names another config; put all the parameters in one file")
         values = self._config | given | self._caps({})
-        # Each live change builds the robot's config anew, and must find the URDF as it was.
-        return values | {"urdf": ReadOnce(urdf)} if (urdf := parse(NodeSettings, values).urdf) else values
+        # Each live change builds the robot's config anew, and must find the files as they were.
+        files = [name for name in values if name == "urdf" or name.endswith(".mask")]
+        return values | {name: ReadOnce(path) for name in files if isinstance(path := values[name], str)}
 
     def _change(self, changes: Mapping[str, object]) -> None:
         assert self.runner is not None
