@@ -6,6 +6,7 @@
   <maintainer email="maintainers@dpa-ros.example">dpa_ros maintainers</maintainer>
   <license>MIT</license>
 
+  <exec_depend>action_msgs</exec_depend>
   <exec_depend>ament_index_python</exec_depend>
   <exec_depend>builtin_interfaces</exec_depend>
   <exec_depend>control_msgs</exec_depend>
