@@ -56,7 +56,7 @@ def run(args: argparse.Namespace) -> int:
     source = str(path.absolute()) if args.checkpoint != "pusht" and path.exists() else args.checkpoint
     has_joints = bool(shown and shown.joints)
     known = pusht_wiring(spec) if is_pusht(spec) and moves_in_pixels(spec) and not has_joints else {}
-    sampler = _measured_sampler(checkpoint.model, shown.place, args.task) if shown else None
+    sampler = _measured_sampler(checkpoint.model, shown.place) if shown else None
     text = config_template(source, spec, known, shown, urdf, sampler, args.task)
     needs = "" if known else f"It needs this in ros2_control's YAML:\n\n{controllers_template(spec, shown)}\n"
     if output is None:
@@ -69,7 +69,7 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _measured_sampler(model: DiffusionPolicy, data_set: str, task: str | None) -> SamplerChoice | None:
+def _measured_sampler(model: DiffusionPolicy, data_set: str) -> SamplerChoice | None:
     import numpy as np
 
     from dpa_ros.init.samplers import SAMPLES, fastest_sampler, fewer_steps
@@ -84,8 +84,8 @@ def _measured_sampler(model: DiffusionPolicy, data_set: str, task: str | None) -
     of_policy.setLevel(logging.ERROR)  # or each sampler would name its engine
     try:
         picked = pick_samples(open_source(data_set, model.spec), SAMPLES)
-        if samples := [(each.observation, each.actions) for each in picked if np.isfinite(each.actions).all()]:
-            return fastest_sampler(model.spec, partial(Policy, model, True, "auto", task=task), samples)
+        if samples := [sample for sample in picked if np.isfinite(sample.actions).all()]:
+            return fastest_sampler(model.spec, partial(Policy, model, True, "auto"), samples)
     except (DpaError, KeyboardInterrupt) as error:
         logger.warning("Proposing no sampler: %s", str(error) or "skipped")
     finally:

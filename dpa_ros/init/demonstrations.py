@@ -10,6 +10,7 @@ import numpy as np
 from dpa_ros.config.demand import span_of, speeds_and_accelerations
 
 _QUANTITIES = {"pos": "", "vel": ".velocity", "effort": ".effort", "torque": ".effort"}
+BASE = ("x", "y", "theta")  # LeKiwi's actions end in their velocities, in m/s and degrees a second
 _LEAST_VALUES = 30  # for a step between them to mean anything
 
 
@@ -44,19 +45,24 @@ class Demonstrations:
     action_names: tuple[str, ...]  # empty if the data set has none
     input_names: Mapping[str, tuple[str, ...]]  # likewise, for each of the checkpoint's vectors
     statistics: ActionStatistics | None = None
+    tasks: tuple[str, ...] = ()
+
+    @property
+    def base(self) -> tuple[str, ...]:
+        return BASE if self.action_names[-len(BASE) :] == tuple(f"{name}.vel" for name in BASE) else ()
 
     @property
     def joints(self) -> tuple[str, ...]:
-        """Empty unless every action is a joint's position."""
-        return _as_joints(self.action_names)
+        """Empty unless every action but the base's is a joint's position."""
+        return _as_joints(self.action_names[: len(self.action_names) - len(self.base)])
 
     def joints_of(self, vector: str) -> tuple[str, ...]:
         return _as_joints(self.input_names[vector])
 
     def parts_of(self, vector: str) -> tuple[str, ...]:
-        """Empty unless every value is a position, velocity or effort of one of `joints`."""
+        """Empty unless every value is a position, velocity or effort of one of `joints` or the base."""
         split = [name.rpartition(".") for name in self.input_names[vector]]
-        if all(joint in self.joints and quantity in _QUANTITIES for joint, _, quantity in split):
+        if all(joint in self.joints + self.base and quantity in _QUANTITIES for joint, _, quantity in split):
             return tuple(joint + _QUANTITIES[quantity] for joint, _, quantity in split)
         return ()
 

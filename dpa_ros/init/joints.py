@@ -90,6 +90,12 @@ def write_per_joint(text: ConfigText, spec: PolicySpec, shown: Demonstrations, u
             text.note(f"For {unit.name}{', which leaves the range in the URDF' * (not fits)}: {listed}", 2)
         else:
             text.put("scale", depth=2)
+    for column, name in enumerate(shown.base, len(shown.joints)):
+        scale = DEGREES.scale if name == "theta" else 1.0
+        text.name(name)
+        text.propose("scale", scale, "degrees a second" if name == "theta" else "metres a second", 2)
+        if statistics and (speed := max(-statistics.low[column], statistics.high[column]) / scale) > 0:
+            text.propose("max_speed", limit_for(speed), f"the demonstrations reach {speed:.2g}", 2)
 
 
 def _units(robot_type: str, reach: float, steps: np.ndarray) -> tuple[tuple[Unit, ...], tuple[Unit, ...]]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -26,11 +26,9 @@ def fewer_steps(spec: PolicySpec) -> list[int]:
     return [steps for steps in _STEPS if steps < spec.sampler.steps]
 
 
-def fastest_sampler(
-    spec: PolicySpec, load: Callable[[str, int], Any], samples: Sequence[tuple[Mapping[str, np.ndarray], np.ndarray]]
-) -> SamplerChoice:
-    """`load` makes the policy with a sampler and its steps. Each sample is an observation, and what was done next."""
-    done = [actions[: spec.action_steps] for _, actions in samples]
+def fastest_sampler(spec: PolicySpec, load: Callable[[str, int], Any], samples: Sequence[Any]) -> SamplerChoice:
+    """`load` makes the policy with a sampler and its steps. `samples` are those of `replay`."""
+    done = [sample.actions[: spec.action_steps] for sample in samples]
     ranges = np.ptp(np.vstack(done), axis=0)
     weights = np.divide(1, ranges, out=np.zeros_like(ranges), where=ranges > 0)
 
@@ -38,9 +36,10 @@ def fastest_sampler(
         """Of the rows, and of the steps between them: a sampler's leftover noise hides in the first."""
         policy, sizes = load(kind, steps), []
         with progress_bar(iterable=samples, desc=f"{kind} {steps}", unit="chunk", delay=2) as bar:
-            for index, (observation, _) in enumerate(bar):
+            for index, sample in enumerate(bar):
+                policy.task = sample.task if spec.text else None
                 policy.reset(index)
-                error = (policy.predict(observation)[: len(done[index])] - done[index]) * weights
+                error = (policy.predict(sample.observation)[: len(done[index])] - done[index]) * weights
                 sizes.append([np.abs(error).mean(), np.abs(np.diff(error, axis=0)).sum() / error.size])
         return np.array(sizes)
 

@@ -46,7 +46,10 @@ def config_template(
     text.put("version", DECLARED["version"].default)
     text.put("checkpoint", checkpoint)
     if spec.text:
-        text.explain("task", task or None)
+        tasks = shown.tasks if shown else ()
+        if len(tasks) > 1:
+            text.note(f"The data set has {len(tasks)} tasks, such as {as_yaml(tasks[:5])}.")
+        text.explain("task", task or (tasks[0] if len(tasks) == 1 else None))
     text.note(f"It was saved with {spec.sampler.kind} and {spec.sampler.steps} steps. Fewer steps are faster.")
     if sampler:
         text.note(f"Measured {sampler.reason}.")
@@ -79,7 +82,7 @@ def config_template(
         stated.write_outputs(text)
     else:
         if not known:
-            _write_controllers(text, proposal, grippers(of_joints.joints) if of_joints else [])
+            _write_controllers(text, proposal, of_joints)
             text.gap()
         _write_limits(text, spec, known, of_joints, urdf)
     text.explain("urdf", urdf or "my_robot.urdf", active=bool(urdf))
@@ -117,7 +120,10 @@ def controllers_template(spec: PolicySpec, shown: Demonstrations | None) -> str:
 def _write_joints(text: ConfigText, shown: Demonstrations) -> None:
     text.propose("action_space", JOINT_POSITION, "their names end in .pos")
     text.note("If your robot has other names for them, change them wherever they stand, and keep their order.")
-    text.put("joints", shown.joints)
+    text.put("joints", shown.joints + shown.base)
+    if shown.base:
+        text.note("The last three are the base's. If an input takes them, a JointState must give their velocities.")
+        text.put("action_parts", [*shown.joints, *(f"{name}.velocity" for name in shown.base)])
     text.defaults("joint_state_topics")
 
 
@@ -160,6 +166,8 @@ def _write_inputs(
         height, width = camera.size
         text.note(f"A camera of {width}x{height}. A topic ending in /compressed carries JPEG or PNG.", 2)
         text.put("topic", "image" if known else None, 2)
+        if shown and shown.base:
+            text.note("By default LeRobot turns LeKiwi's front camera by 180 degrees, and its wrist's by 90.", 2)
         text.defaults("inputs.<name>.rotate", "inputs.<name>.fit", "inputs.<name>.delay", depth=2)
         if is_stated:
             text.explain("inputs.<name>.mask", "mask.png", 2, active=False)
@@ -191,14 +199,20 @@ def _write_inputs(
             text.put("parts", own.parts if own and own.hands == proposal.hands else None, 2, active=False)
 
 
-def _write_controllers(text: ConfigText, proposal: PoseGuess | None, gripping: list[str]) -> None:
-    note = text.note
+def _write_controllers(text: ConfigText, proposal: PoseGuess | None, shown: Demonstrations | None) -> None:
+    note, gripping = text.note, grippers(shown.joints if shown else ())
     note("Where commands go. Without this section, joint positions go to `action_chunk`, and others to `raw_chunk`.")
     text.put("controllers")
     text.put("arm", depth=1)
     note("Such as /arm_controller/joint_trajectory. A forward controller has the type `stream`.", 2)
     text.put("topic", depth=2)
     text.put("type", "trajectory", 2)
+    if shown and shown.base:
+        text.put("base", depth=1)
+        note("Such as /base_controller/cmd_vel.", 2)
+        text.put("topic", depth=2)
+        text.put("type", "twist", 2)
+        text.put("joints", shown.base, 2)
     fingers = as_yaml(gripping) if gripping else "[gripper]"
     note(f"gripper: {{topic: /gripper_controller/commands, type: stream, joints: {fingers}}}", 1)
     for hand in proposal.hands if proposal else ():

@@ -9,7 +9,8 @@ import pytest
 import yaml
 from checkpoint_writers import lerobot_config, lerobot_statistics, lerobot_weights, write_lerobot
 from dataset_writer import CAMERA, NAMES, RATE, STATE, arm_spec, change_info, write_dataset
-from factories import random_model
+from dit_writer import Dit
+from factories import random_model, vector
 
 from dpa_ros.checkpoint.native import save_native
 from dpa_ros.cli.main import main
@@ -17,7 +18,7 @@ from dpa_ros.config.config_file import read_config
 from dpa_ros.config.robot import make_robot_config
 from dpa_ros.errors import InputError
 from dpa_ros.policy import Policy
-from dpa_ros.spec import SamplerSpec
+from dpa_ros.spec import ActionSpec, SamplerSpec
 
 SPEC = arm_spec(camera=False)
 JOINTS = ["pan", "lift", "gripper"]
@@ -163,6 +164,26 @@ def test_the_fastest_sampler_whose_error_has_not_grown_is_proposed(tmp_path, mon
     root = write_dataset(tmp_path / "data", camera=None)
     assert main(["init", str(tmp_path / "policy"), "robot.yaml", "--dataset", str(root)]) == 0
     assert [read_config("robot.yaml")[name] for name in ("sampler", "steps")] == expected
+
+
+def test_lekiwis_base_gets_its_velocities_and_a_controller_of_its_own(tmp_path):
+    spec = arm_spec(inputs=(vector(STATE, 5),), encoders=(), action=ActionSpec((1.0,) * 5, (0.0,) * 5))
+    save_native(random_model(spec), tmp_path / "policy")
+    names = ["arm_elbow_flex.pos", "arm_gripper.pos", "x.vel", "y.vel", "theta.vel"]
+    change_info(root := demonstrate(tmp_path, swings([105, 40, 0.2, 0, 90]), names=names), robot_type="lekiwi_client")
+    assert main(["init", str(tmp_path / "policy"), "robot.yaml", "--dataset", str(root)]) == 0
+    values = read_config("robot.yaml")
+    parts = ["arm_elbow_flex", "arm_gripper", "x.velocity", "y.velocity", "theta.velocity"]
+    assert values["action_parts"] == values[f"inputs.{STATE}.parts"] == parts
+    assert (values["controllers.base.type"], values["controllers.base.joints"]) == ("twist", ["x", "y", "theta"])
+    proposed = {"theta.scale": DEGREES, "theta.max_speed": 2, "x.max_speed": 0.25}
+    assert {name: float(values[f"per_joint.{name}"]) for name in proposed} == proposed
+
+
+def test_the_task_is_the_data_sets(tmp_path):
+    root = write_dataset(tmp_path / "data", camera=None)
+    assert main(["init", str(Dit(tmp_path, cameras=()).folder), "robot.yaml", "--dataset", str(root)]) == 0
+    assert read_config("robot.yaml")["task"] == "reach"
 
 
 def test_a_wrap_or_a_nan_in_one_episode_raises_no_limit(tmp_path):

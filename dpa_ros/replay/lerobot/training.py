@@ -77,20 +77,23 @@ def _read(root: Path, spec: PolicySpec, with_motion: bool) -> Demonstrations:
         info = read_info(root)
         inputs = {item.name: info.feature_for(item).names for item in spec.vectors}
         shown = Demonstrations(str(root), info.rate, info.robot_type, info.action_for(spec).names, inputs)
-    if with_motion and shown.joints:
+    if with_motion and (shown.joints or spec.text):
         try:
             with reading(root):
-                return replace(shown, statistics=_statistics(info, spec))
+                return _with_episodes(shown, info, spec)
         except InputError as error:
             logger.warning("Proposing no speed limits: %s", error)
     return shown
 
 
-def _statistics(info: DatasetInfo, spec: PolicySpec) -> ActionStatistics:
+def _with_episodes(shown: Demonstrations, info: DatasetInfo, spec: PolicySpec) -> Demonstrations:
     need_readers("pyarrow")
     from dpa_ros.replay.lerobot.tables import Rows, list_episodes
 
     action = info.action_for(spec)
     rows = Rows(info.root, [action])
-    with progress_bar(iterable=list_episodes(info), unit="episode", delay=2) as episodes:
-        return ActionStatistics.of((rows.vectors(episode)[action.key] for episode in episodes), info.rate)
+    listed = list_episodes(info)
+    with progress_bar(iterable=listed, unit="episode", delay=2) as episodes:
+        statistics = ActionStatistics.of((rows.vectors(episode)[action.key] for episode in episodes), info.rate)
+    tasks = dict.fromkeys(episode.task for episode in listed if episode.task)
+    return replace(shown, statistics=statistics, tasks=tuple(tasks))
