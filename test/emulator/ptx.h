@@ -4,11 +4,11 @@
 // blocks advance at different random speeds, so a missing wait shows up as a wrong result. Copies to shared
 // memory land only when they are waited for. It says nothing of speed, or of the GPU's memory ordering.
 #define DPA_PTX
-#include <setjmp.h>
 #include <sys/mman.h>
 #include <ucontext.h>
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <cstdint>
 #include <cstdlib>
@@ -63,7 +63,7 @@ struct Copy {
   uint32_t bytes;
 };
 struct Fiber {
-  jmp_buf place;
+  void* place[5];  // for GCC's own setjmp, which is several times quicker than libc's
   Barrier* awaited = nullptr;
   unsigned generation = 0, arrived_in = 0;
   bool started = false, done = false;
@@ -83,11 +83,13 @@ struct Block {
 
 inline Block* block;
 inline Fiber* fiber;
-inline jmp_buf scheduler;
+inline void* scheduler[5];
 inline std::function<void()> body;
 
-inline void yield() {
-  if (!_setjmp(fiber->place)) _longjmp(scheduler, 1);
+[[noreturn, gnu::noinline]] inline void jump(void** place) { __builtin_longjmp(place, 1); }
+
+[[gnu::noinline]] inline void yield() {
+  if (!__builtin_setjmp(fiber->place)) jump(scheduler);
 }
 
 inline bool count_in(Barrier& barrier, unsigned count) {
@@ -102,10 +104,12 @@ inline void meet(Barrier& barrier, unsigned count) {
 }
 
 // Each lane posts its operands and gets all 32. Two boards alternate, since a lane may be one exchange ahead.
-inline const Operands* exchange(Operands own) {
+// Work that is the same for all is done once, on the board, by the last lane to come.
+inline const Operands* exchange(Operands own, void (*combine)(Operands*) = nullptr) {
   Warp& warp = block->warps[threadIdx.x / 32];
   Operands* board = warp.posted[warp.barrier.generation % 2];
   board[threadIdx.x % 32] = own;
+  if (combine && warp.barrier.arrived == 31) combine(board);
   meet(warp.barrier, 32);
   return board;
 }
@@ -118,14 +122,14 @@ Value shuffle(Value value, unsigned lane) {
   return value;
 }
 
-inline void run_fiber() { body(), fiber->done = true, _longjmp(scheduler, 1); }
+inline void run_fiber() { body(), fiber->done = true, jump(scheduler); }
 
 [[gnu::noinline]] inline void resume(Block& owner, unsigned thread) {
   block = &owner, fiber = &owner.fibers[thread], blockIdx = owner.index, threadIdx = thread;
   if (fiber->done || (fiber->awaited && fiber->awaited->generation == fiber->generation)) return;
   fiber->awaited = nullptr;
-  if (_setjmp(scheduler)) return;
-  if (fiber->started) _longjmp(fiber->place, 1);
+  if (__builtin_setjmp(scheduler)) return;
+  if (fiber->started) jump(fiber->place);
   fiber->started = true;
   static ucontext_t context;
   if (!context.uc_stack.ss_sp) getcontext(&context);
@@ -173,8 +177,10 @@ Value __shfl_xor_sync(unsigned, Value value, int mask) {
   return emulator::shuffle(value, threadIdx.x % 32 ^ mask);
 }
 inline bool __any_sync(unsigned, bool vote) {
-  const emulator::Operands* lanes = emulator::exchange({{vote}});
-  return std::any_of(lanes, lanes + 32, [](const emulator::Operands& lane) { return lane.top.x; });
+  auto gather = [](emulator::Operands* lanes) {
+    for (int lane = 1; lane < 32; lane++) lanes->top.x |= lanes[lane].top.x;
+  };
+  return emulator::exchange({{vote}}, gather)->top.x;
 }
 inline void __syncwarp() { emulator::exchange({}); }
 inline uint32_t __byte_perm(uint32_t low, uint32_t high, uint32_t selector) {
@@ -209,18 +215,29 @@ inline uint32_t subtract_halves(uint32_t pair, uint32_t other) {
   return pack_halves(a.x - b.x, a.y - b.y);
 }
 
-inline void mma(float4& sums, uint2 top, uint2 bottom, uint2 b) {
-  const emulator::Operands* lanes = emulator::exchange({top, bottom, b});
-  auto dot = [](uint2 left, uint2 right) {
-    float2 a = unpack_halves(left.x), b = unpack_halves(right.x), c = unpack_halves(left.y), d = unpack_halves(right.y);
-    return a.x * b.x + a.y * b.y + c.x * d.x + c.y * d.y;
-  };
-  int g = threadIdx.x % 32 / 4, q = threadIdx.x % 4;
-  for (int k = 0; k < 4; k++) {
-    const emulator::Operands &row = lanes[4 * g + k], &left = lanes[8 * q + k], &right = lanes[8 * q + 4 + k];
-    sums.x += dot(row.top, left.b), sums.y += dot(row.top, right.b);
-    sums.z += dot(row.bottom, left.b), sums.w += dot(row.bottom, right.b);
+// Leaves each lane's four products in the place of its operands.
+inline void multiply_fragments(emulator::Operands* lanes) {
+  using Row = float __attribute__((vector_size(32)));
+  float a[16][16];
+  Row b[16], products[16] = {};
+  for (int lane = 0; lane < 32; lane++) {
+    const auto halves = __builtin_bit_cast(std::array<_Float16, 12>, lanes[lane]);
+    for (int i = 0, g = lane / 4, k = lane % 4 * 4; i < 4; i++, k++)
+      a[g][k] = halves[i], a[g + 8][k] = halves[4 + i], b[k][g] = halves[8 + i];
   }
+  for (int k = 0; k < 16; k++)
+    for (int row = 0; row < 16; row++) products[row] += a[row][k] * b[k];
+  for (int lane = 0; lane < 32; lane++) {
+    const int g = lane / 4, column = lane % 4 * 2;
+    const float4 own = {products[g][column], products[g][column + 1], products[g + 8][column],
+                        products[g + 8][column + 1]};
+    memcpy(lanes + lane, &own, sizeof own);
+  }
+}
+inline void mma(float4& sums, uint2 top, uint2 bottom, uint2 b) {
+  float4 own;
+  memcpy(&own, emulator::exchange({top, bottom, b}, multiply_fragments) + threadIdx.x % 32, sizeof own);
+  sums = {sums.x + own.x, sums.y + own.y, sums.z + own.z, sums.w + own.w};
 }
 
 template <int COUNT>

@@ -144,7 +144,7 @@ def test_the_kernels_are_clean_under_compute_sanitizer(tool, chosen, watched):
     filters = [word for name in watched.split() for word in ("--kernel-name", f"kns={name}_kernel")]
     command = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1", *filters, sys.executable, "-m", "pytest"]
     command += ["-q", "-k", f"gpu and ({chosen})", *tests]
-    environment = {**os.environ, "DPA_TEST_SANITIZER": "1"}
+    environment = {**os.environ, "DPA_TEST_SANITIZER": "1", "PYTEST_ADDOPTS": ""}
     result = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
     print(result.stdout[:4000], result.stdout[-1000:])
     assert result.returncode == 0
