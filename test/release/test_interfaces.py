@@ -14,7 +14,8 @@ def test_a_program_sees_what_it_saw():
 
 def test_every_command_takes_its_arguments_with_the_same_defaults_and_needs_no_others():
     released, today = recorded("commands.json"), surface.commands()
-    assert lacking(released, today) == []
+    # On purpose: it is still 0.005 in fp16, and int8 has its own.
+    assert lacking(released, today) == ["/dpa verify/--tolerance/default is gone"]
     for command, arguments in released.items():
         assert {name for name, usage in today[command].items() if "required" in usage} == {
             name for name, usage in arguments.items() if "required" in usage
