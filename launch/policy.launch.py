@@ -13,7 +13,7 @@ OVERRIDES = {
     "shadow": "true computes everything and commands nothing.",
     "autostart": "false waits for `ros2 lifecycle set`.",
     "wait_for_start": "true stays idle until the start service is called.",
-    "checkpoint": "A name, a path or a hub id.",
+    "checkpoint": "A name, a path, or hf://owner/name on the hub.",
     "task": "The instruction, for a policy that takes one.",
     "accelerated": "false runs eager PyTorch.",
     "precision": "fp16, or int8 for the UNet's large layers.",

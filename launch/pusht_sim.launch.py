@@ -11,8 +11,9 @@ from launch import LaunchDescription
 ARGUMENTS = {
     "accelerated": ("true", "Take the fastest engine that can run here; if false, eager PyTorch."),
     "checkpoint": ("pusht", "A name, a path or a hub id of a PushT policy."),
-    "sampler": ("", "ddpm, ddim or dpm++. Empty keeps the checkpoint's."),
+    "sampler": ("", "ddpm, ddim, dpm++, euler or rk4. Empty keeps the checkpoint's."),
     "steps": ("0", "Denoising steps a chunk. 0 keeps the checkpoint's."),
+    "task": ("", "The instruction, for a policy that takes one."),
     "engine": ("", "Insist on this engine."),
     "precision": ("fp16", "fp16, or int8 for the UNet's large layers."),
     "device": ("auto", "auto, cpu, cuda or cuda:N."),
@@ -23,7 +24,7 @@ ARGUMENTS = {
     "video": ("", "A .gif or .mp4 file to write."),
     "record": ("", "A folder in which the policy node records the run as a ROS 2 bag."),
 }
-POLICY = ("accelerated", "checkpoint", "sampler", "steps", "engine", "precision", "device", "seed", "record")
+POLICY = ("accelerated", "checkpoint", "sampler", "steps", "engine", "precision", "device", "seed", "record", "task")
 SIMULATOR = ("episodes", "seed", "mode", "max_steps", "video")
 
 

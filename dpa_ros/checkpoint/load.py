@@ -85,10 +85,10 @@ def _download(source: str) -> Path | None:
 def _import(path: Path, mapped: bool) -> tuple[DiffusionPolicy, str]:
     if path.name == native.WEIGHTS_NAME:
         return native.load_native(path.parent, mapped=mapped), "dpa_ros"
-    if path.suffix == ".safetensors":
-        return load_lerobot(path, lambda: _read_settings(find_settings(path)), hub_file, mapped=mapped), "LeRobot"
     settings_path = find_settings(path)
     settings = _read_settings(settings_path)
+    if path.suffix == ".safetensors":
+        return load_lerobot(path, settings, hub_file, mapped=mapped), "LeRobot"
     with open_archive(path) as payload:
         if isinstance(payload, dict) and ("cfg" in payload or "state_dicts" in payload):
             config = Config(plain_config(payload.get("cfg")), "cfg")

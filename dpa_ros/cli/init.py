@@ -9,6 +9,7 @@ from __future__ import annotations
 import argparse
 import logging
 import textwrap
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -39,21 +40,27 @@ def run(args: argparse.Namespace) -> int:
     if output and output.exists() and not args.overwrite:
         raise InputError(f"{output} is already there; name another file, or pass --overwrite")
     from dpa_ros.checkpoint import load_checkpoint
+    from dpa_ros.checkpoint.download import HUB_SCHEME, is_hub_id
     from dpa_ros.config.fields import ReadOnce
     from dpa_ros.config.pusht import is_pusht, moves_in_pixels, pusht_wiring
     from dpa_ros.config.urdf import read_limits
     from dpa_ros.init.template import config_template, controllers_template
-    from dpa_ros.replay.lerobot.training import find_demonstrations
+    from dpa_ros.policy import check_task
+    from dpa_ros.replay.lerobot.training import find_demonstrations, take_frame_sizes
 
     urdf = "" if args.urdf is None else ReadOnce(user_path(args.urdf).absolute())
     if urdf:
         read_limits(urdf, [])  # a bad file should not wait for the checkpoint
     checkpoint = load_checkpoint(args.checkpoint)
+    listed = checkpoint.model.spec.cameras  # as the node will load them
+    take_frame_sizes(checkpoint, args.dataset)
     spec, shown = checkpoint.model.spec, find_demonstrations(checkpoint, args.dataset, with_motion=True)
-    if args.task and not spec.text:
-        raise InputError("this policy takes no task, since it was trained without language; leave --task out")
+    check_task(checkpoint.model, args.task, is_needed=False)
+    if shown:
+        shown = replace(shown, stale_cameras=tuple(camera.name for camera in listed if camera not in spec.cameras))
     path = user_path(args.checkpoint)
     source = str(path.absolute()) if args.checkpoint != "pusht" and path.exists() else args.checkpoint
+    source = HUB_SCHEME + source if is_hub_id(source) else source
     has_joints = bool(shown and shown.joints)
     known = pusht_wiring(spec) if is_pusht(spec) and moves_in_pixels(spec) and not has_joints else {}
     sampler = _measured_sampler(checkpoint.model, shown.place) if shown else None

@@ -33,9 +33,10 @@ def run(args: argparse.Namespace) -> int:
     from dpa_ros.checkpoint import load_checkpoint
     from dpa_ros.checkpoint.pitfalls import find_pitfalls, find_sampler_pitfalls
     from dpa_ros.policy import check_task
-    from dpa_ros.replay.lerobot.training import find_demonstrations
+    from dpa_ros.replay.lerobot.training import find_demonstrations, take_frame_sizes
 
     model, family, path = checkpoint = load_checkpoint(args.checkpoint, warn_of_pitfalls=False)
+    take_frame_sizes(checkpoint, args.dataset)
     shown = find_demonstrations(checkpoint, args.dataset, with_motion=False)
     total, denoiser = (sum(weight.numel() for weight in part.parameters()) for part in (model, model.denoiser))
     pitfalls = [*find_pitfalls(model), *find_sampler_pitfalls(model.spec.sampler)]

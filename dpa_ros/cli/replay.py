@@ -53,12 +53,14 @@ def run(args: argparse.Namespace) -> int:
     files = arguments.output_files(args, json=REPLAY_JSON, plot=PLOT)
     if args.seed < 0:
         raise InputError(f"--seed must be from 0 up, not {args.seed}")
-    from dpa_ros.checkpoint import load_model
+    from dpa_ros.checkpoint import load_checkpoint
     from dpa_ros.checkpoint.fingerprint import fingerprint
     from dpa_ros.replay.compare import Comparison
+    from dpa_ros.replay.lerobot.training import take_frame_sizes
     from dpa_ros.replay.source import open_source
 
-    model = load_model(args.checkpoint)
+    take_frame_sizes(checkpoint := load_checkpoint(args.checkpoint), args.source)
+    model = checkpoint.model
     identity = fingerprint(model)
     source = open_source(args.source, model.spec, args.config, identity)
     episodes = _chosen_episodes(source, args.episodes)

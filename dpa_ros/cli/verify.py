@@ -45,17 +45,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--device", default="auto", help=arguments.DEVICE)
     add("--sampler", choices=ALL_SAMPLERS, help=arguments.SAMPLER)
     add("--steps", type=int, metavar="N", help=arguments.STEPS)
-    add("--task", help=f"{arguments.TASK} (default: make one up)")
+    add("--task", help=f"{arguments.TASK} (default: the source's first, or a made-up one)")
     add("--chunks", type=int, default=3, metavar="N", help="observations to try (default: %(default)s)")
     add("--tolerance", type=float, help="the largest error that passes (default: by the precision)")
 
 
 def run(args: argparse.Namespace) -> int:
-    from dpa_ros.checkpoint import load_model
+    from dpa_ros.checkpoint import load_checkpoint
     from dpa_ros.engine.devices import resolve_device
     from dpa_ros.engine.quantise import dequantised
     from dpa_ros.engine.select import ENGINES
     from dpa_ros.policy import Policy, check_task
+    from dpa_ros.replay.lerobot.training import take_frame_sizes
 
     if not 1 <= args.chunks <= MAX_CHUNKS:
         raise InputError(f"--chunks must be from 1 to {MAX_CHUNKS}, not {args.chunks}")
@@ -67,11 +68,12 @@ def run(args: argparse.Namespace) -> int:
         raise InputError(f"--engine {args.engine!r} is not one to check against eager; use one of {', '.join(names)}")
     if args.config and args.source is None:
         raise InputError("--config says what a bag's topics are; name the bag with --source")
-    model = load_model(args.checkpoint)
+    take_frame_sizes(checkpoint := load_checkpoint(args.checkpoint), args.source)
+    model = checkpoint.model
     check_task(model, args.task, is_needed=False)
-    observations = _observations(model.spec, args)
+    observations, own_task = _observations(model.spec, args)
     if model.text:
-        print(f"Task: {(task := _TASK if args.task is None else args.task)!r}")
+        print(f"Task: {(task := own_task if args.task is None else args.task)!r}")
         encoded, model = model.text.as_input(task, model.spec.obs_steps), model.without_text()
         observations = [{**observation, **encoded} for observation in observations]
 
@@ -153,15 +155,16 @@ def _with_default_arithmetic(
     return np.stack(actions)
 
 
-def _observations(spec: PolicySpec, args: argparse.Namespace) -> Sequence[Mapping[str, np.ndarray]]:
+def _observations(spec: PolicySpec, args: argparse.Namespace) -> tuple[Sequence[Mapping[str, np.ndarray]], str]:
+    """And a task that goes with them."""
     if args.source is None:
-        return [_observation(spec, seed) for seed in range(args.chunks)]
+        return [_observation(spec, seed) for seed in range(args.chunks)], _TASK
     from dpa_ros.replay.source import open_source, pick_samples
 
     source = open_source(args.source, spec, args.config)
     samples = pick_samples(source, args.chunks)
     print(f"Observations: {len(samples)} from the {source.kind}")
-    return [sample.observation for sample in samples]
+    return [sample.observation for sample in samples], samples[0].task or _TASK
 
 
 def _observation(spec: PolicySpec, seed: int) -> dict[str, np.ndarray]:

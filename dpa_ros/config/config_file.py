@@ -54,7 +54,8 @@ def read_config(path: str | Path, node: str | None = None) -> dict[str, object]:
         if _FILES.fullmatch(name) and isinstance(value, str) and value:
             beside = path.parent / user_path(value)
             # A checkpoint may also be a name or a hub id, and `pusht` stays the bundled one.
-            if (value != "pusht" and beside.exists()) if name.endswith("checkpoint") else is_name(value):
+            is_here = beside.exists() or (path.parent / value.partition("/")[0]).is_dir()
+            if (value != "pusht" and is_here) if name.endswith("checkpoint") else is_name(value):
                 values[name] = str(beside.absolute())
     return values
 

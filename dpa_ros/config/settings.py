@@ -185,7 +185,7 @@ class NodeSettings:
         False, "Let other nodes, such as a teleoperator, keep publishers on the command topics while the policy runs."
     )
 
-    checkpoint: str = address("pusht", "A name, a path or a hub id.")
+    checkpoint: str = address("pusht", "A name, a path, or `hf://owner/name` on the hub.")
     task: str = setting("", "The instruction for `checkpoint`, if it takes one, in the words of its training data.")
     skill: str = setting(DEFAULT_SKILL, f"Which of `skills` runs. `{DEFAULT_SKILL}` is `checkpoint`.")
     accelerated: bool = setting(True, "Take the fastest engine that can run here; if false, `eager`.")

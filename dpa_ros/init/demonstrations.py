@@ -46,6 +46,7 @@ class Demonstrations:
     input_names: Mapping[str, tuple[str, ...]]  # likewise, for each of the checkpoint's vectors
     statistics: ActionStatistics | None = None
     tasks: tuple[str, ...] = ()
+    stale_cameras: tuple[str, ...] = ()  # those that the checkpoint lists at another size than the data has
 
     @property
     def base(self) -> tuple[str, ...]:

@@ -168,7 +168,12 @@ def _write_inputs(
         text.put("topic", "image" if known else None, 2)
         if shown and shown.base:
             text.note("By default LeRobot turns LeKiwi's front camera by 180 degrees, and its wrist's by 90.", 2)
-        text.defaults("inputs.<name>.rotate", "inputs.<name>.fit", "inputs.<name>.delay", depth=2)
+        text.defaults("inputs.<name>.rotate", depth=2)
+        if is_stale := bool(shown and camera.name in shown.stale_cameras):
+            cure = f"write `image_size: [{height}, {width}]` in model.yaml, beside its weights"
+            text.note(f"The checkpoint lists another size. To give it whole frames, as training did, {cure}.", 2)
+        text.explain("inputs.<name>.fit", "stretch" if is_stale and camera.resize else "crop", 2)
+        text.defaults("inputs.<name>.delay", depth=2)
         if is_stated:
             text.explain("inputs.<name>.mask", "mask.png", 2, active=False)
     for vector in spec.vectors:

@@ -121,7 +121,7 @@ def test_a_long_task_is_cut_as_in_training_or_refused(tmp_path, caplog):
 
 def test_the_default_crop_and_left_padding_are_warned_of(tmp_path, caplog):
     actions(Dit(tmp_path).folder)
-    assert not caplog.text
+    assert "WARNING" not in caplog.text
     folder = Dit(tmp_path, size=(34, 46), step={"padding_side": "left"}).folder
     np.testing.assert_array_equal(actions(folder), actions(folder, "wipe"))
     assert "keeps only 16.4%" in caplog.text and "ignores its task" in caplog.text

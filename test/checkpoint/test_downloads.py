@@ -25,6 +25,8 @@ from dit_writer import TASK, TOKENS, Dit
 from dpa_ros.checkpoint import load_checkpoint, load_model
 from dpa_ros.checkpoint.download import DRIVE_FILES
 from dpa_ros.checkpoint.native import save_native
+from dpa_ros.cli.main import main
+from dpa_ros.config.config_file import read_config
 from dpa_ros.errors import InputError
 from dpa_ros.spec import UnetSpec
 
@@ -303,6 +305,10 @@ def test_what_is_plainly_a_path_never_goes_to_the_hub_and_the_scheme_always_does
     assert caplog.text.count(f"Downloading the checkpoint {HUB_ID}") == 1
 
 
+def test_init_writes_the_scheme(hub, capsys):
+    assert main(["init", HUB_ID, "-"]) == 0 and f'checkpoint: "hf://{HUB_ID}"' in capsys.readouterr().out
+
+
 def test_clips_files_are_fetched_once_by_the_name_in_the_config(hub, tmp_path, caplog):
     written = Dit(tmp_path / "run", vision_encoder_name=HUB_ID, text_encoder_name=HUB_ID)
     hub.folder = written.clip
@@ -327,3 +333,21 @@ def test_a_checkpoint_on_the_hub_brings_its_own_tokenizer(layout, hub, tmp_path)
         save_native(load_model(hub.folder), tmp_path / "native")
         hub.folder = tmp_path / "native"
     assert load_model(f"hf://{HUB_ID}").text.tokens(TASK) == TOKENS
+
+
+def test_a_node_with_controllers_takes_the_hub_only_by_its_scheme(hub, tmp_path):
+    pytest.importorskip("rclpy")
+    from dpa_ros.ros.policy.node import load
+
+    arm = {"rate": 10, "action_space": "joint_position", "joints": ["a", "b"], "accelerated": False}
+    arm |= {"inputs.observation.state.joints": ["a", "b"], "inputs.observation.environment_state.topic": "world"}
+    with pytest.raises(InputError, match=f"does not exist here.*write hf://{HUB_ID}"):
+        load(arm | {"checkpoint": HUB_ID, "controllers.arm.topic": "arm"})
+    (tmp_path / "lerobot").mkdir()
+    (tmp_path / "robot.yaml").write_text(f"checkpoint: {HUB_ID}\nskills:\n  wipe:\n    checkpoint: hf://{HUB_ID}")
+    beside = read_config(tmp_path / "robot.yaml")
+    with pytest.raises(InputError, match="the path does not exist"):
+        load(arm | {"checkpoint": beside["checkpoint"]})
+    assert not hub.requests
+    assert load(arm | {"checkpoint": beside["skills.wipe.checkpoint"], "controllers.arm.topic": "arm"})[1].spec.unet
+    assert load(arm | {"checkpoint": HUB_ID})[1].spec.unet

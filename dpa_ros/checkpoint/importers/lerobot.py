@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,8 +11,10 @@ from typing import Any, NamedTuple
 from dpa_ros.checkpoint.config import Config
 from dpa_ros.checkpoint.importers import lerobot_dit
 from dpa_ros.checkpoint.importers.keypoints import take_grid
+from dpa_ros.checkpoint.importers.lerobot_run import FrameSizes, run_frame_sizes, with_frame_size
 from dpa_ros.checkpoint.importers.lerobot_statistics import BUFFER_PREFIXES, Feature, read_statistics
 from dpa_ros.checkpoint.importers.lerobot_steps import (
+    CROP_RESIZE,
     NORMALISE,
     POSTPROCESSOR_NAME,
     PREPROCESSOR_NAME,
@@ -28,7 +30,7 @@ from dpa_ros.checkpoint.importers.lerobot_steps import (
 from dpa_ros.checkpoint.importers.names import LEROBOT_ENCODER, LEROBOT_UNET, Layout
 from dpa_ros.checkpoint.importers.options import RESNETS, image_size, read_sampler, read_unet, steps_that_fit
 from dpa_ros.checkpoint.pitfalls import warn_of_standardised_actions
-from dpa_ros.checkpoint.statistics import floats
+from dpa_ros.checkpoint.statistics import Normaliser, floats
 from dpa_ros.checkpoint.tensors import Tensors, open_safetensors, unwrapped
 from dpa_ros.checkpoint.weights import build_model
 from dpa_ros.errors import InputError
@@ -42,6 +44,7 @@ TRAINING_CONFIG_NAME = "config.yaml"
 WEIGHTS_NAME = "model.safetensors"
 DIT = "multi_task_dit"
 _STATE, _ENVIRONMENT, _ACTION = "observation.state", "observation.environment_state", "action"
+_SEPARATE = "use_separate_rgb_encoder_per_camera"
 _DEFAULT_MODES = {"VISUAL": "MEAN_STD", "STATE": "MIN_MAX", "ACTION": "MIN_MAX"}
 _NOT_FOR_INFERENCE = (
     *("device", "dtype", "trust_remote_code", "use_amp", "compile_model", "compile_mode", "gradient_checkpointing"),
@@ -61,7 +64,7 @@ class _Features(NamedTuple):
 
 
 def load_lerobot(
-    weights_path: Path, read_settings: Callable[[], Config], hub_file: lerobot_dit.HubFile, *, mapped: bool = False
+    weights_path: Path, settings: Config, hub_file: lerobot_dit.HubFile, *, mapped: bool = False
 ) -> DiffusionPolicy:
     folder = weights_path.parent
     config = Config.read(folder / CONFIG_NAME)
@@ -73,8 +76,6 @@ def load_lerobot(
             "use_peft is true, and adapters are not supported; merge them into the weights, and save again"
         )
     # A config lists every field that its version knew, so each default is the behaviour from before the field.
-    resize, crop = _dit_resize_and_crop(config, features) if is_dit else _resize_and_crop(config)
-    separate = config.flag("use_separate_rgb_encoder_per_camera", False)
     obs_steps, horizon = config.integer("n_obs_steps", 2), config.integer("horizon", 32 if is_dit else 16)
     action_steps = steps_that_fit(config.integer("n_action_steps", 24 if is_dit else 8), obs_steps - 1, horizon)
 
@@ -82,15 +83,7 @@ def load_lerobot(
         stored = unwrapped(wrapped)
         observed = [features.state, *features.cameras, *features.environment]
         inputs, unnormaliser = read_statistics(folder, pipelines, stored, observed, features.action)
-        cameras = []
-        for index, feature in enumerate(features.cameras):
-            name, normaliser = inputs[feature.name]
-            scale, offset = map(floats, normaliser.forward())
-            camera = ImageInput(name, (feature.shape[1], feature.shape[2]), index if separate else 0, scale, offset)
-            camera = replace(camera, resize=resize, antialias=resize is not None)
-            if pipelines:
-                camera = with_crop_and_resize(camera, feature.name, pipelines, read_settings)
-            cameras.append(replace(camera, crop=crop))
+        cameras = _cameras(config, features.cameras, inputs, pipelines, settings, run_frame_sizes(folder))
         state, *environment = (
             normaliser.vector(name)
             for name, normaliser in (inputs[feature.name] for feature in (features.state, *features.environment))
@@ -100,7 +93,7 @@ def load_lerobot(
             raise InputError("use_relative_actions is true, but no step makes the actions absolute; restore it")
 
         weights = {key: tensor for key, tensor in stored.items() if not key.startswith(BUFFER_PREFIXES)}
-        encoded = cameras if separate else cameras[:1]  # one for each encoder
+        encoded = cameras if config.flag(_SEPARATE, False) else cameras[:1]  # one for each encoder
         if is_dit:
             vision, text = lerobot_dit.clips(config, folder, hub_file)
             weights = lerobot_dit.without_tower_names(weights)
@@ -123,6 +116,35 @@ def load_lerobot(
     if model.text:
         model.text.read_tokenizer = text.read_tokenizer
     return model
+
+
+def _cameras(
+    config: Config,
+    features: list[Feature],
+    inputs: Mapping[str, tuple[str, Normaliser]],
+    pipelines: Pipelines | None,
+    settings: Config,
+    sizes: FrameSizes,
+) -> list[ImageInput]:
+    """A frame's size is the settings file's word, or else the data's in `sizes`, or else the config's."""
+    resize, crop = _dit_resize_and_crop(config, features) if policy_type(config) == DIT else _resize_and_crop(config)
+    by_name = isinstance(settings.value("image_size", None), dict)
+    stated_sizes, separate = settings.table("image_size") if by_name else settings, config.flag(_SEPARATE, False)
+    # Beside a crop-and-resize step, one size for all cameras is that of the frames which the step crops.
+    is_for_crops = not by_name and pipelines and options_of(pipelines.before, CROP_RESIZE)
+    cameras, cure = [], f"write `image_size: [height, width]` in {settings.name}, beside the weights"
+    for index, feature in enumerate(features):
+        name, normaliser = inputs[feature.name]
+        scale, offset = map(floats, normaliser.forward())
+        stated = stated_sizes.sizes(name if by_name else "image_size", 2, None)
+        size = stated if stated and not is_for_crops else (feature.shape[1], feature.shape[2])
+        camera = ImageInput(name, size, index if separate else 0, scale, offset, resize, antialias=resize is not None)
+        if pipelines:
+            camera = with_crop_and_resize(camera, feature.name, pipelines, stated or sizes.get(name), cure)
+        cameras.append(with_frame_size(replace(camera, crop=crop), {} if stated else sizes))
+    stated_sizes.refuse_unknown()
+    settings.refuse_unknown()
+    return cameras
 
 
 def _unet_networks(config: Config, weights: Tensors, cameras: list[ImageInput]) -> tuple[dict[str, Any], Layout]:
@@ -167,7 +189,7 @@ def _dit_networks(
 
 
 def _prefixes(config: Config, count: int, shared: str, separate: str) -> list[str]:
-    pattern = separate if config.flag("use_separate_rgb_encoder_per_camera", False) else shared
+    pattern = separate if config.flag(_SEPARATE, False) else shared
     return [pattern.format(index) for index in range(count)]
 
 
@@ -295,10 +317,12 @@ def _note_unused(inputs: Config, used: list[str]) -> None:
         logger.info("%s lists %s, which the policy never reads", CONFIG_NAME, unused)
 
 
-def _dit_resize_and_crop(config: Config, features: _Features) -> tuple[tuple[int, int] | None, tuple[int, int] | None]:
+def _dit_resize_and_crop(
+    config: Config, cameras: list[Feature]
+) -> tuple[tuple[int, int] | None, tuple[int, int] | None]:
     """LeRobot drops a crop that does not fit."""
     resize, crop = config.sizes("image_resize_shape", 2, None), config.sizes("image_crop_shape", 2, (224, 224))
-    sizes = [resize or camera.shape[1:] for camera in features.cameras]
+    sizes = [resize or camera.shape[1:] for camera in cameras]
     return resize, crop if crop and all(crop[0] <= height and crop[1] <= width for height, width in sizes) else None
 
 

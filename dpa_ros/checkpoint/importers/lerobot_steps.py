@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -22,7 +22,7 @@ POSTPROCESSOR_NAME = "policy_postprocessor.json"
 RENAME, NORMALISE, UNNORMALISE = "rename_observations_processor", "normalizer_processor", "unnormalizer_processor"
 _RELATIVE, _ABSOLUTE = "relative_actions_processor", "absolute_actions_processor"
 TOKENIZE = "tokenizer_processor"
-_CROP_RESIZE = "image_crop_resize_processor"
+CROP_RESIZE = "image_crop_resize_processor"
 # These move tensors about, and leave their values alone.
 _PLUMBING = ("to_batch_processor", "device_processor")
 
@@ -37,7 +37,7 @@ def read_pipelines(folder: Path, *more_kinds: str) -> Pipelines | None:
     if not ((folder / PREPROCESSOR_NAME).exists() or (folder / POSTPROCESSOR_NAME).exists()):
         return None
     return Pipelines(
-        _steps(folder / PREPROCESSOR_NAME, [(_RELATIVE, NORMALISE), (_CROP_RESIZE, NORMALISE)], RENAME, *more_kinds),
+        _steps(folder / PREPROCESSOR_NAME, [(_RELATIVE, NORMALISE), (CROP_RESIZE, NORMALISE)], RENAME, *more_kinds),
         _steps(folder / POSTPROCESSOR_NAME, [(UNNORMALISE, _ABSOLUTE)]),
     )
 
@@ -116,12 +116,12 @@ def with_anchor(action: ActionSpec, state: VectorInput, pipelines: Pipelines) ->
 
 
 def with_crop_and_resize(
-    camera: ImageInput, key: str, pipelines: Pipelines, read_settings: Callable[[], Config]
+    camera: ImageInput, key: str, pipelines: Pipelines, known_size: tuple[int, int] | None, cure: str
 ) -> ImageInput:
     """The camera that the policy calls `key`, with the crop-and-resize step before the policy's own."""
-    if (options := options_of(pipelines.before, _CROP_RESIZE)) is None:
+    if (options := options_of(pipelines.before, CROP_RESIZE)) is None:
         return camera
-    key, size = name_at(pipelines.before, _CROP_RESIZE, key), options.sizes("resize_size", 2, None)
+    key, size = name_at(pipelines.before, CROP_RESIZE, key), options.sizes("resize_size", 2, None)
     crops = options.table("crop_params_dict") if "crop_params_dict" in options else Config({}, options.name)
     options.refuse_unknown()
     if "image" not in key:  # as in LeRobot
@@ -130,30 +130,22 @@ def with_crop_and_resize(
         if len(region := crops.numbers(key)) != 4 or not all(type(number) is int for number in region):
             raise InputError(f"{crops.full_name(key)} must be four whole numbers: top, left, height and width")
         top, left, height, width = map(int, region)
-        frame = _frame_size(camera, (top + height, left + width), size or (height, width), read_settings())
+        frame = known_size or _listed_size(camera, (top + height, left + width), size or (height, width), cure)
         camera = replace(camera, size=frame, region=(top, left, height, width), resize=camera.resize or size)
     if size in (None, camera.region_size):
         return camera
     if camera.resize not in (None, size):
         raise InputError(
-            f"camera {key!r} is resized twice, to {size} by {_CROP_RESIZE} and then to resize_shape, which is not "
+            f"camera {key!r} is resized twice, to {size} by {CROP_RESIZE} and then to resize_shape, which is not "
             "supported; remove one of the two"
         )
     return replace(camera, resize=size, antialias=True)
 
 
-def _frame_size(
-    camera: ImageInput, least: tuple[int, int], output: tuple[int, int], settings: Config
-) -> tuple[int, int]:
-    """The size in whose pixels the crop is given. config.json has either that, or the size after the step."""
-    given = settings.table("image_size") if isinstance(settings.value("image_size", None), dict) else None
-    size = given.sizes(camera.name, 2, None) if given else settings.sizes("image_size", 2, None)
-    settings.refuse_unknown()
-    if size is not None:
-        return size
-    cure = f"write `image_size: [height, width]` in {settings.name}, beside the weights"
+def _listed_size(camera: ImageInput, least: tuple[int, int], output: tuple[int, int], cure: str) -> tuple[int, int]:
+    """config.json has either the size in whose pixels the crop is given, or the size after the step."""
     if least[0] > camera.size[0] or least[1] > camera.size[1]:
-        raise InputError(f"{_CROP_RESIZE} crops {camera.name!r} from frames whose size the files do not tell; {cure}")
+        raise InputError(f"{CROP_RESIZE} crops {camera.name!r} from frames whose size the files do not tell; {cure}")
     if output == camera.size:
         logger.warning("Cropping %r from frames of %s; if training's had another size, %s", camera.name, output, cure)
     return camera.size

@@ -11,11 +11,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from dpa_ros.checkpoint.config import Config
+from dpa_ros.checkpoint.importers.lerobot_run import INFO
 from dpa_ros.errors import InputError
 from dpa_ros.spec import ImageInput, PolicySpec, VectorInput
 from dpa_ros.util.text import printable
 
-INFO = "meta/info.json"
 ACTION = "action"
 _VIDEO_PATH = "videos/{video_key}/chunk-{chunk_index:03d}/file-{file_index:03d}.mp4"  # where info.json names none
 _PLACEHOLDER = re.compile(r"\{(\w+)(:0?\d?d)?\}")

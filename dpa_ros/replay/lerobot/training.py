@@ -3,21 +3,17 @@
 from __future__ import annotations
 
 import logging
-import os
-from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from dpa_ros.checkpoint.config import Config
+from dpa_ros.checkpoint.importers.lerobot_run import find_data_set, frame_sizes, with_frame_size
 from dpa_ros.checkpoint.load import Checkpoint
 from dpa_ros.errors import InputError
 from dpa_ros.init.demonstrations import ActionStatistics, Demonstrations
 from dpa_ros.replay.lerobot.info import INFO, DatasetInfo, need_readers, read_info, reading, root_of
-from dpa_ros.spec import PolicySpec
+from dpa_ros.spec import ImageInput, PolicySpec
 from dpa_ros.util.files import user_path
 from dpa_ros.util.text import printable, progress_bar
-
-TRAINING_CONFIG = "train_config.json"
 
 logger = logging.getLogger(__name__)
 
@@ -32,7 +28,7 @@ def find_demonstrations(checkpoint: Checkpoint, given: str | None, *, with_motio
     if checkpoint.family != "LeRobot":
         return None
     try:
-        root = _of_run(checkpoint.weights_path.absolute().with_name(TRAINING_CONFIG))
+        root = find_data_set(checkpoint.weights_path.parent)
         logger.info("Reading the run's data set, %s", printable(str(root)))
         return _read(root, spec, with_motion)
     except (InputError, OSError) as error:
@@ -40,36 +36,13 @@ def find_demonstrations(checkpoint: Checkpoint, given: str | None, *, with_motio
         return None
 
 
-def _of_run(path: Path) -> Path:
-    if not path.exists():
-        raise InputError(f"there is no {TRAINING_CONFIG} beside the weights")
-    named = Config.read(path).table("dataset")
-    root, repository = named.text("root", None), named.text("repo_id")
-    for place in (*(_from_root(root, path) if root else ()), *_from_repository(repository)):
-        if os.path.isfile(place / INFO):  # noqa: PTH113 (Path.is_file raises in another user's home)
-            return place
-    is_relative = root and not root.startswith(("/", "~"))
-    typed = f"{root}{' (from here, or from a folder above the weights)' if is_relative else ''} or " if root else ""
-    raise InputError(f"{repository} is not in {typed}{_lerobot_home()}")
-
-
-def _from_root(root: str, config: Path) -> Iterator[Path]:
-    """A relative root is from where the training was started, which is usually above its output."""
-    typed = Path(os.path.expanduser(root))  # noqa: PTH111 (Path.expanduser raises for an unknown user)
-    return (folder / typed for folder in (*config.parents, *config.resolve().parents, Path.cwd()))
-
-
-def _from_repository(repository: str) -> Iterator[Path]:
-    """Where LeRobot records a data set, then where it downloads one, the newest revision first."""
-    yield _lerobot_home() / repository
-    snapshots = _lerobot_home() / "hub" / f"datasets--{repository.replace('/', '--')}" / "snapshots"
-    yield from sorted(snapshots.glob("*"), key=lambda folder: -folder.stat().st_mtime)
-
-
-def _lerobot_home() -> Path:
-    from huggingface_hub.constants import HF_HOME
-
-    return user_path(os.environ.get("HF_LEROBOT_HOME") or Path(HF_HOME, "lerobot"))
+def take_frame_sizes(checkpoint: Checkpoint, source: str | None) -> None:
+    """If `source` is a data set, has a LeRobot policy take its frames whole, as LeRobot's own code would."""
+    if source and checkpoint.family == "LeRobot" and (root := root_of(user_path(source))):
+        with reading(root):
+            sizes, spec = frame_sizes(root), checkpoint.model.spec
+        inputs = (with_frame_size(item, sizes) if isinstance(item, ImageInput) else item for item in spec.inputs)
+        checkpoint.model.spec = replace(spec, inputs=tuple(inputs))
 
 
 def _read(root: Path, spec: PolicySpec, with_motion: bool) -> Demonstrations:

@@ -12,6 +12,7 @@ from typing import Any
 from rclpy.lifecycle import LifecycleNode, TransitionCallbackReturn
 
 from dpa_ros.check.findings import units_problem
+from dpa_ros.checkpoint.download import require_explicit_hub
 from dpa_ros.config.changes import capped_speeds
 from dpa_ros.config.config_file import read_config
 from dpa_ros.config.fields import ReadOnce, parse
@@ -32,6 +33,8 @@ logger = logging.getLogger(__name__)
 def load(values: Mapping[str, object]) -> tuple[RobotConfig, Policy]:
     """The policy that flat parameters name, and the robot that they describe."""
     settings = parse(NodeSettings, values)
+    if settings.controllers:
+        require_explicit_hub(settings.checkpoint)
     policy = load_policy(
         settings.checkpoint,
         settings.accelerated,
