@@ -29,10 +29,10 @@ from dpa_ros.engine.select import resolve_device
 from dpa_ros.errors import DpaError
 from dpa_ros.model.diffusion_policy import DiffusionPolicy
 from dpa_ros.policy import Policy
-from dpa_ros.pusht.evaluate.actors import Actor, Batched, OneByOne, Request
 from dpa_ros.pusht.evaluate.evaluation import Evaluation
 from dpa_ros.pusht.evaluate.experiment import Experiment, Played
 from dpa_ros.pusht.evaluate.intervals import Estimate
+from dpa_ros.pusht.evaluate.play import Actor, Batched, OneByOne, Request
 from dpa_ros.pusht.evaluate.results import summarise
 from dpa_ros.pusht.evaluate.rollout import Observation, Rollout
 from dpa_ros.pusht.train.batches import Batches

@@ -18,15 +18,12 @@ from dpa_ros.checkpoint.native import save_native
 from dpa_ros.cli.main import main
 from dpa_ros.errors import DpaError, InputError
 from dpa_ros.policy import Policy
-from dpa_ros.pusht.evaluate.evaluation import Evaluation
+from dpa_ros.pusht.evaluate.evaluation import Evaluation, Journal
 from dpa_ros.pusht.evaluate.experiment import Experiment, Played
-from dpa_ros.pusht.evaluate.grid import best_and_worst
+from dpa_ros.pusht.evaluate.figures import best_and_worst, save_plot
 from dpa_ros.pusht.evaluate.intervals import mean_score, score_difference, success_difference, success_rate
-from dpa_ros.pusht.evaluate.journal import Journal
 from dpa_ros.pusht.evaluate.play import chunk_noise, run_episodes
-from dpa_ros.pusht.evaluate.plot import save_plot
-from dpa_ros.pusht.evaluate.rollout import Rollout
-from dpa_ros.pusht.evaluate.workers import Workers
+from dpa_ros.pusht.evaluate.rollout import Rollout, Workers
 from dpa_ros.pusht.sim.score import EpisodeResult
 from dpa_ros.spec import ActionSpec, SamplerSpec, VectorInput
 
@@ -37,7 +34,7 @@ PLAN = Experiment(episodes=7, seed=5, max_steps=20, engines=("eager",), device="
 
 @pytest.fixture(autouse=True)
 def own_journals(tmp_path, monkeypatch):
-    monkeypatch.setattr("dpa_ros.pusht.evaluate.journal.cache_folder", lambda: tmp_path / "cache")
+    monkeypatch.setattr("dpa_ros.pusht.evaluate.evaluation.cache_folder", lambda: tmp_path / "cache")
     monkeypatch.setattr("dpa_ros.pusht.evaluate.evaluation._LATENCY_SECONDS", 0)
 
 

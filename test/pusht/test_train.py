@@ -21,8 +21,7 @@ from dpa_ros.pusht.sim.pusht import PushT
 from dpa_ros.pusht.train import loop, recipe
 from dpa_ros.pusht.train.batches import Batches
 from dpa_ros.pusht.train.demos import load_demos
-from dpa_ros.pusht.train.graphed import Graphed
-from dpa_ros.pusht.train.learner import Learner
+from dpa_ros.pusht.train.learner import Graphed, Learner
 from dpa_ros.pusht.train.loop import train
 from dpa_ros.pusht.train.recipe import TrainSettings, pusht_spec
 from dpa_ros.spec import EncoderSpec, UnetSpec

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import base64
 import hashlib
+import json
 import logging
 import statistics
 import time
-from contextlib import closing
-from dataclasses import dataclass, field, replace
+from collections import defaultdict
+from contextlib import closing, suppress
+from dataclasses import asdict, dataclass, field, replace
 from itertools import product
 
 import numpy as np
@@ -20,14 +23,13 @@ from dpa_ros.engine.select import require_precision, resolve_device
 from dpa_ros.errors import DpaError, EngineBrokenError, EngineUnavailableError
 from dpa_ros.model.diffusion_policy import DiffusionPolicy
 from dpa_ros.policy import Policy, check_task
-from dpa_ros.pusht.evaluate.actors import Actor, Batched, OneByOne
 from dpa_ros.pusht.evaluate.experiment import Experiment, Played, Variant
-from dpa_ros.pusht.evaluate.journal import Journal
-from dpa_ros.pusht.evaluate.play import play
-from dpa_ros.pusht.evaluate.rollout import Rollout
-from dpa_ros.pusht.evaluate.workers import Workers
+from dpa_ros.pusht.evaluate.play import Actor, Batched, OneByOne, play
+from dpa_ros.pusht.evaluate.rollout import Rollout, Workers
 from dpa_ros.pusht.pool import default_count
 from dpa_ros.pusht.sim.inputs import match_inputs
+from dpa_ros.pusht.sim.score import EpisodeResult
+from dpa_ros.util.files import cache_folder
 from dpa_ros.util.text import progress_bar
 
 logger = logging.getLogger(__name__)
@@ -36,6 +38,7 @@ logger = logging.getLogger(__name__)
 _EPISODES_VERSION = "0.1.0"
 _SLOTS = {"cpu": 16, "cuda": 512}  # larger batches gain nothing on a CPU
 _LATENCY_CALLS, _LATENCY_SECONDS = 3, 0.3  # at least, both
+JOURNAL_VERSION = 1
 
 
 @dataclass
@@ -165,3 +168,45 @@ def _latency(policy: Policy) -> float:
         policy.predict(observation)
         seconds.append(time.perf_counter() - start)
     return statistics.median(seconds)
+
+
+class Journal:
+    """The episodes that an unfinished evaluation has played, a line each, so that the same command can go on.
+
+    `key` names the evaluation: it must change with anything that could change a result.
+    """
+
+    def __init__(self, key: str) -> None:
+        self.path = cache_folder() / "eval" / f"{key}.v{JOURNAL_VERSION}.jsonl"
+        self._writable = True
+
+    def read(self) -> dict[Variant, dict[int, Played]]:
+        found: dict[Variant, dict[int, Played]] = defaultdict(dict)
+        for line in self.path.read_bytes().splitlines() if self.path.exists() else ():
+            with suppress(ValueError, KeyError, TypeError):  # a line cut short is an episode to play again
+                entry = json.loads(line)
+                chunks = np.frombuffer(base64.b64decode(entry["chunks"]), "<f4").reshape(entry["shape"])
+                result = EpisodeResult(**entry["result"])
+                found[Variant(**entry["variant"])][result.seed] = Played(result, chunks)
+        return found
+
+    def add(self, variant: Variant, played: Played) -> None:
+        if not self._writable:
+            return
+        entry = {
+            "variant": asdict(variant),
+            "result": asdict(played.result),
+            "shape": played.chunks.shape,
+            "chunks": base64.b64encode(played.chunks.astype("<f4").tobytes()).decode(),
+        }
+        try:
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            with self.path.open("a") as file:
+                file.write(f"\n{json.dumps(entry)}")  # the break comes first, to close a line that was cut short
+        except OSError as error:
+            self._writable = False
+            logger.warning("This run cannot be resumed (%s); set DPA_CACHE to a folder that can be written", error)
+
+    def remove(self) -> None:
+        if self.path.exists():
+            self.path.unlink(missing_ok=True)

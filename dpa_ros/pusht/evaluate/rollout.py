@@ -1,15 +1,21 @@
-"""One episode, seen as a policy sees it: an observation window in, a chunk of actions out. No torch."""
+"""Episodes as a policy sees them, each in a numbered slot of a worker process. No torch, so workers start quickly."""
 
 from __future__ import annotations
+
+from collections.abc import Mapping
 
 import numpy as np
 
 from dpa_ros.observe.windows import observation_window
+from dpa_ros.pusht.pool import Pool
 from dpa_ros.pusht.sim.inputs import observe
 from dpa_ros.pusht.sim.pusht import PushT
+from dpa_ros.pusht.sim.score import EpisodeResult
 from dpa_ros.spec import PolicySpec
 
 Observation = dict[str, np.ndarray]
+Orders = Mapping[int, int | np.ndarray]  # by slot: a seed to start from, or a chunk to execute
+Replies = dict[int, Observation | EpisodeResult]  # by slot: the next observation, or how the episode ended
 
 
 class Rollout:
@@ -31,3 +37,33 @@ class Rollout:
                 break
             self.world.step(target)
             self.states.append(self.world.state)
+
+
+class _Slots:
+    def __init__(self, spec: PolicySpec, max_steps: int) -> None:
+        self._spec, self._max_steps = spec, max_steps
+        self._rollouts: dict[int, Rollout] = {}
+
+    def advance(self, orders: Orders) -> Replies:
+        replies: Replies = {}
+        for slot, order in orders.items():
+            if isinstance(order, int):
+                self._rollouts[slot] = Rollout(self._spec, order, self._max_steps)
+            else:
+                self._rollouts[slot].execute(order)
+            rollout = self._rollouts[slot]
+            replies[slot] = rollout.world.result if rollout.world.done else rollout.observation()
+        return replies
+
+
+class Workers(Pool[Orders, Replies]):
+    def __init__(self, spec: PolicySpec, max_steps: int, count: int) -> None:
+        super().__init__(_Slots(spec, max_steps).advance, count)
+        self._shares = max(count, 1)
+
+    def advance(self, orders: Orders) -> Replies:
+        shares = [
+            {slot: order for slot, order in orders.items() if slot % self._shares == share}
+            for share in range(self._shares)
+        ]
+        return {slot: reply for replies in self.map(shares) for slot, reply in replies.items()}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import logging
 from collections.abc import Callable, Mapping
 
 import torch
@@ -10,14 +11,18 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.optim.swa_utils import get_ema_multi_avg_fn
 
+from dpa_ros.engine.cuda.graphs import capture, rehearse
 from dpa_ros.model.diffusion_policy import DiffusionPolicy
 from dpa_ros.model.schedule import signal_powers
 from dpa_ros.pusht.train import recipe
 from dpa_ros.pusht.train.batches import Batches
-from dpa_ros.pusht.train.graphed import Graphed
 from dpa_ros.spec import PolicySpec
 
+logger = logging.getLogger(__name__)
+
 _OPTIMIZER_STATE = ("step", "exp_avg", "exp_avg_sq")
+# cuDNN picks its algorithms and the optimizer makes its state in these, which a capture would not allow.
+_PLAIN_CALLS = 3
 
 
 class Learner:
@@ -94,3 +99,37 @@ class Learner:
         torch.nn.utils.clip_grad_norm_(self._weights, recipe.MAX_GRADIENT_NORM)
         self._optimizer.step()
         self._loss_sum += loss.detach()
+
+
+class Graphed:
+    """Runs `work` once a call, as one CUDA graph: a small model otherwise waits on Python between its kernels.
+
+    It must read and write only tensors that stay in place, and never wait for the GPU.
+    """
+
+    def __init__(self, work: Callable[[], None]) -> None:
+        self._work = work
+        self._calls = 0
+        self._stream = torch.cuda.Stream()
+        self._graph: torch.cuda.CUDAGraph | None = None
+
+    def __call__(self) -> None:
+        if self._calls == _PLAIN_CALLS:
+            self._graph = self._capture()
+        if self._calls < _PLAIN_CALLS:
+            rehearse(self._work, self._stream)
+        elif self._graph is None:
+            self._work()
+        else:
+            self._graph.replay()
+        self._calls += 1
+
+    def _capture(self) -> torch.cuda.CUDAGraph | None:
+        try:
+            graph = capture(self._work, self._stream)
+        except RuntimeError as error:
+            cause = str(error.__context__ or error).partition("\n")[0]
+            logger.warning("Training with plain updates, which are slower: the CUDA graph's capture failed (%s)", cause)
+            return None
+        logger.info("Each update is one CUDA graph")
+        return graph

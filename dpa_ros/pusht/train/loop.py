@@ -1,32 +1,37 @@
-"""A whole training: updates until the budget is spent, with checkpoints on the way."""
+"""A whole training: updates until the budget is spent, with checkpoints and a resume file on the way."""
 
 from __future__ import annotations
 
+import json
 import logging
 import math
 import threading
 import time
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import load_file, save_file
 from tqdm.contrib.logging import logging_redirect_tqdm
 
 from dpa_ros.checkpoint.native import check_destination, save_native
-from dpa_ros.errors import DpaError
+from dpa_ros.errors import DpaError, InputError
 from dpa_ros.model.diffusion_policy import DiffusionPolicy
 from dpa_ros.pusht.train.batches import Batches
 from dpa_ros.pusht.train.demos import Demos
 from dpa_ros.pusht.train.learner import Learner
 from dpa_ros.pusht.train.recipe import TrainSettings, pusht_spec
-from dpa_ros.pusht.train.resume import ResumeFile
-from dpa_ros.util.files import writable_file
+from dpa_ros.util.files import writable_file, written_aside
 from dpa_ros.util.text import progress_bar
 
 logger = logging.getLogger(__name__)
 
 _GPU_UPDATES_AT_ONCE = 25  # queued between two looks at the loss, since each look lets the GPU run dry
 _BAR = "{l_bar}{bar}| {elapsed}<{remaining}{postfix}"
+RESUME_VERSION = 1
+CURE = "delete it or pass --overwrite to start again"
 
 
 @dataclass(frozen=True)
@@ -108,3 +113,49 @@ def _make_learner(
     where = torch.cuda.get_device_name(device) if device.type == "cuda" else "the CPU, which is far slower than a GPU"
     logger.info("Training %.1f M parameters with %d samples on %s", millions, len(batches), where)
     return learner
+
+
+def resume_path(checkpoint: Path) -> Path:
+    return checkpoint.with_name(f"{checkpoint.name}.resume.safetensors")
+
+
+def check_identity(path: Path, header: Mapping[str, object], identity: Mapping[str, object]) -> None:
+    for name, value in identity.items():
+        if header.get(name) != value:
+            raise InputError(
+                f"{path} is from a training with {name} {header.get(name)}, not {value}; "
+                f"repeat its settings to go on, or {CURE}"
+            )
+
+
+class ResumeFile:
+    """Weights, optimizer and counters. `identity` holds what must not change between the parts of one training."""
+
+    def __init__(self, checkpoint: Path, identity: Mapping[str, object]) -> None:
+        self.path = resume_path(checkpoint)
+        self._identity = {"format version": RESUME_VERSION, **identity}
+
+    def save(self, learner: Learner, updates: int, seconds: float) -> None:
+        header = {"training": json.dumps({**self._identity, "updates": updates, "seconds": seconds})}
+        try:
+            with written_aside(self.path) as aside:
+                save_file(learner.state(), aside, header)
+        except SafetensorError as error:
+            raise OSError(f"cannot write {self.path}: {error}") from None
+
+    def counters(self) -> tuple[int, float]:
+        """The updates and seconds so far. Refuses the file of another training."""
+        try:
+            with safe_open(self.path, "pt") as file:
+                header = json.loads(file.metadata()["training"])
+            counters = int(header["updates"]), float(header["seconds"])
+        except (SafetensorError, KeyError, TypeError, ValueError) as error:
+            raise InputError(f"cannot resume from {self.path} ({error}); {CURE}") from None
+        check_identity(self.path, header, self._identity)
+        return counters
+
+    def restore(self, learner: Learner) -> None:
+        try:
+            learner.restore(load_file(self.path))
+        except (SafetensorError, KeyError, RuntimeError):
+            raise InputError(f"cannot resume from {self.path}: its tensors do not fit the model; {CURE}") from None

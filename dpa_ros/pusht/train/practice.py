@@ -11,10 +11,9 @@ import numpy as np
 import torch
 
 from dpa_ros.model.diffusion_policy import DiffusionPolicy
-from dpa_ros.pusht.evaluate.actors import Batched
 from dpa_ros.pusht.evaluate.experiment import Played
-from dpa_ros.pusht.evaluate.play import play
-from dpa_ros.pusht.evaluate.workers import Workers
+from dpa_ros.pusht.evaluate.play import Batched, play
+from dpa_ros.pusht.evaluate.rollout import Workers
 from dpa_ros.pusht.pool import Pool, default_count
 from dpa_ros.pusht.sim.score import MAX_STEPS, SUCCESS_COVERAGE
 from dpa_ros.pusht.train.demos import Demos

@@ -21,10 +21,9 @@ from dpa_ros.checkpoint.native import check_destination
 from dpa_ros.errors import InputError
 from dpa_ros.pusht.train.demos import ARRAYS, Demos
 from dpa_ros.pusht.train.hindsight import finished
-from dpa_ros.pusht.train.loop import TrainResult, train
+from dpa_ros.pusht.train.loop import CURE, TrainResult, check_identity, resume_path, train
 from dpa_ros.pusht.train.practice import practise
 from dpa_ros.pusht.train.recipe import RoundSettings, TrainSettings, is_trainable
-from dpa_ros.pusht.train.resume import CURE, check_identity, resume_path
 from dpa_ros.util.files import writable_file, written_aside
 
 logger = logging.getLogger(__name__)

@@ -1,17 +1,25 @@
-"""Score and success against the time that a chunk takes: a line for each engine, precision and sampler."""
+"""An evaluation's plot of score against latency, and its video of the best episodes above the worst."""
 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain, repeat
 from pathlib import Path
 
 import numpy as np
 
+from dpa_ros.pusht.evaluate.experiment import Played
 from dpa_ros.pusht.evaluate.results import Summary
+from dpa_ros.pusht.sim.drawing import draw_picture
+from dpa_ros.pusht.sim.pusht import PushT
+from dpa_ros.pusht.sim.video import open_video
 from dpa_ros.util.files import save_figure
 
 _PANELS = (("score", "mean score", 1), ("success", "success (%)", 100))
+_COLUMNS = 4
+_TILE_SIZE = 256
+_CLOSING_FRAMES = 10  # the last picture stays for a second
 
 
 def save_plot(path: Path, summaries: Sequence[Summary], title: str) -> None:
@@ -39,3 +47,32 @@ def save_plot(path: Path, summaries: Sequence[Summary], title: str) -> None:
         axes.grid(alpha=0.3)
     axes.legend(fontsize=9)
     save_figure(figure, path)
+
+
+def best_and_worst(episodes: Iterable[Played]) -> list[list[Played]]:
+    """Two rows with no episode in both, or one row if there is only one episode. A quicker success ranks higher."""
+    ranked = sorted(episodes, key=lambda played: (-played.result.score, played.result.steps, played.result.seed))
+    columns = min(_COLUMNS, len(ranked) // 2)
+    return [ranked[:columns], ranked[-columns:]] if columns else [ranked]
+
+
+def save_grid(path: Path, episodes: Iterable[Played]) -> None:
+    rows = best_and_worst(episodes)
+    films = [[_replay(played) for played in row] for row in rows]
+    with open_video(path) as add:
+        for _ in range(max(played.result.steps for played in chain(*rows)) + _CLOSING_FRAMES):
+            add(np.vstack([np.hstack([next(film) for film in row]) for row in films]))
+
+
+def _replay(played: Played) -> Iterator[np.ndarray]:
+    """A picture for each step, then the last one for ever."""
+    world, length = PushT(played.result.seed), played.chunks.shape[1]
+
+    def picture(targets: np.ndarray | None) -> np.ndarray:
+        return draw_picture(world.state, targets, f"seed {world.seed}  score {world.result.score:.2f}", _TILE_SIZE)
+
+    for step in range(played.result.steps):
+        targets = played.chunks[step // length, step % length :]
+        yield picture(targets)
+        world.step(targets[0])
+    yield from repeat(picture(None))
