@@ -22,6 +22,7 @@ from pathlib import Path
 
 import checkpoint_writers as write
 import torch
+from dit_writer import Dit
 from family_writers import robomimic_payload, transformer_policy, transformer_weights, write_robomimic
 from umi_writer import write_umi
 
@@ -56,7 +57,7 @@ ODD_VALUES = (
     *("", "x", "${a}", "\ud800", "../x", [], [[]], [0], [1, 2], [-1, 5], [None], ["x"], [4096] * 3, {}, {"x": 1}),
 )
 FAMILIES = ("notebook", "stanford", "transformer", "robomimic", "umi", "lerobot", "lerobot-early", "native")
-WITH_CAMERAS = ("stanford-camera", "robomimic-camera", "lerobot-camera")
+WITH_CAMERAS = ("stanford-camera", "robomimic-camera", "lerobot-camera", "dit")
 _SCALARS = ("BININT", "BININT1", "BININT2", "BINFLOAT", "BINUNICODE", "NONE", "NEWTRUE", "NEWFALSE")
 
 
@@ -65,6 +66,10 @@ def write_sample(family, folder):
     kind, _, variant = family.partition("-")
     path, encoders = folder / "model.ckpt", [EncoderSpec(keypoints=32)] * (variant == "camera")
     camera = {"observation.image": (40, 40, 0)} if encoders else {}
+    if kind == "dit":
+        written = Dit(folder)
+        written.clip.rename(written.folder / written.clip.name)
+        return written.folder
     if kind == "umi":
         return write_umi(path)
     if kind == "notebook":
@@ -173,7 +178,7 @@ def _damaged_file(name, data, rng):
 def load_damaged(source, seed):
     """Damages one file, loads, and mends the file again. Returns whether it loaded."""
     rng = random.Random(seed)
-    files = sorted(source.iterdir()) if source.is_dir() else [source]
+    files = sorted(filter(Path.is_file, source.rglob("*"))) if source.is_dir() else [source]
     (path,) = rng.choices(
         files, [1 if file.suffix == ".json" else min(0.3, 1e6 / file.stat().st_size) for file in files]
     )

@@ -101,5 +101,8 @@ def _import(path: Path, mapped: bool) -> tuple[DiffusionPolicy, str]:
 
 def _read_settings(path: Path) -> Config:
     settings = Config.read(path) if path.exists() else Config({}, path.name, ": ")
+    for name in settings.names():
+        if name not in settings and name != "num_inference_steps":  # where null means all, as in the originals
+            raise InputError(f"{settings.full_name(name)} is empty; fill it in, or remove its line")
     settings.insist({"version": SETTINGS_VERSION})
     return settings

@@ -41,7 +41,7 @@ _PARTS: dict[str, dict[str | None, type[SpecPart]]] = {
     "text": {None: spec.TextSpec},
     "sampler": {None: spec.SamplerSpec},
 }
-_TYPE_NAMES = {kind: name for kinds in _PARTS.values() for name, kind in kinds.items() if name}
+_TYPE_NAMES: dict[type, str] = {kind: name for kinds in _PARTS.values() for name, kind in kinds.items() if name}
 
 
 def load_native(folder: Path, *, mapped: bool = False) -> DiffusionPolicy:

@@ -107,7 +107,7 @@ class DiffusionPolicy(nn.Module):
         def hold(x: Tensor, actions: Tensor) -> None:
             x[held] = actions if is_committed is None else torch.where(is_committed, actions, x[held])
 
-        predict, outputs = self._predictor(schedule.timesteps, conditioning), []
+        predict, outputs = self._predictor(schedule.timesteps, conditioning), list[Tensor]()
         for index, step in enumerate(schedule.steps):
             if spec.inpaint:
                 x[:, : spec.obs_steps, spec.action_dim :] = features

@@ -7,6 +7,7 @@ known before the loop: each norm's weight and bias, a gate on each residual, and
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -79,6 +80,8 @@ class Dit(nn.Module):
 
     Both are (layers, 6, N, 1, width). They hold most of the weights, and a sampler takes them before its loop.
     """
+
+    modulate: Any  # a linear layer for each of the body's
 
     def __init__(self, spec: DitSpec, horizon: int, channels: int, conditioning_size: int) -> None:
         super().__init__()

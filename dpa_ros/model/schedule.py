@@ -14,7 +14,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 from itertools import product
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -51,7 +51,7 @@ class Step(NamedTuple):
 
 @dataclass(frozen=True)
 class Schedule:
-    timesteps: tuple[float, ...]  # whole numbers for diffusion
+    timesteps: tuple[Any, ...]  # whole numbers for diffusion, and fractions for flow matching
     steps: tuple[Step, ...]
     # For a solver that takes several rows for one of its steps: the weight of each row's y in a sum, which is added
     # to the sample after the last. Only that row's `clean` is an estimate of the actions.

@@ -6,7 +6,7 @@ import json
 import logging
 from collections.abc import Callable
 from functools import cached_property
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -75,7 +75,7 @@ class TextEncoder(nn.Module):
     def forward(self, tokens: Tensor, is_padding: bool = False) -> Tensor:
         """(tokens,) to the last one's features. Padding attends to nothing, not even to itself."""
         x = (self.vocabulary[tokens] + self.positions[: len(tokens)])[None]
-        for block in self.blocks:
+        for block in cast(list[VitBlock], self.blocks):
             x = block.feed_forward(x + block.join.bias) if is_padding else block(x, causal=True)
         return self.project(self.norm(x[0, -1]))
 

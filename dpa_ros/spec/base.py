@@ -6,7 +6,7 @@ import reprlib
 from collections.abc import Sequence
 from dataclasses import field
 from functools import cache
-from typing import Annotated, Any, get_args, get_origin, get_type_hints
+from typing import Annotated, Any, cast, get_args, get_origin, get_type_hints
 
 import msgspec
 from msgspec import Meta
@@ -42,7 +42,7 @@ def checked(name: str, value: object, kind: Any) -> Any:
     """`value` as that type, which is one of the above, a plain one, or either or None."""
     try:
         return msgspec.convert(value, kind)
-    except msgspec.ValidationError:
+    except (msgspec.ValidationError, UnicodeError):
         raise InputError(f"{name} must be {_meta(kind).description}, not {reprlib.repr(value)}") from None
 
 
@@ -74,7 +74,7 @@ class SpecPart:
 
     def __post_init__(self) -> None:
         owner = self._owner.format_map(vars(self))
-        for name, kind in value_types(type(self)).items():
+        for name, kind in value_types(cast(type, type(self))).items():
             value = msgspec.to_builtins(getattr(self, name), enc_hook=lambda array: array.tolist())
             checked(_meta(kind).title or f"the {name} of {owner}", value, kind)
         self._check()

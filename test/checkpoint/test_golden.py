@@ -86,14 +86,15 @@ def test_actions(case, engine):
 @pytest.mark.parametrize("device", ["cpu", "gpu"])
 @pytest.mark.parametrize("case", ["stanford-transformer-image", "stanford-transformer-lowdim"], indirect=True)
 def test_the_folded_transformer_with_committed_actions_and_a_guide(case, device):
-    spec, eager = case.model.spec, policy_on("eager", case.model)
-    folded = policy_on("torch-graph" if device == "gpu" else "eager", case.model)
+    steps = None if device == "gpu" else 25  # fp16 is slow on a CPU
+    eager = policy_on("eager", case.model, steps=steps)
+    spec, folded = eager.spec, policy_on("torch-graph" if device == "gpu" else "eager", case.model, steps=steps)
     if device == "cpu":
         need_half_norms_on_the_cpu()
         folded._engine = UnrecordedEngine(TorchPipeline(case.model, make_schedule(spec.sampler), torch.device("cpu")))
-    old = case.golden["actions_executed"][::-1]
+    old, noise = case.golden["actions_executed"][::-1], case.noise[: spec.noise_shape[0]]
     for committed, guide in ((None, None), (old[:3], None), (old[:2], old[2:])):
-        ours, exact = (each.predict(case.observation, case.noise, committed, guide=guide) for each in (folded, eager))
+        ours, exact = (each.predict(case.observation, noise, committed, guide=guide) for each in (folded, eager))
         error = np.abs((ours - exact) / spec.action.scale).max()
         print(f"folded {case.name} {device} committed={committed is not None} guide={guide is not None} {error:.1e}")
         assert error < 5e-3
@@ -102,9 +103,10 @@ def test_the_folded_transformer_with_committed_actions_and_a_guide(case, device)
 @pytest.mark.parametrize("engine", [name for name in ENGINES if name != "eager"])
 @pytest.mark.parametrize("case", ["umi-vit", "robomimic-image"], indirect=True)
 def test_a_unet_with_committed_actions(case, engine):
-    action, policies = case.model.spec.action, (policy_on(engine, case.model), policy_on("eager", case.model))
+    action, policies = case.model.spec.action, [policy_on(name, case.model, steps=16) for name in (engine, "eager")]
     committed = case.golden["actions_normalized"][1:4] * action.scale + action.offset
-    ours, exact = (each.predict(case.observation, case.noise, committed) for each in policies)
+    noise = case.noise[: policies[0].spec.noise_shape[0]]
+    ours, exact = (each.predict(case.observation, noise, committed) for each in policies)
     error = np.abs((ours - exact) / action.scale).max()
     print(f"committed {case.name} {engine} {error:.1e}")
     assert error < 5e-3

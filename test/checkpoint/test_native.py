@@ -127,6 +127,7 @@ def test_a_save_cut_between_renames_mixes_no_two_policies_and_loses_neither(scal
         (lambda config: config.update(version=4), "version 4.*upgrade"),
         (lambda config: config.pop("horizon"), "horizon is missing"),
         (lambda config: config.update(horizen=8), "horizen.*did you mean horizon"),
+        (lambda config: config.update(horizon="\ud800"), "horizon must be a whole number"),
         (lambda config: config.update(inpaint="no"), "inpaint must be true or false"),
         (lambda config: config["unet"].update(widths=[16, 64]), "do not fit"),
         (lambda config: config["unet"].update(widths=[8192] * 4), "over the limit"),

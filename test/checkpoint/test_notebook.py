@@ -117,6 +117,7 @@ def test_own_statistics_beat_those_of_pusht(write, caplog):
         (STATS + "horizon: 18", "halves the horizon"),
         (STATS + "horizn: 32", "did you mean horizon"),
         (STATS + "horizon: 16\nhorizon: 32", "second time on line 5"),
+        (STATS + "scheduler:", "scheduler is empty"),
         (STATS + "version: 2", "version = 2"),
         (STATS + "horizon: !!python/name:os.getpid", "not valid YAML"),
         ("[1, 2]", "table of settings"),

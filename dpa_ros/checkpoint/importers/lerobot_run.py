@@ -41,7 +41,7 @@ def run_frame_sizes(folder: Path) -> FrameSizes:
     """Empty where the data set is not to be had, as on most robots."""
     try:
         return frame_sizes(find_data_set(folder))
-    except (InputError, OSError, ImportError):
+    except (ValueError, OSError, ImportError):
         return {}
 
 

@@ -44,7 +44,7 @@ logger = logging.getLogger(__name__)
 _HYBRID, _IMAGE, _LOWDIM = "DiffusionUnetHybridImagePolicy", "DiffusionUnetImagePolicy", "DiffusionUnetLowdimPolicy"
 _HYBRID_TRANSFORMER, _LOWDIM_TRANSFORMER = "DiffusionTransformerHybridImagePolicy", "DiffusionTransformerLowdimPolicy"
 _IMAGENET_MEAN, _IMAGENET_STD = np.array([0.485, 0.456, 0.406]), np.array([0.229, 0.224, 0.225])
-LOWDIM_DEFAULTS = TransformerSpec(width=768, layers=12, heads=12, causal=False)
+_LOWDIM_DEFAULTS = TransformerSpec(width=768, layers=12, heads=12, causal=False)
 
 
 class _Inputs(NamedTuple):
@@ -98,9 +98,10 @@ def load_stanford(config: Config, state_dicts: object, settings: Config) -> Diff
         logger.warning("n_latency_steps is %s: chunks keep those leading actions, as the policy gives them", latency)
 
     weights = without_statistics(tensors)
-    if spec.transformer:
-        tidy_transformer(weights, "model.", spec)
-    rules = transformer_rules(spec.transformer.has_memory) if spec.transformer else ORIGINAL_UNET
+    rules = ORIGINAL_UNET
+    if isinstance(denoiser, TransformerSpec):
+        _tidy_transformer(weights, "model.", spec, denoiser)
+        rules = transformer_rules(denoiser.has_memory)
     return build_model(spec, weights, Layout("model.", rules, list(inputs.encoders), inputs.rules).stored_name)
 
 
@@ -108,7 +109,7 @@ def _denoiser(policy: Config, kind: str) -> UnetSpec | TransformerSpec:
     if kind in (_HYBRID, _IMAGE):
         return read_unet(policy, "cond_predict_scale", UnetSpec())
     if kind == _HYBRID_TRANSFORMER:
-        return read_transformer(policy, TransformerSpec())
+        return _read_transformer(policy, TransformerSpec())
     model = policy.table("model")
     denoiser: UnetSpec | TransformerSpec
     if kind == _LOWDIM:
@@ -117,7 +118,7 @@ def _denoiser(policy: Config, kind: str) -> UnetSpec | TransformerSpec:
         sizes = ["input_dim", "global_cond_dim"]
     else:
         class_name(model, ["TransformerForDiffusion"])
-        denoiser = read_transformer(model, LOWDIM_DEFAULTS)
+        denoiser = _read_transformer(model, _LOWDIM_DEFAULTS)
         sizes = ["input_dim", "output_dim", "horizon", "n_obs_steps", "cond_dim", "obs_as_cond"]
     model.refuse_unknown((*HYDRA_KEYS, *sizes))  # the weights' shapes vouch for these
     return denoiser
@@ -192,7 +193,7 @@ def _size_for(camera: str, options: Config, key: str) -> tuple[int, int] | None:
     return options.sizes(key, 2, None)
 
 
-def read_transformer(config: Config, defaults: TransformerSpec) -> TransformerSpec:
+def _read_transformer(config: Config, defaults: TransformerSpec) -> TransformerSpec:
     for training_only in ("p_drop_emb", "p_drop_attn"):
         config.value(training_only, None)
     has_memory, memory_layers = config.flag("time_as_cond", True), config.integer("n_cond_layers", 0)
@@ -206,14 +207,13 @@ def read_transformer(config: Config, defaults: TransformerSpec) -> TransformerSp
     )
 
 
-def tidy_transformer(tensors: Tensors, prefix: str, spec: PolicySpec) -> None:
+def _tidy_transformer(tensors: Tensors, prefix: str, spec: PolicySpec, transformer: TransformerSpec) -> None:
     """Drops the positions that inference never reaches, and the masks, after checking that they are the model's."""
-    assert spec.transformer is not None
-    rows, memory = spec.horizon + (not spec.transformer.has_memory), 1 + (0 if spec.inpaint else spec.obs_steps)
+    rows, memory = spec.horizon + (not transformer.has_memory), 1 + (0 if spec.inpaint else spec.obs_steps)
     for key, count in ((f"{prefix}pos_emb", rows), (f"{prefix}cond_pos_emb", memory)):
         if (stored := tensors.get(key)) and len(stored.shape) == 3 and stored.shape[1] > count:
             tensors[key] = StoredTensor((stored.shape[0], count, stored.shape[2]), partial(_first, stored, count))
-    if not spec.transformer.causal:
+    if not transformer.causal:
         return
     for key, columns, ahead in ((f"{prefix}mask", rows, 0), (f"{prefix}memory_mask", memory, 1)):
         if ahead and spec.inpaint:

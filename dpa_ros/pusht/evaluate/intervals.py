@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from statistics import NormalDist, fmean, stdev
 from typing import NamedTuple
 
-import numpy as np
+from scipy.special import stdtrit
 
 _CONFIDENCE = 0.95
 _Z = NormalDist().inv_cdf((1 + _CONFIDENCE) / 2)
@@ -47,12 +47,6 @@ def success_difference(successes: Sequence[bool], baseline: Sequence[bool]) -> E
 def _mean(values: Sequence[float], lowest: float, highest: float) -> Estimate:
     """Student's interval, within the values that are possible."""
     count, mean = len(values), fmean(values)
-    reach = _student_quantile(count - 1) * stdev(values) / math.sqrt(count) if count > 1 else math.inf
+    quantile = float(stdtrit(count - 1, (1 + _CONFIDENCE) / 2))
+    reach = quantile * stdev(values) / math.sqrt(count) if count > 1 else math.inf
     return Estimate(mean, max(mean - reach, lowest), min(mean + reach, highest))
-
-
-def _student_quantile(freedom: int) -> float:
-    # With t = sqrt(freedom) tan(angle), the density is a power of the angle's cosine. That spares us scipy.
-    edges = np.linspace(0, math.pi / 2, 100_001)
-    mass = np.cumsum(np.cos((edges[:-1] + edges[1:]) / 2) ** (freedom - 1))
-    return math.sqrt(freedom) * math.tan(np.interp(_CONFIDENCE * mass[-1], mass, edges[1:]))
