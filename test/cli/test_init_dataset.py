@@ -160,8 +160,8 @@ def test_the_fastest_sampler_whose_error_has_not_grown_is_proposed(tmp_path, mon
         return observation[STATE][-1] + rows * [1, 0, -2] + 0.5 + error
 
     monkeypatch.setattr(Policy, "predict", predict)
-    save_native(random_model(arm_spec(camera=False, sampler=SamplerSpec("ddpm", 50))), tmp_path / "policy")
-    root = write_dataset(tmp_path / "data", camera=None)
+    save_native(random_model(arm_spec(sampler=SamplerSpec("ddpm", 50))), tmp_path / "policy")
+    root = write_dataset(tmp_path / "data")
     assert main(["init", str(tmp_path / "policy"), "robot.yaml", "--dataset", str(root)]) == 0
     assert [read_config("robot.yaml")[name] for name in ("sampler", "steps")] == expected
 
