@@ -113,8 +113,7 @@ class Policy:
             raise InputError(f"threads must be a whole number from 1 to {MAX_THREADS}, not {threads!r}")
         if precision not in PRECISIONS:
             raise InputError(f"precision {precision!r} is unknown; use {' or '.join(PRECISIONS)}")
-        stored = model.spec.sampler
-        chosen = replace(stored, kind=sampler or stored.kind, steps=stored.steps if steps is None else steps)
+        chosen = model.spec.sampler.chosen(sampler, steps)
         self.spec = replace(model.spec, sampler=chosen)
         warn_of_sampler(model, chosen)
         self._text, self._task = model.text, _Task(None, {})

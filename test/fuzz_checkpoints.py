@@ -178,7 +178,7 @@ def _damaged_file(name, data, rng):
 def load_damaged(source, seed):
     """Damages one file, loads, and mends the file again. Returns whether it loaded."""
     rng = random.Random(seed)
-    files = sorted(filter(Path.is_file, source.rglob("*"))) if source.is_dir() else [source]
+    files = sorted(file for file in source.rglob("*.*") if file.suffix != ".txt") if source.is_dir() else [source]
     (path,) = rng.choices(
         files, [1 if file.suffix == ".json" else min(0.3, 1e6 / file.stat().st_size) for file in files]
     )

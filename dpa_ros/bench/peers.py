@@ -47,8 +47,7 @@ class PeerPolicy:
     def __init__(
         self, name: str, model: DiffusionPolicy, device: torch.device, sampler: str | None, steps: int | None
     ) -> None:
-        stored = model.spec.sampler
-        chosen = replace(stored, kind=sampler or stored.kind, steps=stored.steps if steps is None else steps)
+        chosen = model.spec.sampler.chosen(sampler, steps)
         self.spec = replace(model.spec, sampler=chosen)
         self._engine = prepare_peer(name, model, device)(make_schedule(chosen))
         self._nothing_committed = np.empty((0, self.spec.action_dim), np.float32)

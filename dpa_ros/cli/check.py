@@ -20,6 +20,7 @@ from dpa_ros.spec import PRECISIONS
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     arguments.add_robot(parser)
     parser.add_argument("--precision", choices=PRECISIONS, help="in place of the config's")
+    parser.add_argument("--task", help=f"{arguments.TASK}, in place of the config's")
     parser.add_argument("--namespace", default="", help="the namespace that the policy node will run in")
     parser.add_argument(
         "--seconds", type=float, default=3, metavar="S", help="how long to listen (default: %(default)s)"
@@ -35,7 +36,7 @@ def run(args: argparse.Namespace) -> int:
     if not 0.1 <= args.seconds <= 600:
         raise InputError(f"--seconds must be from 0.1 to 600, not {args.seconds:g}")
     namespace = args.namespace.strip("/")
-    overrides = {name: value for name in ("checkpoint", "precision") if (value := getattr(args, name))}
+    overrides = {name: value for name in ("checkpoint", "precision", "task") if (value := getattr(args, name))}
     values = read_config(args.config, f"/{namespace}/policy_node" if namespace else None) | overrides
     parse(NodeSettings, values)  # a misspelt name should not wait for torch to load
     prepare_node()
@@ -54,6 +55,6 @@ def run(args: argparse.Namespace) -> int:
         node.destroy_node()
     if not levels[FAIL]:
         print("Next, run it in shadow mode, which commands nothing. Without `shadow:=true` the robot moves.")
-        print(f"  {shadow_line(args.config, args.checkpoint, namespace, args.precision)}")
+        print(f"  {shadow_line(args.config, args.checkpoint, namespace, args.precision, args.task)}")
     print(f"{'Not ready' if levels[FAIL] else 'Ready'}: failures {levels[FAIL]}, warnings {levels[WARN]}")
     return 1 if levels[FAIL] else 0

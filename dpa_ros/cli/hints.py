@@ -17,9 +17,15 @@ def check_line(config: str) -> str:
     return shlex.join([*program, "check", config])
 
 
-def shadow_line(config: str, checkpoint: str | None = None, namespace: str = "", precision: str | None = None) -> str:
+def shadow_line(
+    config: str,
+    checkpoint: str | None = None,
+    namespace: str = "",
+    precision: str | None = None,
+    task: str | None = None,
+) -> str:
     """Starts the policy node in shadow mode, so that pasting the line moves nothing."""
-    given = {"config": config, "checkpoint": checkpoint, "precision": precision, "shadow": "true"}
+    given = {"config": config, "checkpoint": checkpoint, "precision": precision, "task": task, "shadow": "true"}
     parameters = {name: value for name, value in given.items() if value}
     if _ros2_finds_the_package():
         words = ["ros2", "launch", "dpa_ros", "policy.launch.py", *([f"namespace:={namespace}"] if namespace else [])]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated
 
 from dpa_ros.errors import InputError
@@ -48,6 +48,10 @@ class SamplerSpec(SpecPart):
             )
         stride = self.train_steps // self.steps if self.kind == "ddim" else self.train_steps
         checked(f"with {self.steps} steps, DDIM's steps_offset", self.ddim_offset, Annotated[int, whole(0, stride - 1)])
+
+    def chosen(self, kind: str | None, steps: int | None) -> SamplerSpec:
+        """With a user's choices. None keeps the checkpoint's."""
+        return replace(self, kind=kind or self.kind, steps=self.steps if steps is None else steps)
 
     @property
     def is_flow(self) -> bool:

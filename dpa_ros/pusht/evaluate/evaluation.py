@@ -10,7 +10,7 @@ import statistics
 import time
 from collections import defaultdict
 from contextlib import closing, suppress
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, field
 from itertools import product
 
 import numpy as np
@@ -62,11 +62,7 @@ class Evaluation:
         check_task(model, experiment.task)
         self._model, self.experiment, self.device = model, experiment, resolve_device(experiment.device)
         self.slots = min(experiment.batch_size or _SLOTS[self.device.type], experiment.episodes)
-        stored = model.spec.sampler
-        samplers = [
-            replace(stored, kind=kind or stored.kind, steps=stored.steps if steps is None else steps)
-            for kind, steps in product(experiment.samplers, experiment.steps)
-        ]
+        samplers = [model.spec.sampler.chosen(*each) for each in product(experiment.samplers, experiment.steps)]
         engines = [
             self._policy(Variant(name, samplers[0].kind, samplers[0].steps)).engine_name for name in experiment.engines
         ]
