@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from dpa_ros.config.fields import address, group, setting
-from dpa_ros.spec import MAX_HORIZON, MAX_TRAIN_STEPS, PRECISIONS, SAMPLERS
+from dpa_ros.spec import ALL_SAMPLERS, MAX_HORIZON, MAX_TRAIN_STEPS, PRECISIONS
 
 CONFIG_VERSION = 1
 JOINT_POSITION = "joint_position"
@@ -193,7 +193,7 @@ class NodeSettings:
     precision: str = setting("fp16", "How the UNet's large layers are stored.", choices=PRECISIONS)
     device: str = setting("auto", "`auto`, `cpu`, `cuda` or `cuda:N`.")
     threads: int = setting(0, "For the `cpu` engine. 0 takes as many as PyTorch does.", (0, 256))
-    sampler: str = setting("", "Empty keeps the checkpoint's.", choices=SAMPLERS)
+    sampler: str = setting("", "Empty keeps the checkpoint's.", choices=ALL_SAMPLERS)
     steps: int = setting(0, "Denoising steps a chunk. 0 keeps the checkpoint's.", (0, MAX_TRAIN_STEPS))
     seed: int = setting(-1, "Seeds the noise, at the start and at each reset. -1 takes a fresh seed.", (-1, MAX_SEED))
 
