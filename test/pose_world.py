@@ -7,7 +7,7 @@ from robots import START, Bench, Scripted, arm_spec
 from world import TICK, Wire
 
 from dpa_ros.config import rotations
-from dpa_ros.control.port import Answer, Peer
+from dpa_ros.control.outputs.publisher import ControllerInfo, Goal
 from dpa_ros.mock.controllers import CYCLE, CartesianController, GripperController
 from dpa_ros.mock.hardware import Arm, Hand
 from dpa_ros.mock.peaks import PosePeaks
@@ -70,16 +70,16 @@ class Flailing(Reaching):
         return super().predict(*arguments, **options)
 
 
-class GripperPort:
+class GripperPublisher:
     def __init__(self, world):
         self.controller = GripperController(Arm(["finger"], [OPEN / 2], 0), START, speed=2 * OPEN)
         self.controller.activate()
-        self.peer, self.answer, self.goals, self._world = Peer(listens=True), Answer.ACCEPTED, [], world
+        self.info, self.answer, self.goals, self._world = ControllerInfo(listens=True), Goal.ACCEPTED, [], world
 
     def send_point(self, position):
         self.goals.append((self._world.now, float(position[0])))
-        self.peer = replace(self.peer, answer=self.answer)
-        if self.answer is Answer.ACCEPTED:
+        self.info = replace(self.info, goal=self.answer)
+        if self.answer is Goal.ACCEPTED:
             self.controller.receive(position)
 
 
@@ -87,16 +87,16 @@ class PoseWorld(Bench):
     """`commands` has what the Cartesian controller gave the hand in each cycle, and `sent_poses` what it was sent."""
 
     def __init__(self, policy=None, delay=0, *, pose=HOME, lag=0.05, loss=0.0, jitter=MILLISECOND, seed=0, **changes):
-        self.hand = Hand("hand", pose, lag)
+        self.arm = self.hand = Hand("hand", pose, lag)
         self.controller = CartesianController(self.hand, START, "base")
         self.controller.activate()
-        self.gripper, self.peer, self.poses_on = GripperPort(self), Peer(listens=True), True
+        self.gripper, self.info, self.poses_on = GripperPublisher(self), ControllerInfo(listens=True), True
         self.down, self.up = (Wire(np.random.default_rng([seed, way]), loss, jitter) for way in range(2))
         self.commands, self.sent_poses = [self.controller.command], []
         super().__init__(policy or Reaching(), delay, **HAND | changes)
 
-    def make_ports(self, robot):
-        return super().make_ports(robot) if robot.settings.shadow else [self, self.gripper]
+    def make_publishers(self, robot):
+        return super().make_publishers(robot) if robot.settings.shadow else [self, self.gripper]
 
     def send_point(self, pose):
         self.sent_poses.append(pose)
@@ -128,7 +128,7 @@ class PoseWorld(Bench):
 
     def peaks(self):
         """The largest speed in one cycle and acceleration over five, linear and angular, as shares of their limits."""
-        peaks, limits = PosePeaks(self.commands[0], TICK), self.loop.robot.pose_limits["hand"]
+        peaks, limits = PosePeaks(self.commands[0], TICK), self.supervisor.robot.pose_limits["hand"]
         peaks.add(self.commands)
         return np.append(peaks.step * SECOND / TICK / limits.speed, peaks.acceleration / limits.acceleration)
 

@@ -1,8 +1,10 @@
 """Recordings: of the control loop and the mock controller, joined as the node joins them, or made up by hand."""
 
+from types import MappingProxyType
+
 import numpy as np
 from pose_world import PoseWorld
-from robots import JOINTS, START, Bench, arm_spec, make_arm
+from robots import JOINTS, START, Bench, Scripted, arm_spec, make_arm
 from world import World
 
 from dpa_ros.observe.buffer import ObservationBuffer
@@ -28,30 +30,32 @@ def small_policy(seed=0, spec=None, **options):
 
 
 class _Recorded:
+    no_limits = MappingProxyType({"max_speed": 100, "max_tracking_error": np.inf})
+
     def __init__(self, folder, policy=None, megabytes=100, before_stop=0, **changes):
         self.folder, self.results = folder, []
         self.recorder = Recorder(str(folder), megabytes, before_stop, self.clock)
-        # Random weights may start anywhere in their range.
-        super().__init__(policy, delay=40_000_000, **{"max_first_move": 1.5} | changes)
-        finish = self.loop.finish
+        # Random weights may start anywhere in their range, and go to and fro in it, which limits would slow.
+        wide = {"max_first_move": 1.5} | (dict(self.no_limits) if not isinstance(policy, Scripted | None) else {})
+        super().__init__(policy, delay=40_000_000, **wide | changes)
+        finish = self.supervisor.finish
 
         def finish_and_record(result):
-            self.recorder.add_due_rows(self.loop)
-            finish(result)
             self.results.append(result)
-            self.recorder.add_chunk(result, self.loop)
+            self.recorder.add_chunk(event := finish(result), self.supervisor.status)
+            return event
 
-        self.loop.finish = finish_and_record
+        self.supervisor.finish = finish_and_record
 
-    def make_ports(self, robot):
-        return self.recorder.tapped(super().make_ports(robot), robot)
+    def make_publishers(self, robot):
+        return self.recorder.tapped(super().make_publishers(robot), robot)
 
     def frame(self, stamp=None, grey=0):
         super().frame(stamp, self._ticks % 256)
 
     def think(self):
         super().think()
-        self.recorder.watch(self.loop)
+        self.recorder.update(self.supervisor.status, self.supervisor.sample)
 
     def stop_and_resume(self):
         self.camera_on = False
@@ -59,7 +63,7 @@ class _Recorded:
         assert self.cause
         self.camera_on = True
         self.run(0.3)
-        assert self.loop.resume() == ""
+        assert self.supervisor.resume() == ""
         return self
 
     @property
@@ -80,7 +84,9 @@ class RecordedWorld(_Recorded, World):
 
 
 class RecordedPoseWorld(_Recorded, PoseWorld):
-    pass
+    no_limits = MappingProxyType(
+        {f"poses.hand.max_{kind}{limit}": 100 for kind in ("", "angular_") for limit in ("speed", "tracking_error")}
+    )
 
 
 class MadeUpRun:

@@ -9,8 +9,8 @@ from dpa_ros.config.changes import check_change
 from dpa_ros.config.fields import parse
 from dpa_ros.config.robot import RobotConfig
 from dpa_ros.config.settings import NodeSettings
-from dpa_ros.control.loop import ControlLoop
-from dpa_ros.control.port import Peer
+from dpa_ros.control.outputs.publisher import ControllerInfo
+from dpa_ros.control.supervisor import Supervisor
 from dpa_ros.observe.images import RawFrame
 from dpa_ros.spec import ActionSpec, EncoderSpec, ImageInput, PolicySpec, SamplerSpec, UnetSpec, VectorInput
 from dpa_ros.util.clock import MILLISECOND, SECOND
@@ -76,35 +76,35 @@ class Scripted:
 
 
 class Recorder:
-    """A port with a listener that says nothing of itself."""
+    """A publisher with a listener that says nothing of itself."""
 
     def __init__(self):
-        self.peer, self.commands, self.points = Peer(listens=True), [], []
+        self.info, self.commands, self.points = ControllerInfo(listens=True), [], []
         self.send, self.send_point = self.commands.append, self.points.append
 
-    def take_report(self):
+    def take_state(self):
         return None
 
 
 class Bench:
     """Turns the clock in ticks of 10 ms: joints each tick, a frame every third, and inference that takes `delay`.
 
-    The joints stay at `pose`. `sent` has each chunk's targets, and `port` what went out.
+    The joints stay at `pose`. `sent` has each chunk's plan, and `publisher` what went out.
     """
 
     def __init__(self, policy=None, delay=0, **changes):
         self.policy, self.delay, self.values = policy or Scripted(), delay, changes
         self.skills = {}  # besides `policy`
         self.now = START
-        self.sent = []
+        self.sent, self.events = [], []
         self.pose = np.zeros(self.policy.spec.action_dim)
         self.camera_on = self.joints_on = True
         robot = make_arm(self.policy.spec, **changes)
-        self.ports = self.make_ports(robot)
-        self.port = self.ports[0]
-        self.loop = ControlLoop(robot, self.clock, self.ports, self.steady)
-        self.buffer = self.loop.buffer
-        self.loop.activate()
+        self.publishers = self.make_publishers(robot)
+        self.publisher = self.publishers[0]
+        self.supervisor = Supervisor(robot, self.clock, self.publishers, self.steady)
+        self.buffer = self.supervisor.buffer
+        self.supervisor.activate()
         self._pending, self._ticks = None, 0
 
     steady, ticks_a_watch = None, 1
@@ -112,16 +112,16 @@ class Bench:
     def clock(self):
         return self.now
 
-    def make_ports(self, robot):
+    def make_publishers(self, robot):
         return [Recorder() for _ in robot.outputs]
 
     def change(self, **changes):
         """As setting parameters does."""
         values = self.values | changes
         robot = make_arm(self.skills.get(values.get("skill"), self.policy).spec, **values)
-        check_change(self.loop.robot, robot)
+        check_change(self.supervisor.robot, robot)
         self.values = values
-        self.loop.change(robot, self.make_ports)
+        self.supervisor.change(robot, self.make_publishers)
         return self
 
     def until(self, is_done, seconds=10):
@@ -129,11 +129,11 @@ class Bench:
             if is_done():
                 return self
             self.run(0.01)
-        raise AssertionError(f"timed out in the state {self.loop.state}: {self.cause}")
+        raise AssertionError(f"timed out: {self.supervisor.status}")
 
     @property
     def cause(self):
-        return str(self.loop.stop or "")
+        return str(self.supervisor.status.stop or "")
 
     def frame(self, stamp=None, grey=0):
         self.buffer.add_frame("camera", self.now if stamp is None else stamp, lambda: flat_frame(grey), self.now)
@@ -144,14 +144,21 @@ class Bench:
 
     def think(self):
         if self._ticks % self.ticks_a_watch == 0:
-            self.loop.watch()
-        self.loop.stream()
-        if (request := self.loop.next_request()) is not None:
+            self.supervisor.update()
+        self.supervisor.stream()
+        if (request := self.supervisor.next_request()) is not None:
             self._pending = self.now + self.delay, request
         if self._pending and self.now >= self._pending[0]:
-            request, self._pending, count = self._pending[1], None, self.loop.chunks.count
-            self.loop.finish(request.run(self.skills.get(self.loop.robot.settings.skill, self.policy)))
-            self.sent += [self.loop.planner.targets] * (self.loop.chunks.count - count)
+            request, self._pending = self._pending[1], None
+            event = self.supervisor.finish(
+                request.run(self.skills.get(self.supervisor.robot.settings.skill, self.policy))
+            )
+            self.events.append(event)
+            self.sent += [event.plan] * (event.plan is not None)
+
+    @property
+    def pace(self):
+        return self.supervisor.status.pace
 
     def run(self, seconds, each_tick=lambda: None):
         for _ in range(round(seconds * 100)):

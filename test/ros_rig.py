@@ -117,9 +117,9 @@ class Rig(ExitStack):
         runner = self.node.runner
         self.set_clock(self.now + duration)
         self.settle()
-        runner.outputs.poll()
-        self.until(lambda: all(port.peer.listens or port._matched_at is None for port in runner.outputs.ports))
-        runner._watch()
+        runner.publishers.poll()
+        self.until(lambda: all(map(is_known, runner.publishers.all)))
+        runner._update()
         self.until(lambda: runner._pending is None)
         self.settle()
 
@@ -127,7 +127,7 @@ class Rig(ExitStack):
         """Moves on by control periods, and lets the node finish whatever each one starts."""
         for _ in range(count):
             self.set_clock(self.now + PERIOD)
-            buffer = self.node.runner.loop.buffer
+            buffer = self.node.runner.supervisor.buffer
             if camera:
                 self.deliver("image", image_message(PICTURE, self.now), buffer.cameras["camera"])
             if joints:
@@ -230,6 +230,10 @@ class Rig(ExitStack):
     def finish(self, process):
         self.until(lambda: process.poll() is not None)
         return process.returncode, process.stdout.read()
+
+
+def is_known(publisher):
+    return (publisher.info.listens and not publisher.info.has_silent_manager) or publisher._matched_at is None
 
 
 def require_ros2_launch():

@@ -28,7 +28,7 @@ from robots import PERIOD, START, Recorder
 from scipy.spatial.transform import Rotation
 
 from dpa_ros import load_policy
-from dpa_ros.control.loop import ControlLoop
+from dpa_ros.control.supervisor import Supervisor
 from dpa_ros.pusht.evaluate.delay_study import play_delayed
 from dpa_ros.pusht.evaluate.intervals import mean_score, score_difference
 from dpa_ros.pusht.sim.drawing import draw_image
@@ -83,7 +83,7 @@ class InPoses:
 
 def play_tilted(policy, seed, reference, max_steps=MAX_STEPS, **changes):
     """The result, and for each step how far the streamed pose was from the policy's, in any value of their matrices."""
-    player, port, world, now = InPoses(policy, reference), Recorder(), PushT(seed, max_steps), START
+    player, publisher, world, now = InPoses(policy, reference), Recorder(), PushT(seed, max_steps), START
     (camera,) = policy.spec.cameras
     config = NO_FINGER | TOOL | {f"poses.hand.{name}": value for name, value in FREE.items()}
     config |= {
@@ -92,27 +92,27 @@ def play_tilted(policy, seed, reference, max_steps=MAX_STEPS, **changes):
         "action_reference": reference,
         "ramp_time": 0,
     }
-    loop = ControlLoop(make_hand(player.spec, **config | changes), lambda: now, [port])
-    loop.activate()
+    supervisor = Supervisor(make_hand(player.spec, **config | changes), lambda: now, [publisher])
+    supervisor.activate()
     step, request, errors = 0, None, []
     while not world.done:
         link = tool_at(world.state[:2]) @ np.linalg.inv(TOOL_MATRIX)
-        loop.buffer.add_pose("hand", now, "base", as_pose(link) * np.repeat([1, (-1) ** step], [3, 4]), now)
+        supervisor.buffer.add_pose("hand", now, "base", as_pose(link) * np.repeat([1, (-1) ** step], [3, 4]), now)
         frame = SimpleNamespace(size=camera.size, rgb=partial(draw_image, world.state, camera.size[0]))
-        loop.buffer.add_frame(camera.name, now, lambda frame=frame: frame, now)
+        supervisor.buffer.add_frame(camera.name, now, lambda frame=frame: frame, now)
         for _ in range(PERIOD // TICK):
-            loop.watch()
-            if request is None and (request := loop.next_request()) is not None:
+            supervisor.update()
+            if request is None and (request := supervisor.next_request()) is not None:
                 player.step = step
             if request is not None and now > request.stamp + DELAY:
-                loop.finish(request.run(player))
+                supervisor.finish(request.run(player))
                 request = None
             now += TICK
-            loop.stream()
-        assert loop.stop is None, loop.stop
+            supervisor.stream()
+        assert supervisor.status.stop is None, supervisor.status.stop
         step += 1
-        if port.points:
-            tool = as_matrix(port.points[-1]) @ TOOL_MATRIX
+        if publisher.points:
+            tool = as_matrix(publisher.points[-1]) @ TOOL_MATRIX
             errors.append(np.abs(tool - tool_at(player.pixels[step])).max())
             world.step(pixel_of(tool))
     return world.result, errors

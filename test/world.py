@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from robots import JOINTS, START, Bench, Scripted
 
-from dpa_ros.control.port import Joining, Overheard, Peer, Report
+from dpa_ros.control.outputs.publisher import ControllerInfo, ControllerState, OtherCommand, Replacement
 from dpa_ros.mock.controllers import CYCLE, ForwardController
 from dpa_ros.mock.hardware import Arm
 from dpa_ros.mock.trajectory_controller import Rules, Trajectory, TrajectoryController
@@ -44,11 +44,11 @@ class Wire:
 
     def __init__(self, random, loss, jitter):
         self._random, self._loss, self._jitter, self._queue = random, loss, jitter, deque()
-        self.is_cut = False
+        self.is_cut, self.delay = False, 0
 
     def put(self, message, now):
         if not self.is_cut and self._random.random() >= self._loss:
-            self._queue.append((now + int(self._random.uniform(0.2 * MILLISECOND, self._jitter)), message))
+            self._queue.append((now + self.delay + int(self._random.uniform(0.2 * MILLISECOND, self._jitter)), message))
 
     def take(self, now):
         while self._queue and self._queue[0][0] <= now:
@@ -56,7 +56,7 @@ class Wire:
 
 
 class World(Bench):
-    """`reports` and `tells` say whether the controller has a controller_state and parameters to read.
+    """`has_state` and `tells` say whether the controller has a controller_state and parameters to read.
 
     `skew` is the robot's clock less the node's. `commands` has what the controller gave the arm in each cycle.
     `cycles` has, for each of those, the limits in force, and whether a teleoperator had the last word.
@@ -69,10 +69,11 @@ class World(Bench):
         *,
         kind="trajectory",
         lag=0.05,
-        reports=True,
+        has_state=True,
         tells=True,
         rules=Rules.JAZZY,
-        from_desired_state=False,
+        from_desired_state=None,
+        dead_band=0.0,
         active=True,
         skew=0,
         loss=0.0,
@@ -82,8 +83,10 @@ class World(Bench):
         wraps=(),
         **changes,
     ):
-        self.skew, self.jumped, self.reports = skew, 0, reports and kind == "trajectory"
-        self.arm = Arm(JOINTS, pose, lag, wraps)
+        self.skew, self.jumped, self.has_state = skew, 0, has_state and kind == "trajectory"
+        self.arm = Arm(JOINTS, pose, lag, wraps, dead_band)
+        if from_desired_state is None:  # as its contract asks
+            from_desired_state = not (has_state and tells)
         if kind == "stream":
             self.controller = ForwardController(self.arm, START + skew)
         else:
@@ -91,34 +94,37 @@ class World(Bench):
             self.controller = TrajectoryController(self.arm, START + skew, **options)
         if active:
             self.controller.activate()
-        joining = Joining.FROM_COMMAND if from_desired_state else Joining.FROM_MEASURED
-        joining = Joining.REPLAYS if rules is Rules.NEWEST else joining
-        self.peer = Peer(True, self.reports, joining if tells else Joining.UNKNOWN)
-        self.tells_scaling = rules is not Rules.HUMBLE
+        joining = Replacement.FROM_COMMAND if from_desired_state else Replacement.FROM_MEASURED
+        joining = Replacement.REPLAYS if rules is Rules.NEWEST else joining
+        self.info = ControllerInfo(
+            True,
+            has_state=self.has_state,
+            replacement=joining if tells and kind == "trajectory" else Replacement.UNKNOWN,
+        )
         random = np.random.default_rng(seed)
-        self.down, self.up, self.report_wire = (Wire(random, loss, jitter) for _ in range(3))
-        self.commands, self.messages = [self.controller.command], []
+        self.down, self.up, self.state_wire = (Wire(random, loss, jitter) for _ in range(3))
+        self.commands, self.positions, self.messages = [self.controller.command], [self.arm.positions], []
         super().__init__(policy, delay, **{"controllers.arm.topic": "arm", "controllers.arm.type": kind} | changes)
-        self.cycles, self._is_teleoperated = [(self.loop.robot.limits, False)], False
+        self.cycles, self._is_teleoperated = [(self.supervisor.robot.limits, False)], False
 
     ticks_a_watch = 2  # as in the node
 
-    def make_ports(self, robot):
-        return super().make_ports(robot) if robot.settings.shadow else [self]
+    def make_publishers(self, robot):
+        return super().make_publishers(robot) if robot.settings.shadow else [self]
 
     def teleoperate(self, goal, seconds):
         """Another node takes the arm to `goal`, by the same topic and with no thought of the limits."""
 
         def put(message, overheard):
             self.down.put(Foreign(message), self.steady())
-            self.peer = replace(self.peer, overheard=overheard)
+            self.info = replace(self.info, other_command=overheard)
 
         if isinstance(self.controller, TrajectoryController):
             rest, duration = np.zeros((1, 3)), round(seconds * SECOND)
-            put(Trajectory(JOINTS, 0, [duration], [goal], rest, rest), Overheard(duration=duration))
+            put(Trajectory(JOINTS, 0, [duration], [goal], rest, rest), OtherCommand(duration=duration))
             return self.run(seconds)
         for point in np.linspace(self.controller.command, goal, round(seconds * SECOND / TICK)):
-            put(point, Overheard(point))
+            put(point, OtherCommand(point))
             self.run(TICK / SECOND)
         return self
 
@@ -134,8 +140,8 @@ class World(Bench):
         self.messages.append(position)
         self.down.put(position, self.steady())
 
-    def take_report(self):
-        return next(reversed(list(self.report_wire.take(self.steady()))), None)
+    def take_state(self):
+        return next(reversed(list(self.state_wire.take(self.steady()))), None)
 
     def jump_clock(self, jump):
         """The node's alone."""
@@ -169,10 +175,10 @@ class World(Bench):
             controller.receive(*((message, robot_time) if isinstance(message, Trajectory) else (message,)))
         controller.cycle(robot_time)
         self.commands.append(controller.command)
-        self.cycles.append((self.loop.robot.limits, self._is_teleoperated))
-        if self.reports and controller.active:
-            scaling = (controller.scaling or None) if self.tells_scaling else None
-            self.report_wire.put(Report(robot_time, controller.reference[0], scaling), now)
+        self.positions.append(self.arm.positions.copy())
+        self.cycles.append((self.supervisor.robot.limits, self._is_teleoperated))
+        if self.has_state and controller.active:
+            self.state_wire.put(ControllerState(robot_time, *controller.reference), now)
         if reads_joints and self.joints_on:
             self.up.put((robot_time, self.arm.positions.tolist()), now)
 
@@ -183,8 +189,8 @@ class World(Bench):
         """
         seconds, (limits, is_foreign) = stride * CYCLE / SECOND, zip(*self.cycles[since:], strict=True)
         path, is_foreign = limits[0].unwrapped(np.array(self.commands[since:])), np.array(is_foreign)[:, None]
-        # With no reports, a take-over's first message has the controller start from the reading, which still lags.
-        is_unplaced = isinstance(self.controller, TrajectoryController) and not self.reports
+        # With no has_state, a take-over's first message has the controller start from the reading, which still lags.
+        is_unplaced = isinstance(self.controller, TrajectoryController) and not self.has_state
         slack = is_unplaced * 2e-3 * (np.convolve(is_foreign[:, 0], np.ones(60))[: len(path), None] > 0)
         shares = []
         for order, name in enumerate(("speed", "acceleration", "jerk"), 1):
@@ -192,6 +198,27 @@ class World(Bench):
             sizes = (np.abs(path) - slack[order * stride :]) * ~is_foreign[order * stride :]
             shares.append(float((sizes / seconds**order / limit[order * stride :]).max()))
         return shares
+
+    def assert_smooth(self, since=0):
+        """Within the limits, as far as the kind of controller lets a sender keep it so."""
+        if isinstance(self.controller, ForwardController):
+            assert max(peaks := self.peaks(5, since)) <= 1.001, peaks
+        elif (
+            self.has_state
+            and self.controller.rules is not Rules.NEWEST
+            and self.values.get("controllers.arm.lead_in", True)
+        ):
+            assert max(peaks := self.peaks(1, since)) <= 1.001, peaks
+        else:  # joining a message by its own spline, the controller itself gains or loses a cycle
+            assert self.peaks(1, since)[0] <= 2 and max(self.peaks(30, since)[:2]) <= 1.4, self.peaks(30, since)
+        return self
+
+    def largest_step(self, since=0):
+        return np.abs(np.diff(self.commands[since:], axis=0)).max()
+
+    def tracking_error(self):
+        """The furthest that the command has been from the arm."""
+        return np.abs(np.subtract(self.commands, self.positions)).max()
 
     def strays(self):
         """The furthest that one of the node's cycles went on out of the position limits."""

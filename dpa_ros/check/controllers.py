@@ -8,7 +8,6 @@ from enum import Enum, auto
 
 from dpa_ros.check.findings import FAIL, OK, WARN, Finding
 from dpa_ros.config.fields import suggestion
-from dpa_ros.control.port import STANDSTILL, Joining
 
 BASE_PARAMETER = "robot_base_link"  # of FZI's controllers, which drop a pose in any other frame
 
@@ -26,8 +25,7 @@ class State(Enum):
 class Observed:
     name: str
     state: State
-    scaling: float | None  # None where it does not say
-    joining: Joining
+    unmet_contract: str
     tolerances: Mapping[str, object]  # by joint; None where it has no such parameter
 
 
@@ -37,8 +35,8 @@ def tolerance_parameter(joint: str) -> str:
 
 def trajectory_controller(controller: Observed) -> Iterator[Finding]:
     yield _activity(controller)
-    if controller.scaling is not None and controller.scaling < 1:
-        yield _scaling(controller, controller.scaling)
+    if controller.unmet_contract and controller.state is not State.SILENT:
+        yield Finding(FAIL, controller.name, controller.unmet_contract)
     if unguarded := [joint for joint, tolerance in controller.tolerances.items() if tolerance == 0]:
         yield Finding(
             WARN,
@@ -80,16 +78,6 @@ def _activity(controller: Observed) -> Finding:
             "it is inactive, and drops every command: its controller_state is silent; "
             "activate it with `ros2 control switch_controllers --activate`",
         ),
-        State.HEARD: (OK, "active" if controller.scaling else "active; its speed scaling is not reported, or is 0"),
+        State.HEARD: (OK, "active"),
     }[controller.state]
     return Finding(level, controller.name, text)
-
-
-def _scaling(controller: Observed, scaling: float) -> Finding:
-    slowed = f"its speed scaling is at {scaling:.0%}"
-    if controller.joining.can_be_followed(scaling):
-        return Finding(
-            WARN, controller.name, f"{slowed}; the node follows it, so the arm moves more slowly than in training"
-        )
-    cure = f"restore it and lower max_speed, or set its interpolate_from_desired_state and stay above {STANDSTILL:.0%}"
-    return Finding(FAIL, controller.name, f"{slowed}, which the node cannot follow; {cure}")

@@ -11,7 +11,7 @@ from dpa_ros.config.actions import reference_of
 from dpa_ros.config.parts import Kind, value_names
 from dpa_ros.config.robot import RobotConfig
 from dpa_ros.config.settings import ABSOLUTE
-from dpa_ros.control.action_space import ActionSpace, Origin
+from dpa_ros.control.actions import ActionSpace, Origin
 from dpa_ros.observe.buffer import ObservationBuffer
 
 _FURTHEST_TOOL = 10.0  # metres from its base

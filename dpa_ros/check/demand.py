@@ -53,7 +53,7 @@ def _of_joints(robot: RobotConfig, rows: np.ndarray, span: int, seconds: float) 
         ("max_speed", speeds, limits.speed),
         ("max_acceleration", accelerations, limits.acceleration),
     ):
-        wanted = np.abs(rates).max(axis=(0, 1), initial=0) * robot.is_paced
+        wanted = np.abs(rates).max(axis=(0, 1), initial=0) * robot.is_paced[: len(limits.joints)]
         over = [index for index in np.argsort(-wanted / limit).tolist() if wanted[index] > 1.01 * limit[index]]
         if over:
             worst, *others = (limits.joints[index] for index in over)

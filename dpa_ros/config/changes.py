@@ -63,7 +63,7 @@ def check_shared(first: PolicySpec, second: PolicySpec) -> None:
 
 
 def needs_rest(old: RobotConfig, new: RobotConfig) -> bool:
-    """Whether a curve that was made for `old` cannot be continued for `new`."""
+    """Whether a spline that was made for `old` cannot be continued for `new`."""
     if old.settings.shadow != new.settings.shadow or old.settings.ramp_time != new.settings.ramp_time:
         return True
     return not all(map(np.array_equal, _limits(old), _limits(new)))

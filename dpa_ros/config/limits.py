@@ -1,21 +1,33 @@
-"""The limits on motion, and the checks of a first move and of tracking. All in the joints' units."""
+"""The limits on each column of a row of positions, and the checks of a first move and of tracking.
+
+A joint has one column, in its own units. A pose has seven: three share the limits on its position's distance, and four
+those on its rotation's angle. Only its box goes by axis.
+"""
 
 from __future__ import annotations
 
-from dataclasses import asdict, dataclass, replace
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
+from dpa_ros.config import rotations
+from dpa_ros.config.pose_limits import PoseLimits
 from dpa_ros.config.settings import ACCELERATION_PER_SPEED, JERK_PER_ACCELERATION, NodeSettings
 from dpa_ros.config.urdf import UrdfLimits, read_limits
 from dpa_ros.errors import InputError
 
+POSE_SIZE = 7
+_OF_PAIR = np.array([0, 0, 0, 1, 1, 1, 1])
+_RATES, _DISTANCES = ("speed", "acceleration", "jerk"), ("first_move", "tracking_error", "tolerance")
+_ARRAYS = ("low", "high", *_RATES, *_DISTANCES, "grips", "continuous")
+
 
 @dataclass(frozen=True)
 class Limits:
-    joints: tuple[str, ...]
+    joints: tuple[str, ...]  # each column's joint or pose
     ramp_time: float
     low: np.ndarray
     high: np.ndarray
@@ -24,8 +36,10 @@ class Limits:
     jerk: np.ndarray
     first_move: np.ndarray
     tracking_error: np.ndarray
+    tolerance: np.ndarray
     grips: np.ndarray
     continuous: np.ndarray
+    poses: tuple[int, ...] = ()  # the first column of each
 
     @classmethod
     def from_settings(cls, settings: NodeSettings) -> Limits:
@@ -43,44 +57,62 @@ class Limits:
             first_move = own.max_first_move or (np.inf if own.grips else settings.max_first_move)
             tracking_error = own.max_tracking_error or (np.inf if own.grips else settings.max_tracking_error)
             continuous = own.continuous or urdf.continuous
-            rows.append((low, high, speed, acceleration, jerk, first_move, tracking_error, own.grips, continuous))
+            distances = first_move, tracking_error, own.position_tolerance or settings.position_tolerance
+            rows.append((low, high, speed, acceleration, jerk, *distances, own.grips, continuous))
         columns: Any = map(np.array, zip(*rows, strict=True))
         return cls(settings.joints, settings.ramp_time, *columns)
 
+    @classmethod
+    def of_row(cls, joints: Limits | None, poses: Iterable[PoseLimits], ramp_time: float) -> Limits:
+        """The joints' columns, and then each pose's."""
+        parts = [] if joints is None else [joints]
+        for pose in poses:
+            free, never = np.full(POSE_SIZE, np.inf), np.zeros(POSE_SIZE, bool)
+            box = np.append(pose.low, -free[3:]), np.append(pose.high, free[3:])
+            pairs = pose.speed, pose.acceleration, free, pose.first_move, pose.tracking_error, pose.tolerance
+            columns: Any = (*box, *(pair[_OF_PAIR] for pair in pairs), never, never)
+            parts.append(cls((pose.name,) * POSE_SIZE, 0, *columns))
+        names = sum((part.joints for part in parts), ())
+        arrays: dict[str, Any] = {name: np.concatenate([getattr(part, name) for part in parts]) for name in _ARRAYS}
+        firsts = range(len(joints.joints) if joints else 0, len(names), POSE_SIZE)
+        return cls(names, ramp_time, **arrays, poses=tuple(firsts))
+
     def select(self, columns: list[int]) -> Limits:
-        arrays: dict[str, Any] = {
-            name: value[columns] for name, value in asdict(self).items() if isinstance(value, np.ndarray)
-        }
-        return replace(self, joints=tuple(self.joints[column] for column in columns), **arrays)
+        arrays: dict[str, Any] = {name: getattr(self, name)[columns] for name in _ARRAYS}
+        poses = tuple(index for index, column in enumerate(columns) if column in self.poses)
+        return replace(self, joints=tuple(self.joints[column] for column in columns), poses=poses, **arrays)
 
-    @cached_property
-    def noticeable(self) -> np.ndarray:
-        """A distance that is more than noise, sag and friction: 0.05 with the defaults, and more in larger units."""
-        by_speed = np.maximum(self.speed / 20, 0.05)
-        return np.minimum.reduce(
-            [by_speed, self.first_move / 10, (self.high - self.low) / 4, np.full_like(by_speed, 1e9)]
-        )
-
-    @property
-    def subject(self) -> str:
-        return ", ".join(self.joints)
+    def size(self, changes: np.ndarray) -> np.ndarray:
+        """For each column of small steps, or of their rates, what is held against its limit."""
+        sizes = np.abs(changes)
+        for place, turn in self._pose_columns:
+            sizes[..., place] = rotations.length(changes[..., place])
+            sizes[..., turn] = 2 * rotations.length(changes[..., turn])  # a quaternion turns half as fast
+        return sizes
 
     def distance(self, position: np.ndarray, other: np.ndarray) -> np.ndarray:
-        """For each column, to hold against its limits."""
-        return np.abs(position - other)
+        """For each column, the short way."""
+        sizes = self.size(self.nearest_turn(position, other) - other)
+        for _, turn in self._pose_columns:
+            sizes[..., turn] = 4 * np.arcsin(np.minimum(sizes[..., turn] / 4, 1))
+        return sizes
 
     def rates(self, position: np.ndarray, velocity: np.ndarray, acceleration: np.ndarray) -> np.ndarray:
-        """Each column's speed, and the size of its acceleration."""
-        return np.abs([velocity, acceleration])
+        """Each column's speed, and the size of its acceleration. A quaternion is normalised at every instant."""
+        changes = np.array([velocity, acceleration])
+        sizes = self.size(changes)
+        for _, turn in self._pose_columns:
+            inverse = rotations.inverse(position[..., turn]) / rotations.length(position[..., turn]) ** 2
+            first, second = rotations.multiply(changes[..., turn], inverse)
+            sizes[..., turn] = 2 * rotations.length(np.array([first, second - 2 * first[..., 3:] * first])[..., :3])
+        return sizes
 
     def normalised(self, position: np.ndarray) -> np.ndarray:
-        """A point of a curve, as a controller takes it."""
+        """A point of a spline, as a controller takes it."""
+        position = position.copy() if self.poses else position
+        for _, turn in self._pose_columns:
+            position[..., turn] = rotations.normalised(position[..., turn])
         return position
-
-    def leashed(self, rows: np.ndarray, first: np.ndarray) -> np.ndarray:
-        """No further from `first` than is noticeable. Beside other joints, which can show motion, a grip is free."""
-        leash = np.where(self.grips & ~self.grips.all(), np.inf, self.noticeable)
-        return np.clip(rows + self.turns_towards(rows[0], first), first - leash, first + leash)
 
     def turns_towards(self, position: np.ndarray, near: np.ndarray) -> np.ndarray:
         """The whole turns that bring each continuous joint nearest to `near`."""
@@ -89,29 +121,51 @@ class Limits:
         return np.where(self.continuous, 2 * np.pi * np.round((near - position) / (2 * np.pi)), 0)
 
     def nearest_turn(self, position: np.ndarray, near: np.ndarray) -> np.ndarray:
-        return position + self.turns_towards(position, near) if self._wraps else position
+        """Each continuous joint on the turn, and each quaternion with the sign, that is nearest to `near`."""
+        position = position + self.turns_towards(position, near)
+        for _, turn in self._pose_columns:
+            position[..., turn] = rotations.same_sign(position[..., turn], near[..., turn])
+        return position
 
     def unwrapped(self, rows: np.ndarray) -> np.ndarray:
-        """Each row of a continuous joint on the turn nearest to the row before."""
-        return np.where(self.continuous, np.unwrap(rows, axis=0), rows) if self._wraps else rows
+        """Each row on the turn, and with the sign, that is nearest to the row before."""
+        rows = np.where(self.continuous, np.unwrap(rows, axis=0), rows) if self._wraps else rows.copy()
+        for _, turn in self._pose_columns:
+            rows[:, turn] = rotations.continuous(rotations.normalised(rows[:, turn]))
+        return rows
+
+    def setting(self, column: int, name: str) -> str:
+        """Such as `max_speed (1)`, as the config spells the limit `name` for that column."""
+        value = getattr(self, name)[column]
+        for _, turn in self._pose_columns:
+            if turn.start - 3 <= column < turn.stop:
+                return f"poses.{self.joints[column]}.max_{'angular_' * (column >= turn.start)}{name} ({value:g})"
+        return f"max_{name} ({value:g})"
+
+    def tracking_problem(self, errors: np.ndarray, margin: np.ndarray | float) -> str:
+        """Names the column that is furthest beyond its `tracking_error` and a `margin`, or nothing."""
+        excess = (errors - margin) / self.tracking_error
+        if not excess[worst := int(excess.argmax())] > 1:
+            return ""
+        return self.not_following(worst, errors[worst])
+
+    def not_following(self, column: int, error: float) -> str:
+        name, is_joint = self.joints[column], column < (self.poses[0] if self.poses else len(self.joints))
+        limit = self.setting(column, "tracking_error")
+        return (
+            f"{name} is not following: it is {error:.3g} from its command, with {limit}; "
+            "check that nothing blocks it, and that its hardware and its controller are active"
+            + f", or for a gripper set per_joint.{name}.grips"
+            * is_joint
+        )
 
     @cached_property
     def _wraps(self) -> bool:
         return bool(self.continuous.any())
 
-    def tracking_problem(self, measured: np.ndarray, commanded: np.ndarray) -> str:
-        """Names the first joint that is too far from its command, or nothing."""
-        measured = self.nearest_turn(measured, commanded)
-        astray = np.abs(commanded - measured) > self.tracking_error
-        if not astray.any():
-            return ""
-        first = int(np.argmax(astray))
-        return (
-            f"{self.joints[first]} is not following: it is at {measured[first]:.3g} and commanded to "
-            f"{commanded[first]:.3g}, beyond max_tracking_error ({self.tracking_error[first]:g}); "
-            "check that its controller is active and that nothing blocks it, "
-            f"or for a gripper set per_joint.{self.joints[first]}.grips"
-        )
+    @cached_property
+    def _pose_columns(self) -> list[tuple[slice, slice]]:
+        return [(slice(first, first + 3), slice(first + 3, first + POSE_SIZE)) for first in self.poses]
 
     def first_move_problem(self, measured: np.ndarray, target: np.ndarray) -> str:
         """Why the robot must not start towards `target`, or nothing."""
@@ -130,5 +184,5 @@ class Limits:
         return (
             f"the first action would move {name} from {measured[worst]:.3g} to {target[worst]:.3g}, further than "
             f"max_first_move ({self.first_move[worst]:g}); if the checkpoint uses other units, such as degrees, set "
-            f"per_joint.{name}.scale, or else bring the robot to a starting pose of the training data"
+            f"per_joint.{name}.scale, or else bring the robot to a starting position of the training data"
         )

@@ -15,7 +15,8 @@ from dpa_ros.config.settings import NodeSettings
 from dpa_ros.errors import InputError
 
 POSITION = "position"
-JOINT_QUANTITIES = (POSITION, "velocity", "effort")
+VELOCITY = "velocity"
+JOINT_QUANTITIES = (POSITION, VELOCITY, "effort")
 WRENCH_QUANTITIES = ("force", "torque")
 _POSE_SIZES = {POSITION: 3} | {name: form.size for name, form in ROTATION_FORMS.items()}
 _POSE_CHOICES = (

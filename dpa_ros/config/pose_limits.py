@@ -1,4 +1,4 @@
-"""The limits on a pose's motion, and the checks of a first move and of tracking. In metres and radians."""
+"""The limits on a pose's motion, and the check of a first move. In metres and radians."""
 
 from __future__ import annotations
 
@@ -26,6 +26,7 @@ class PoseLimits:
     acceleration: np.ndarray
     first_move: np.ndarray
     tracking_error: np.ndarray
+    tolerance: np.ndarray
 
     @classmethod
     def from_settings(cls, name: str, own: PoseSettings) -> PoseLimits:
@@ -37,12 +38,8 @@ class PoseLimits:
         acceleration = np.where(acceleration > 0, acceleration, ACCELERATION_PER_SPEED * speed)
         first_move = np.array([own.max_first_move, own.max_first_turn])
         tracking_error = np.array([own.max_tracking_error, own.max_angular_tracking_error])
-        return cls(name, low, high, speed, acceleration, first_move, tracking_error)
-
-    @property
-    def noticeable(self) -> np.ndarray:
-        """A distance and an angle that are more than noise and sag: 0.01 and 0.05 with the defaults."""
-        return np.minimum(np.maximum(self.speed / 25, [0.01, 0.05]), self.first_move / 10)
+        tolerance = np.array([own.position_tolerance, own.angular_tolerance])
+        return cls(name, low, high, speed, acceleration, first_move, tracking_error, tolerance)
 
     def first_move_problem(self, measured: np.ndarray, target: np.ndarray) -> str:
         """Why the robot must not start towards `target`, or nothing."""
@@ -63,17 +60,6 @@ class PoseLimits:
             f"the first action would {fault} ({limit:g}); check action_parts, action_reference and the tool offset, "
             "or else bring the robot to a starting pose of the training data"
         )
-
-    def tracking_problem(self, measured: np.ndarray, commanded: np.ndarray) -> str:
-        errors = apart(measured, commanded)
-        words = (("m", "max_tracking_error"), ("rad", "max_angular_tracking_error"))
-        for error, limit, (unit, setting) in zip(errors, self.tracking_error, words, strict=True):
-            if error > limit:
-                return (
-                    f"{self.name} is not following: it is {error:.3g} {unit} from its command, beyond poses."
-                    f"{self.name}.{setting} ({limit:g}); check that its controller is active and that nothing blocks it"
-                )
-        return ""
 
 
 def check_common_limits(name: str, settings: NodeSettings, controllers: Sequence[ControllerSettings]) -> None:

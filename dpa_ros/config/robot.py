@@ -16,9 +16,8 @@ from dpa_ros.config.fields import check_known, parse
 from dpa_ros.config.frames import Frames
 from dpa_ros.config.inputs import input_parts, wire_inputs
 from dpa_ros.config.joint_names import JointNames
-from dpa_ros.config.limits import Limits
+from dpa_ros.config.limits import POSE_SIZE, Limits
 from dpa_ros.config.parts import Kind, Part, sources_of
-from dpa_ros.config.pose_columns import PoseColumns
 from dpa_ros.config.pose_limits import PoseLimits, check_common_limits
 from dpa_ros.config.pusht import pusht_defaults
 from dpa_ros.config.settings import ACTION_SPACES, JOINT_POSITION, ControllerSettings, NodeSettings
@@ -32,7 +31,6 @@ from dpa_ros.util.clock import nanoseconds
 RAW_CHUNK = "raw_chunk"
 RAW_CHUNK_STAMPED = "raw_chunk_stamped"
 SHADOW_CHUNK = "~/shadow_chunk"
-POSE_SIZE = 7
 _MIN_RATE = 0.1
 
 
@@ -77,7 +75,7 @@ class RobotConfig:
             check_common_limits(name, settings, self.controllers)
         for controller in self.controllers:
             if controller.threshold != math.inf:
-                check_threshold(controller, self.moved_by(controller)[1])
+                check_threshold(controller, self.row_limits.select(self.columns_of(controller)))
         self.start_pose = start_pose(settings, self.limits, self.pose_limits)
 
         self.frames = {name: Frames(own) for name, own in settings.poses.items()}
@@ -101,16 +99,16 @@ class RobotConfig:
 
     @cached_property
     def is_limited(self) -> bool:
-        """Whether commands are curves within limits. If not, they are the policy's rows."""
+        """Whether commands are splines within limits. If not, they are the policy's rows."""
         if (limits := self.limits) is None:
             return bool(self.commanded_poses)
         return bool(self.settings.controllers or np.isfinite([limits.speed, limits.acceleration, limits.jerk]).any())
 
     @cached_property
     def is_paced(self) -> np.ndarray:
-        """For each commanded joint, whether its speed is ours to limit. A gripper's action server has its own."""
+        """For each column of positions, whether its speed is ours to limit. A gripper's action server has its own."""
         served = {item.joints[0] for item in self.controllers if item.type == "gripper_action"}
-        return np.array([joint not in served for joint in self.settings.joints], bool)
+        return np.array([joint not in served for joint in self.row_limits.joints], bool)
 
     @property
     def outputs(self) -> tuple[ControllerSettings, ...]:
@@ -146,17 +144,22 @@ class RobotConfig:
         first = len(self.settings.joints) + POSE_SIZE * self.commanded_poses.index(name)
         return list(range(first, first + POSE_SIZE))
 
-    def moved_by(self, controller: ControllerSettings) -> tuple[list[int], Limits]:
-        """Its columns in a row of targets, and their limits."""
-        if name := controller.pose:
-            return self.pose_columns(name), PoseColumns.of(self.pose_limits[name], self.settings.ramp_time)
-        assert self.limits is not None
-        columns = [self.settings.joints.index(joint) for joint in controller.joints]
-        return columns, self.limits.select(columns)
+    @cached_property
+    def row_limits(self) -> Limits:
+        """For a robot with `action_parts`."""
+        return Limits.of_row(self.limits, self.pose_limits.values(), self.settings.ramp_time)
+
+    def columns_of(self, controller: ControllerSettings) -> list[int]:
+        """In a row of positions, or in a row of actions that are not decoded."""
+        if not self.action_parts:
+            return list(range(self.spec.action_dim))
+        if controller.pose:
+            return self.pose_columns(controller.pose)
+        return [self.settings.joints.index(joint) for joint in controller.joints]
 
     def stroke(self, joint: str) -> float:
         """A gripper's way from open to closed, by its limits or else by the training data. 0 if neither tells."""
-        _, limits = self.moved_by(ControllerSettings(joints=(joint,)))
+        limits = self.row_limits.select([self.settings.joints.index(joint)])
         if math.isfinite(room := float(limits.high[0] - limits.low[0])):
             return room
         (part,) = (part for part in self.action_parts if part.source == joint)

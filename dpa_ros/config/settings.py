@@ -100,10 +100,12 @@ class PoseSettings(SourceSettings):
     )
     max_first_move: float = setting(0.1, "Refuse a first action this many metres from the measured pose.", _POSITIVE)
     max_first_turn: float = setting(0.5, "Refuse a first action this many radians from the measured pose.", _POSITIVE)
-    max_tracking_error: float = setting(math.inf, "Stop when it is this many metres from its command.", _POSITIVE)
-    max_angular_tracking_error: float = setting(
-        math.inf, "Stop when it is this many radians from its command.", _POSITIVE
+    max_tracking_error: float = setting(
+        0.1, "The command keeps within this many metres of the measured pose.", _POSITIVE
     )
+    max_angular_tracking_error: float = setting(0.5, "The command keeps within this many radians of it.", _POSITIVE)
+    position_tolerance: float = setting(0.002, "Metres that count as no distance.", (1e-6, 1))
+    angular_tolerance: float = setting(0.01, "Radians that count as no turn.", (1e-6, 1))
     start_xyz: tuple[float, ...] = setting(_UNSET_XYZ, "Where the measured link goes as each episode starts.")
     start_rpy: tuple[float, ...] = setting(_UNSET_XYZ, "How it is turned there, as a URDF's roll, pitch and yaw.")
 
@@ -125,6 +127,7 @@ class JointSettings:
     max_tracking_error: float = setting(
         0.0, "`max_tracking_error` for this joint. 0 takes the common one.", (0, math.inf)
     )
+    position_tolerance: float = setting(0.0, "`position_tolerance` for this joint. 0 takes the common one.", (0, 1e6))
     start: float = setting(math.inf, "Where the joint goes as each episode starts. `.inf` leaves it where it is.")
     continuous: bool = setting(False, "An angle in radians that wraps, as a URDF's continuous joint does.")
     grips: bool = setting(
@@ -151,8 +154,8 @@ class ControllerSettings:
     joints: tuple[str, ...] = setting((), "Its joints, in its own order. Empty takes all that no other one names.")
     lead_in: bool = setting(
         True,
-        "Begin each trajectory at the command of this moment, where there is evidence of what that is. Without it, "
-        "a controller that starts each trajectory from the measured pose pulls a lagging arm back.",
+        "Begin each trajectory at the reference that the controller reports. Without it, the controller must start "
+        "each from its last command.",
     )
     limited_by_driver: bool = setting(
         False, "The driver limits its own commands, so the controller manager need not `enforce_command_limits`."
@@ -219,7 +222,7 @@ class NodeSettings:
 
     speed: float = setting(1.0, "The highest pace. 0.25 plays the policy at a quarter of its speed.", (1e-6, 1))
     seam: str = setting(
-        "guide",
+        "hold",
         "How a chunk takes over: `hold` keeps the committed actions inside the sampler, "
         "`guide` also pulls later ones towards the old chunk, "
         "`drop` only skips expired points, `replace` starts at its first point however late.",
@@ -239,6 +242,7 @@ class NodeSettings:
     )
 
     input_timeout: float = setting(0.5, "Stop when an input's newest stamp is this many seconds old.", (0.01, 600))
+    inference_timeout: float = setting(10.0, "Stop when one chunk has taken this many seconds.", (0.1, 3600))
     max_clock_skew: float = setting(0.1, "Seconds by which a stamp may be ahead of this node's clock.", (0, 5))
     urdf: str = address("", "A URDF file with position and speed limits. Of two limits, the tighter holds.")
     max_speed: float = setting(
@@ -259,7 +263,13 @@ class NodeSettings:
         0.5, "Refuse a first action this far from the measured pose, in the joints' units.", _POSITIVE
     )
     max_tracking_error: float = setting(
-        math.inf, "Stop when a joint is this far from its command, in the joints' units.", _POSITIVE
+        0.3, "The plan slows to keep each command within this of its joint, in the joints' units.", _POSITIVE
+    )
+    position_tolerance: float = setting(
+        0.01, "A distance that counts as none, in the joints' units. Keep it above the readings' noise.", (1e-6, 1e6)
+    )
+    stall_timeout: float = setting(
+        1.0, "Stop when a joint or a controller has kept the plan from going on for this many seconds.", (0.1, 600)
     )
     ramp_time: float = setting(0.5, "Seconds over which the speed limits rise from zero as motion starts.", (0, 60))
 

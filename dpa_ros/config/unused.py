@@ -37,9 +37,9 @@ def check_all_bind(stated: NodeSettings, robot: RobotConfig) -> None:
 def _of_outputs(robot: RobotConfig) -> Iterator[Unused]:
     settings, types = robot.settings, {controller.type for controller in robot.controllers}
     if not robot.action_parts:
-        yield "", f"{_RATES} {_DISTANCES} action_scale", _RAW
+        yield "", f"{_RATES} {_DISTANCES} action_scale speed", _RAW
     if not robot.is_limited:
-        fields = "ramp_time max_command_delay" if settings.ramp_time else "max_command_delay"
+        fields = "max_command_delay stall_timeout" + " ramp_time" * bool(settings.ramp_time)
         yield "", fields, "no speed is limited" if robot.action_parts else _RAW
     if types <= {"trajectory", "gripper_action"}:
         yield "", "stream_rate", "no controller takes a stream"

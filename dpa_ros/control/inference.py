@@ -1,4 +1,4 @@
-"""One chunk's work, which runs off the thread that hears the robot."""
+"""One chunk's work, which runs off the thread that reads the robot's messages."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
+from dpa_ros.control.actions import Origin
 from dpa_ros.observe.snapshot import Snapshot
 from dpa_ros.spec import Provenance
 
@@ -26,7 +27,9 @@ _CLOSE_SECONDS = 5.0
 
 
 class Predictor(Protocol):
-    """The part of `Policy` that the control loop uses."""
+    """The part of `Policy` that a chunk's request uses."""
+
+    task: str | None
 
     def reset(self) -> None: ...
 
@@ -44,15 +47,19 @@ class Predictor(Protocol):
 class ChunkRequest:
     stamp: int
     snapshot: Snapshot
-    committed: np.ndarray | None  # in the checkpoint's units
     starts_episode: bool
+    phase: int = 0  # the plan's time at the stamp
+    origin: Origin | None = None  # what the answer's actions are measured from
+    committed: np.ndarray | None = None  # in the checkpoint's units
     guide: np.ndarray | None = None  # the old chunk's actions after the committed ones
 
     def run(self, policy: Predictor) -> ChunkResult:
-        """Never raises: whatever goes wrong must reach the loop, which stops the robot."""
+        """Never raises: whatever goes wrong must reach the supervisor, which stops the robot."""
         provenance = getattr(policy, "_provenance", None)
         try:
             observation = self.snapshot.decode()
+            if task := self.snapshot.robot.settings.task:
+                policy.task = task  # skills may share a policy
             if self.starts_episode:
                 policy.reset()
             start = time.perf_counter()

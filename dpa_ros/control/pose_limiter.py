@@ -1,6 +1,6 @@
 """The limiter for a pose. Its speed and acceleration are lengths of vectors, so its axes cannot be limited one by one.
 
-The curve's last four columns are a quaternion, normalised wherever it is read. Each of its control points is the one
+The spline's last four columns are a quaternion, normalised wherever it is read. Each of its control points is the one
 before, turned by a rotation vector along the base's axes. Those vectors are limited just as the position's steps are,
 so no orientation is special. Plain floats, since each point depends on the last.
 """
@@ -13,13 +13,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dpa_ros.config.pose_columns import POSITION, ROTATION
-from dpa_ros.control.curve import Curve
 from dpa_ros.control.limiter import Limiter, longest_step, reach
+from dpa_ros.control.spline import Spline
 
 Vector = Sequence[float]
+POSITION, ROTATION = slice(0, 3), slice(3, 7)
 
-# With steps no longer than this, normalising adds under 1 % to the curve's speed, which the share leaves room for.
+# With steps no longer than this, normalising adds under 1 % to the spline's speed, which the share leaves room for.
 _LONGEST_TURN, _TURNING_SHARE = 0.3, 0.99
 _ROUNDING = 1e-12
 
@@ -68,17 +68,18 @@ _POSITIONS, _ROTATIONS = _Space(POSITION, _shift, _shifted), _Space(ROTATION, _t
 
 
 class PoseLimiter(Limiter):
-    def _tracks(self, kept: Curve, wanted: np.ndarray, longest_steps: np.ndarray, look_ahead: int) -> list[list[float]]:
-        longest_turns = np.minimum(_TURNING_SHARE * longest_steps[:, -1], _LONGEST_TURN)
+    def _tracks(self, kept: Spline, wanted: np.ndarray, longest: np.ndarray, look_ahead: int) -> list[list[float]]:
         position, rotation = self._runners(kept)
-        position.track(wanted[:, POSITION].tolist(), longest_steps[:, 0].tolist(), look_ahead)
-        rotation.track(wanted[:, ROTATION].tolist(), longest_turns.tolist(), look_ahead)
+        position.track(wanted[:, POSITION].tolist(), float(longest[0]), look_ahead)
+        rotation.track(
+            wanted[:, ROTATION].tolist(), min(_TURNING_SHARE * float(longest[-1]), _LONGEST_TURN), look_ahead
+        )
         return [*position.braked(), *rotation.braked()]
 
-    def _brakes(self, kept: Curve) -> list[list[float]]:
+    def _brakes(self, kept: Spline) -> list[list[float]]:
         return [column for runner in self._runners(kept) for column in runner.braked()]
 
-    def _runners(self, kept: Curve) -> tuple[_Runner, _Runner]:
+    def _runners(self, kept: Spline) -> tuple[_Runner, _Runner]:
         turns, limits = self._turns(kept).tolist(), self._limits
         box = limits.low[POSITION].tolist(), limits.high[POSITION].tolist()
         return _Runner(_POSITIONS, kept, turns[0], box), _Runner(_ROTATIONS, kept, turns[-1], None)
@@ -87,18 +88,18 @@ class PoseLimiter(Limiter):
 class _Runner:
     """Lays the control points of a position or a rotation. `turn` is the most by which a step may change."""
 
-    def __init__(self, space: _Space, kept: Curve, turn: float, box: tuple[Vector, Vector] | None) -> None:
+    def __init__(self, space: _Space, kept: Spline, turn: float, box: tuple[Vector, Vector] | None) -> None:
         before, self._place = kept.points[-2:, space.columns].tolist()
         self._space, self._turn, self._box = space, turn, box
         self._step = space.between(before, self._place)
         self._points: list[Vector] = []
 
-    def track(self, targets: Sequence[Vector], longest_steps: Sequence[float], look_ahead: int) -> None:
+    def track(self, targets: Sequence[Vector], longest: float, look_ahead: int) -> None:
         between, turn = self._space.between, self._turn
         strides = list(map(between, targets, targets[1:]))
         path = np.cumsum([(0.0, 0.0, 0.0), *strides], axis=0)
         bounds = [(bound - path[:-1]).tolist() for bound in reach(path, look_ahead)]
-        for was, stride, longest, lows, highs in zip(targets, strides, longest_steps, *bounds, strict=False):
+        for was, stride, lows, highs in zip(targets, strides, *bounds, strict=False):
             gap = between(self._place, was)
             heading = self._heading(_shortened(_shifted(stride, self._step_for(gap)), longest))
             heading = [
@@ -115,7 +116,7 @@ class _Runner:
         return np.reshape(self._points, (-1, len(self._place))).T.tolist()
 
     def _take(self, step: Vector) -> None:
-        # Rounding must not keep a curve from coming to rest.
+        # Rounding must not keep a spline from coming to rest.
         self._step = step if math.hypot(*step) > _ROUNDING else (0.0, 0.0, 0.0)
         self._place = self._space.moved(self._place, self._step)
         self._points.append(self._place)

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 
 import numpy as np
 
@@ -12,9 +14,9 @@ from dpa_ros.config.pose_limits import PoseLimits
 from dpa_ros.config.robot import RobotConfig
 from dpa_ros.observe.disagreement import Disagreement
 from dpa_ros.observe.images import Frame, MalformedError
-from dpa_ros.observe.leaps import Leaps
+from dpa_ros.observe.jumps import JumpFilter
 from dpa_ros.observe.series import Series
-from dpa_ros.observe.snapshot import DamagedFrameError, Snapshot, Snapshots
+from dpa_ros.observe.snapshot import DamagedFrameError, Rewind, Snapshot, Snapshots
 from dpa_ros.observe.sources import Sources
 
 _MAX_OTHER_JOINTS = 256
@@ -32,7 +34,8 @@ class ObservationBuffer(Sources):
         self._shapes = {item.name: item.shape for item in robot.spec.inputs}
         self._other_joints: set[str] = set()
         self._not_finite = ""
-        self._leaps = Leaps(robot.limits, self.rules)
+        self._jumps: dict[str, JumpFilter] = {}  # of the joints whose speed is limited
+        self._limit_jumps()
         self._disagreements = {name: Disagreement(robot, name) for name in self.joints}
 
     @property
@@ -48,14 +51,15 @@ class ObservationBuffer(Sources):
         for pose in self.poses.values():
             pose.forget()
         self._not_finite = ""
-        self._leaps.clear()
+        for jumps in self._jumps.values():
+            jumps.clear()
         for disagreement in self._disagreements.values():
             disagreement.clear()
 
     def change(self, robot: RobotConfig) -> None:
-        """Takes other limits, or another checkpoint with the same inputs. What has been heard is kept."""
+        """Takes other limits, or another checkpoint with the same inputs. What has been read is kept."""
         self._robot = robot
-        self._leaps.set_limits(robot.limits)
+        self._limit_jumps()
         for name, pose in self.poses.items():
             pose.set_limits(PoseLimits.from_settings(name, robot.settings.poses[name]))
         for disagreement in self._disagreements.values():
@@ -121,7 +125,7 @@ class ObservationBuffer(Sources):
     def add_pose(self, name: str, stamp: int, frame_id: str, values: Sequence[float], now: int) -> None:
         """`values` are x, y, z and the quaternion's x, y, z, w."""
         if self._is_finite(self.poses[name], values, now):
-            self.poses[name].hear(stamp, frame_id, values, now)
+            self.poses[name].add_reading(stamp, frame_id, values, now)
 
     def add_wrench(self, name: str, stamp: int, values: Sequence[float], now: int) -> None:
         """`values` are the force, then the torque."""
@@ -144,15 +148,19 @@ class ObservationBuffer(Sources):
                 found.append(problem)
                 break
         found = [problem for problem in found if problem] or self._out_of_step()
-        doubts = [*self._doubts(now), *filter(None, (pose.doubt(now) for pose in self.poses.values()))]
-        return list(dict.fromkeys(found + doubts))
+        disputed = next(filter(None, (joint.problem(now) for joint in self._disagreements.values())), "")
+        doubts = [disputed, *(pose.doubt(now) for pose in self.poses.values())]
+        return list(dict.fromkeys([*found, *filter(None, doubts)]))
 
-    def snapshot(self, stamp: int, *, starts_episode: bool = False) -> Snapshot:
-        return self._snapshots.take(self._robot, stamp, starts_episode=starts_episode)
+    def unsteady(self, now: int) -> str:
+        """Names a reading that is too much in doubt to start a motion from, or nothing."""
+        return next((jumps.describe(label) for label, jumps in self._filters() if jumps.is_unsteady(now)), "")
 
-    def believes_joints(self, now: int) -> bool:
-        """Whether no reading has lately leapt or been disputed."""
-        return not self._doubts(now)
+    def snapshot(self, stamp: int, rewind: Rewind | None = None, *, starts_episode: bool = False) -> Snapshot:
+        """With no `rewind`, the robot has been moving as fast as in training."""
+        return self._snapshots.take(
+            self._robot, stamp, rewind or (lambda back: stamp - back), starts_episode=starts_episode
+        )
 
     def _add_values(self, series: Series, topic: str, size: int, values: Sequence[float], now: int) -> None:
         """A Float64MultiArray has no stamp, so its arrival counts."""
@@ -168,21 +176,31 @@ class ObservationBuffer(Sources):
         return is_finite
 
     def _add_reading(self, joint: str, topic: str, stamp: int, position: float, now: int) -> None:
-        series = self.joints[joint]
-        taken = series.stamps[-1] if series.add(stamp, position, now) else None
-        if taken is not None:
-            self._leaps.check(joint, topic, taken, position, now)
-        # With no distance limit a joint's units are unknown, and one publisher's flicker could pass for two sources.
-        one_source = self.publishers[topic] < 2 and not self._leaps.watches(joint)
+        series, jumps, taken = self.joints[joint], self._jumps.get(joint), None
+        if jumps and series.is_new(stamp) and not jumps.believes(now if series.by_arrival else stamp, position, now):
+            series.complain(jumps.describe("").strip(), now)
+        elif series.add(stamp, position, now):
+            taken = series.stamps[-1]
+        # With no speed limit a joint's units are unknown, and one publisher's flicker could pass for two sources.
+        one_source = self.publishers[topic] < 2 and jumps is None
         self._disagreements[joint].check(topic, taken, position, now, one_source=one_source)
 
-    def _doubts(self, now: int) -> list[str]:
-        """Why the joint state cannot be believed: the first joint in dispute, and any leap."""
-        disputed = next(filter(None, (joint.problem(now) for joint in self._disagreements.values())), "")
-        return [problem for problem in (disputed, self._leaps.problem(now)) if problem]
+    def _limit_jumps(self) -> None:
+        if (limits := self._robot.limits) is None:
+            return
+        for column, name in enumerate(limits.joints):
+            speed, tolerance = float(limits.speed[column]), float(limits.tolerance[column])
+            if self._robot.is_paced[column] and math.isfinite(speed):
+                distance = partial(_joint_distance, bool(limits.continuous[column]))
+                jumps = self._jumps.setdefault(name, JumpFilter(distance, speed, tolerance))
+                jumps.speed, jumps.tolerance = speed, tolerance
+
+    def _filters(self) -> list[tuple[str, JumpFilter]]:
+        of_poses = [(pose.label, jumps) for pose in self.poses.values() for jumps in pose.jumps]
+        return [*((self.joints[name].label, jumps) for name, jumps in self._jumps.items()), *of_poses]
 
     def _out_of_step(self) -> list[str]:
-        """Inputs may each be fresh enough, and yet stamped so far apart that no moment has them all."""
+        """Inputs may each be fresh enough, and yet stamped so far apart that no time has them all."""
         lags = [series.lag for series in self.series]
         if max(lags) - min(lags) <= self.max_spread or self.newest_stamp() is not None:
             return []
@@ -198,3 +216,7 @@ class ObservationBuffer(Sources):
         series.clear()
         series.complain("sends NaN or infinity", now)
         self._not_finite = f"{series.label} sent NaN or infinity"
+
+
+def _joint_distance(is_continuous: bool, one: float, other: float) -> float:
+    return abs(math.remainder(one - other, math.tau) if is_continuous else one - other)

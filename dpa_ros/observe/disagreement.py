@@ -7,8 +7,6 @@ joint through the band.
 
 from __future__ import annotations
 
-import math
-
 from dpa_ros.config.robot import RobotConfig
 from dpa_ros.observe.wraps import short_way
 from dpa_ros.util.clock import MILLISECOND, SECOND
@@ -17,8 +15,8 @@ _LATEST_RELAY = 250 * MILLISECOND
 _MEMORY = 1500 * MILLISECOND  # outlasts the gaps of a source at 1 Hz
 _JUMPS = 4  # one stray reading makes two
 _STRIDES = 3  # two readings in a row may be lost
-_SHARE = 0.05  # of max_first_move, the config's one distance in the joints' units
-_LEAST_TOLERANCE = 0.01  # a few steps of a cheap encoder
+_FASTEST = 250  # tolerances a second, for a joint with no speed limit
+_TOLERANCES = 2  # noise may take a reading a tolerance either way
 
 
 class _Band:
@@ -46,10 +44,8 @@ class Disagreement:
 
     def set_limits(self, robot: RobotConfig) -> None:
         own, settings = robot.settings.joint(self._joint), robot.settings
-        distance = own.max_first_move or settings.max_first_move
-        distance = distance if math.isfinite(distance) else _training_span(robot, self._joint)
-        self._tolerance = max(_SHARE * distance, _LEAST_TOLERANCE)
-        self._speed = min(own.max_speed or settings.max_speed, 10 * distance) / SECOND
+        self._tolerance = _TOLERANCES * (own.position_tolerance or settings.position_tolerance)
+        self._speed = min(own.max_speed or settings.max_speed, _FASTEST * self._tolerance) / SECOND
 
     def clear(self) -> None:
         self._last: tuple[str, float, float] | None = None  # topic, reading, and that reading unwrapped
@@ -81,12 +77,3 @@ class Disagreement:
 
     def problem(self, now: int) -> str:
         return self._trouble if now < self._until else ""
-
-
-def _training_span(robot: RobotConfig, joint: str) -> float:
-    """In the joint's units, or infinite if the checkpoint does not tell."""
-    for item in robot.spec.vectors:
-        if joint in (joints := robot.inputs[item.name].joints) and item.low is not None and item.high is not None:
-            index = joints.index(joint)
-            return (item.high[index] - item.low[index]) / abs(robot.input_units(joint)[0])
-    return math.inf

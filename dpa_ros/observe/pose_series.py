@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
 
 from dpa_ros.config import rotations
-from dpa_ros.config.pose_limits import PoseLimits, apart
+from dpa_ros.config.pose_limits import PoseLimits
 from dpa_ros.config.settings import PoseSettings
-from dpa_ros.observe.leaps import DISTRUST, STAMP_JITTER
+from dpa_ros.observe.jumps import JumpFilter
 from dpa_ros.observe.series import Series, StampRules
-from dpa_ros.util.clock import MILLISECOND, SECOND, nanoseconds
+from dpa_ros.util.clock import SECOND, nanoseconds
 
 _UNIT_SLACK = 0.02  # a quaternion typed with two decimals is within it
+_DISTRUST = SECOND  # outlasts the gaps between a second publisher's messages
 
 
 class PoseSeries(Series):
@@ -27,40 +29,45 @@ class PoseSeries(Series):
             by_arrival=own.stamp == "arrival",
             delay=nanoseconds(own.delay),
         )
+        self.jumps = JumpFilter(_distance, 0, 0), JumpFilter(_angle, 0, 0)
         self.set_limits(PoseLimits.from_settings(name, own))
         self.frame_id = ""
         self.forget()
 
     def set_limits(self, limits: PoseLimits) -> None:
-        self._name, self._speed = limits.name, 2 * limits.speed / SECOND
-        self._distance = np.minimum(limits.first_move, limits.tracking_error) + self._speed * STAMP_JITTER
+        for jumps, speed, tolerance in zip(self.jumps, limits.speed.tolist(), limits.tolerance.tolist(), strict=True):
+            jumps.speed, jumps.tolerance = speed, tolerance
 
     def forget(self) -> None:
         """More than `clear`, which an outage calls too: the next reading may be anywhere, in any frame."""
         self.clear()
-        self._last: tuple[int, np.ndarray] | None = None
+        self._last: np.ndarray | None = None
+        for jumps in self.jumps:
+            jumps.clear()
         self._doubt, self._until = "", 0
 
-    def hear(self, stamp: int, frame_id: str, values: Sequence[float], now: int) -> None:
+    def add_reading(self, stamp: int, frame_id: str, values: Sequence[float], now: int) -> None:
         reading = np.array(values, np.float64)
         if abs((length := float(np.linalg.norm(reading[3:]))) - 1) > _UNIT_SLACK:
             return self._distrust(f"has a quaternion of length {length:.3g}; make its driver send unit ones", now)
-        if self._last and frame_id.lstrip("/") != self.frame_id.lstrip("/"):
+        if self._last is not None and frame_id.lstrip("/") != self.frame_id.lstrip("/"):
             return self._distrust(
                 f"changed its frame_id from {self.frame_id!r} to {frame_id!r}; look for a second publisher, "
                 "or call reset to take the new frame",
                 now,
             )
-        near = self._last[1][3:] if self._last else reading[3:]
+        near = (reading if self._last is None else self._last)[3:]
         reading[3:] = rotations.same_sign(reading[3:] / length, near)
-        if self.add(stamp, reading, now):
-            last, self._last, self.frame_id = self._last, (self.stamps[-1], reading), frame_id
-            if last:
-                self._check_leap(last[1], reading, self.stamps[-1] - last[0], now)
+        time, floats = now if self.by_arrival else stamp, reading.tolist()
+        if self.is_new(stamp) and (doubters := [own for own in self.jumps if not own.believes(time, floats, now)]):
+            self.complain(doubters[0].describe("").strip(), now)
+        elif self.add(stamp, reading, now):
+            self._last, self.frame_id = reading, frame_id
 
     def doubt(self, now: int) -> str:
         """Why the pose cannot be believed for now, or nothing."""
-        return self._doubt if now < self._until else ""
+        jumping = (jumps.describe(self.label) for jumps in self.jumps if jumps.keeps_jumping(now))
+        return self._doubt if now < self._until else next(jumping, "")
 
     def interpolated(self, time: int) -> np.ndarray:
         before, after, share = self._around(time)
@@ -69,17 +76,14 @@ class PoseSeries(Series):
         position = before[:3] + share * (after[:3] - before[:3])
         return rotations.pose(position, rotations.slerp(before[3:], after[3:], share))
 
-    def _check_leap(self, before: np.ndarray, after: np.ndarray, gap: int, now: int) -> None:
-        if gap < 0 and self._rules.simulated:
-            return  # a rewound simulator puts the arm back too
-        step, gap = apart(before, after), max(gap, 0)
-        if (step > self._distance + self._speed * gap).any():
-            self._distrust(
-                f"leapt by {step[0]:.3g} m and {step[1]:.3g} rad in {gap / MILLISECOND:.0f} ms; look for a second "
-                f"publisher, or if it moves that fast raise poses.{self._name}.max_speed or max_angular_speed",
-                now,
-            )
-
     def _distrust(self, trouble: str, now: int) -> None:
         self.complain(trouble, now)
-        self._doubt, self._until = f"{self.label} {trouble}", now + DISTRUST
+        self._doubt, self._until = f"{self.label} {trouble}", now + _DISTRUST
+
+
+def _distance(one: list[float], other: list[float]) -> float:
+    return math.dist(one[:3], other[:3])
+
+
+def _angle(one: list[float], other: list[float]) -> float:
+    return 4 * math.asin(min(math.dist(one[3:], other[3:]) / 2, 1))

@@ -11,7 +11,6 @@ from dpa_ros.util.clock import SECOND
 
 # A simulator's `/clock` can arrive well after the messages that it stamps.
 _SIMULATED_LEAD = 60 * SECOND
-_BURST = SECOND // 40
 _SYNC = "synchronise the hosts' clocks, and give use_sim_time the same value on every node"
 
 
@@ -56,7 +55,6 @@ class Series:
     def clear(self) -> None:
         del self.stamps[:], self.values[:]
         self._heard_at: int | None = None
-        self._pause = self._paused_until = 0  # the last wait for a message, and its end
         self._trouble = ""
 
     def add(self, stamp: int, value: Any, now: int) -> bool:
@@ -84,13 +82,15 @@ class Series:
         if (old := bisect_right(stamps, stamp - rules.span) - 1) > 0:
             del stamps[:old], self.values[:old]
         self.received += 1
-        if self._heard_at is not None and now - self._heard_at > _BURST:
-            self._pause, self._paused_until = now - self._heard_at, now
         lag = now - self._delay - stamp
         self._heard_at, self.lag = now, max(lag, -rules.max_lead)
         self._excess_lead = self.lag - lag
         self._trouble = self.lateness if self.lag > rules.timeout / 2 else ""
         return True
+
+    def is_new(self, stamp: int) -> bool:
+        """Whether `add` could take a message of that stamp as the newest."""
+        return self.by_arrival or not self.stamps or stamp - self._delay > self.stamps[-1]
 
     @property
     def lateness(self) -> str:
@@ -126,14 +126,6 @@ class Series:
             return f"{self.label} {self._trouble}"
         return f"{self.label} has been silent for {(age or now - self._heard_at) / SECOND:.2f} s"
 
-    def silence(self, now: int) -> int:
-        """Since the last usable message arrived."""
-        return (self.age(now) or 0) - self.lag
-
-    def is_arriving(self, now: int) -> bool:
-        """Whether the link to its publisher is up, however late the stamps are."""
-        return self._heard_at is not None and now - self._heard_at <= self._usual_gap()
-
     def newest_until(self, time: int) -> int | None:
         index = bisect_right(self.stamps, time)
         return self.stamps[index - 1] if index else None
@@ -148,12 +140,6 @@ class Series:
         if share == 1 or may_wrap(before, after, self._continuous):
             return before if share < 0.5 else after
         return before + share * (after - before)
-
-    def _usual_gap(self) -> int:
-        interval = self.stamps[-1] - self.stamps[-2] if len(self.stamps) > 1 else 0
-        if self._heard_at is not None and self._heard_at - self._paused_until <= _BURST:
-            interval = max(interval, self._pause)  # messages may come in bursts
-        return min(max(2 * interval, SECOND // 10), self._rules.timeout)
 
     def _refuse(self, trouble: str, now: int) -> bool:
         self.bad_stamps += 1

@@ -1,22 +1,24 @@
-"""The observation that the sources make at one moment, with its steps at the training rate."""
+"""The observation that the sources make at one time, with its steps as far apart in the plan's time as in training."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from dpa_ros.config.parts import Part
+from dpa_ros.config.parts import VELOCITY, Part
 from dpa_ros.config.robot import RobotConfig
 from dpa_ros.observe.images import Frame, MalformedError, fit
 from dpa_ros.observe.masks import paint, read_mask
 from dpa_ros.observe.series import Series
-from dpa_ros.observe.sources import Sources
+from dpa_ros.observe.sources import SLOWEST_PACE, Sources
 from dpa_ros.observe.vectors import assemble
-from dpa_ros.observe.windows import observation_window
+
+# For amounts of the plan's time before an observation, when the plan was there on the clock.
+Rewind = Callable[[np.ndarray], np.ndarray]
 
 
 class DamagedFrameError(MalformedError):
@@ -33,8 +35,9 @@ class Snapshot:
     frames: dict[str, list[Frame]]
     vectors: dict[str, np.ndarray]
     pictures: dict[str, np.ndarray]
-    observed: np.ndarray  # as `Sources.pose`, at the observation's stamp
+    observed: np.ndarray  # as `Sources.positions`, at the observation's stamp
     masks: dict[str, np.ndarray]
+    frame_times: dict[str, list[int]]  # of each camera's steps
 
     def decode(self) -> dict[str, np.ndarray]:
         """The next call overwrites the pictures: fresh megabytes would cost a page fault for every 4 KiB."""
@@ -66,10 +69,11 @@ class Snapshots:
         masked = (item for item in cameras if robot.inputs[item.name].mask)
         self._masks = {item.name: read_mask(item, robot.inputs[item.name]) for item in masked}
 
-    def take(self, robot: RobotConfig, stamp: int, *, starts_episode: bool) -> Snapshot:
+    def take(self, robot: RobotConfig, stamp: int, rewind: Rewind, *, starts_episode: bool) -> Snapshot:
         sources, first = self._sources, self._sources.first_stamp()
+        pace = max(robot.period / max(stamp - int(rewind(np.array(robot.period))), robot.period), SLOWEST_PACE)
         times = {
-            name: tuple(observation_window(stamp, steps, first=first, stride=stride).tolist())
+            name: (*np.clip(rewind(stride * np.arange(steps - 1, 0, -1)), first, stamp).tolist(), stamp)
             for name, (steps, stride) in sources.windows.items()
         }
         frames = {name: [series.nearest(time) for time in times[name]] for name, series in sources.cameras.items()}
@@ -79,7 +83,8 @@ class Snapshots:
             return {name: robot.frames[name].to_tool(_rows(series, at)) for name, series in sources.poses.items()}
 
         def read(at: tuple[int, ...], part: Part) -> list[Any]:
-            return list(map(sources.of_part(part).interpolated, at))
+            readings = list(map(sources.of_part(part).interpolated, at))
+            return [reading / pace for reading in readings] if part.quantity == VELOCITY else readings
 
         if starts_episode or not self._starts:
             self._starts = {name: rows[-1] for name, rows in tools((stamp,)).items()}
@@ -88,7 +93,8 @@ class Snapshots:
         for item in assembled:
             own = times[item.name]
             vectors[item.name] = assemble(robot, item, partial(read, own), poses[own], self._starts)
-        return Snapshot(robot, frames, vectors, self._pictures, sources.pose_at(stamp), self._masks)
+        frame_times = {name: list(times[name]) for name in frames}
+        return Snapshot(robot, frames, vectors, self._pictures, sources.positions_at(stamp), self._masks, frame_times)
 
 
 def _rows(series: Series, times: Sequence[int]) -> np.ndarray:

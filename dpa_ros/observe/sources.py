@@ -1,4 +1,4 @@
-"""A series for each source that a robot's config names, and the moments that they all cover."""
+"""A series for each source that a robot's config names, and the times that they all cover."""
 
 from __future__ import annotations
 
@@ -8,11 +8,14 @@ from typing import Any
 
 import numpy as np
 
+from dpa_ros.config.limits import POSE_SIZE
 from dpa_ros.config.parts import POSITION, Kind, Part
-from dpa_ros.config.robot import POSE_SIZE, RobotConfig
+from dpa_ros.config.robot import RobotConfig
 from dpa_ros.observe.pose_series import PoseSeries
 from dpa_ros.observe.series import Series, StampRules
 from dpa_ros.util.clock import SECOND, nanoseconds
+
+SLOWEST_PACE = 0.05  # for which enough is kept to take an observation's steps in the plan's time, up to a second's more
 
 
 class Sources:
@@ -23,7 +26,8 @@ class Sources:
         delay = nanoseconds(max(source.delay for group in groups for source in group.values()))
         self.max_spread = min(timeout, SECOND)  # between the sources' lags
         self.windows = {item.name: (spec.steps_of(item), round(item.spacing * robot.period)) for item in spec.inputs}
-        span = max((steps - 1) * stride for steps, stride in self.windows.values()) + self.max_spread + delay
+        window = max((steps - 1) * stride for steps, stride in self.windows.values())
+        span = window + min(round(window / SLOWEST_PACE), SECOND) + self.max_spread + delay
         self.rules = rules = StampRules(timeout, nanoseconds(settings.max_clock_skew), settings.use_sim_time, span)
 
         def stamped(kind: str, name: str, own: Any, setting: str, spacing: int = 0) -> Series:
@@ -61,7 +65,6 @@ class Sources:
         self.series = [*self.topic_series, *self.joints.values(), *self.rates.values()]
         self._moved_joints = [self.joints[name] for name in settings.joints] if robot.commands_joints else []
         self._moved_poses = [self.poses[name] for name in robot.commanded_poses]
-        self.columns = [*self._moved_joints, *(series for series in self._moved_poses for _ in range(POSE_SIZE))]
 
     def of_part(self, part: Part) -> Series:
         """For any part but a pose's."""
@@ -87,19 +90,35 @@ class Sources:
         stamp = max((stamp for stamp in frames if stamp is not None), default=None)
         return stamp if stamp is not None and stamp >= self.first_stamp() else None
 
-    def pose(self) -> np.ndarray:
-        """The newest readings as a row of targets: each commanded joint, then each pose. NaN where there is none."""
-        joints = [series.values[-1] if series.values else math.nan for series in self._moved_joints]
-        poses = (series.values[-1] if series.values else [math.nan] * POSE_SIZE for series in self._moved_poses)
-        return np.concatenate([joints, *poses])
+    def positions(self, earlier: int = 0) -> np.ndarray:
+        """The newest readings, or those so much `earlier`: each commanded joint, then each pose. NaN for none."""
 
-    def pose_stamps(self) -> list[int]:
-        """When each column of a whole `pose` was measured."""
-        return [series.stamps[-1] for series in self.columns]
+        def read(series: Series, missing: Any) -> Any:
+            if not series.values:
+                return missing
+            return series.interpolated(series.stamps[-1] - earlier) if earlier else series.values[-1]
 
-    def pose_at(self, stamp: int) -> np.ndarray:
+        poses = (read(series, [math.nan] * POSE_SIZE) for series in self._moved_poses)
+        return np.concatenate([[read(series, math.nan) for series in self._moved_joints], *poses])
+
+    def positions_stamp(self) -> int:
+        """Of the oldest of the newest `positions`."""
+        return min(
+            (series.stamps[-1] for series in (*self._moved_joints, *self._moved_poses) if series.stamps), default=0
+        )
+
+    def positions_at(self, stamp: int) -> np.ndarray:
         joints = [series.interpolated(stamp) for series in self._moved_joints]
         return np.concatenate([joints, *(series.interpolated(stamp) for series in self._moved_poses)])
+
+    @property
+    def clock_lead(self) -> int:
+        """The least by which the robot's clock is ahead of this node's, as its joints' stamps show."""
+        return max([0, *(-series.lag for series in self._moved_joints)])
+
+    def slowest(self) -> str:
+        """The source that an observation waits for."""
+        return min(self.series, key=lambda series: series.stamps[-1:]).label
 
 
 def _of_joint(robot: RobotConfig, rules: StampRules, name: str, quantity: str) -> Series:

@@ -1,4 +1,4 @@
-"""Which steps make up a window: the one rule that training, evaluation and the live history share."""
+"""Which steps make up a window: the one rule that training, evaluation and replay share."""
 
 from __future__ import annotations
 

@@ -71,9 +71,8 @@ def encode(entry: Entry) -> Iterator[Message]:
 
 def setup_message(chunk: ChunkEntry) -> Message:
     robot, provenance = chunk.snapshot.robot, chunk.provenance
-    # Replay reads `joints`, `continuous` and `noticeable`: each one's position tolerance.
-    limits = {} if robot.limits is None else asdict(robot.limits) | {"noticeable": robot.limits.noticeable}
-    poses = {name: asdict(own) | {"noticeable": own.noticeable} for name, own in robot.pose_limits.items()}
+    limits = {} if robot.limits is None else asdict(robot.limits)
+    poses = {name: asdict(own) for name, own in robot.pose_limits.items()}
     setup = {
         "format_version": names.FORMAT_VERSION,  # `ros2 bag convert` drops the file's own
         "dpa_ros": dpa_ros.__version__,

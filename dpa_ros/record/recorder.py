@@ -10,10 +10,9 @@ import numpy as np
 
 from dpa_ros.config.robot import RobotConfig
 from dpa_ros.config.settings import ControllerSettings
-from dpa_ros.control.inference import ChunkResult
-from dpa_ros.control.loop import MOVING, ControlLoop
-from dpa_ros.control.port import Command, Peer, Port, Report
-from dpa_ros.control.targets import Targets
+from dpa_ros.control.outputs.publisher import ControllerInfo, ControllerState, Publisher, Trajectory
+from dpa_ros.control.status import Status
+from dpa_ros.control.supervisor import ChunkEvent, Sample
 from dpa_ros.errors import InputError
 from dpa_ros.record.format import (
     ASKED,
@@ -42,74 +41,48 @@ _MEGABYTE = 1_000_000
 
 
 class Recorder:
-    """With no `folder` it does nothing. Use it from the control loop's thread."""
+    """With no `folder` it does nothing. Use it from the supervisor's thread."""
 
     def __init__(self, folder: str, megabytes: float, before_stop: float, clock: Callable[[], int]) -> None:
         self._clock, self._refusal = clock, ""
         self._writer = self._start(folder, megabytes, before_stop) if folder else None
         self._status: tuple[object, ...] = ()
         self._status_at, self._was_moving = 0, False
-        self._targets: Targets | None = None  # of the newest chunk that was used
-        self._chunks = self._episode = self._episode_start = self._next_row = self._measured_at = 0
+        self._chunks = self._episode = self._episode_start = self._sampled_at = self._measured_at = 0
 
     @property
     def problem(self) -> str:
         """For the diagnostics: why the recording has ended or has gaps, or nothing."""
         return self._writer.problem if self._writer else self._refusal
 
-    def tapped(self, ports: Sequence[Port], robot: RobotConfig) -> Sequence[Port]:
-        """`ports` has one for each of `robot.outputs`. What is sent through those returned is recorded."""
+    def tapped(self, publishers: Sequence[Publisher], robot: RobotConfig) -> Sequence[Publisher]:
+        """`publishers` has one for each of `robot.outputs`. What is sent through those returned is recorded."""
         if (writer := self._writer) is None:
-            return ports
-        return [_Tap(port, robot, own, writer.put, self._clock) for port, own in zip(ports, robot.outputs, strict=True)]
+            return publishers
+        return [
+            _Tap(publisher, robot, own, writer.put, self._clock)
+            for publisher, own in zip(publishers, robot.outputs, strict=True)
+        ]
 
-    def add_due_rows(self, loop: ControlLoop) -> None:
-        """Before `loop.finish`, while the links still have the old chunk. Only a past row's command is known."""
-        writer, targets = self._writer, self._targets
-        if writer is None or targets is None or targets is not loop.planner.targets or not loop.robot.action_parts:
-            return
-        now = loop.now()
-        # For the last row the curve is already braking.
-        end = min(int(targets.times.searchsorted(now, side="right")), len(targets.times) - 1)
-        if end <= self._next_row:
-            return
-        due, names, self._next_row = slice(self._next_row, end), target_names(loop.robot), end
-        if (sent := loop.links.sent(targets.times[due], now)) is not None:
-            for time, asked, commanded in zip(targets.times[due].tolist(), targets.positions[due], sent, strict=True):
-                writer.put(PointEntry(ASKED, names, time, asked))
-                writer.put(PointEntry(COMMANDED, names, time, commanded))
-
-    def add_chunk(self, result: ChunkResult, loop: ControlLoop) -> None:
-        """After `loop.finish(result)`."""
+    def add_chunk(self, event: ChunkEvent, status: Status) -> None:
         if self._writer is None:
             return
-        now, targets = self._clock(), loop.planner.targets
-        if targets is not None and targets.stamp == result.request.stamp:
-            self._targets, self._next_row = targets, 1
-        else:
-            targets = None
+        result, request, row_times, waypoints = event.result, event.result.request, None, None
         self._chunks += 1
-        if result.request.starts_episode and loop.episode.number != self._episode:
-            self._episode, self._episode_start = loop.episode.number, result.request.stamp
-        request, robot = result.request, result.request.snapshot.robot
-        row_times = waypoints = None
-        if targets is not None:
-            start, names = int(targets.times[0]), target_names(robot)
-            waypoints = TrajectoryEntry(WAYPOINTS, names, start, targets.times - start, targets.positions)
-            row_times = targets.end - robot.period * np.arange(robot.spec.future_steps)[::-1]
-        frame_times = {
-            item.name: [request.stamp + step * round(item.spacing * robot.period) for step in range(1 - steps, 1)]
-            for item in robot.spec.cameras
-            for steps in [robot.spec.steps_of(item)]
-        }
+        if request.starts_episode and status.episode != self._episode:
+            self._episode, self._episode_start = status.episode, request.stamp
+        if (rows := event.asked) is not None:
+            start, row_times = int(rows.times[0]), rows.times[1:]
+            names = target_names(request.snapshot.robot)
+            waypoints = TrajectoryEntry(WAYPOINTS, names, start, rows.times - start, rows.positions)
         chunk = ChunkEntry(
             number=self._chunks,
             episode=self._episode,
             episode_start=self._episode_start,
             stamp=request.stamp,
-            finished=now,
+            finished=event.time,
             snapshot=request.snapshot,
-            frame_times=frame_times,
+            frame_times=request.snapshot.frame_times,
             committed=request.committed,
             guide=request.guide,
             noise=result.noise,
@@ -120,20 +93,25 @@ class Recorder:
             waypoints=waypoints,
         )
         self._writer.put(chunk)
-        self.watch(loop)
 
-    def watch(self, loop: ControlLoop) -> None:
-        """After each `loop.watch()`, and whatever else may change its state."""
-        if self._writer is None:
+    def update(self, status: Status, sample: Callable[[], Sample | None]) -> None:
+        """After each update of the supervisor, and whatever else may change its status."""
+        if (writer := self._writer) is None:
             return
-        self.add_due_rows(loop)
-        cause, sentence = (loop.stop.cause.value, str(loop.stop)) if loop.stop else ("", "")
-        self.add_status(loop.state.value, loop.episode.number, cause, sentence, loop.state in MOVING, 1.0, "")
-        if loop.robot.action_parts and (loop.state in MOVING or not loop.links.are_at_rest):
-            pose = loop.buffer.pose()
-            if np.isfinite(pose).all() and (stamp := min(loop.buffer.pose_stamps())) != self._measured_at:
-                self._writer.put(PointEntry(MEASURED, target_names(loop.robot), stamp, pose))
-                self._measured_at = stamp
+        cause, sentence = (status.cause, str(status.stop)) if status.stop else ("", "")
+        state, pace = status.state, status.pace
+        slowed = (pace.value, pace.slowdown.value) if pace.slowdown else (1.0, "")
+        self.add_status(state.value, status.episode, cause, sentence, state.is_moving, *slowed)
+        if (now := sample()) is None:
+            return
+        names = target_names(now.robot)
+        if now.measured_at != self._measured_at:
+            writer.put(PointEntry(MEASURED, names, now.measured_at, now.measured))
+        if now.asked is not None and not 0 <= now.time - self._sampled_at < now.robot.period:
+            writer.put(PointEntry(ASKED, names, now.time, now.asked))
+            writer.put(PointEntry(COMMANDED, names, now.time, now.commanded))
+            self._sampled_at = now.time
+        self._measured_at = now.measured_at
 
     def add_status(
         self, state: str, episode: int, cause: str, sentence: str, is_moving: bool, pace: float, pace_reason: str
@@ -173,29 +151,29 @@ class Recorder:
 class _Tap:
     def __init__(
         self,
-        port: Port,
+        publisher: Publisher,
         robot: RobotConfig,
         output: ControllerSettings,
         put: Callable[[Entry], None],
         clock: Callable[[], int],
     ) -> None:
-        self._port, self._put, self._clock = port, put, clock
+        self._publisher, self._put, self._clock = publisher, put, clock
         self._topic, self._names = topic_under(SENT, output.topic), target_names(robot)
         if output.type != "rows":
-            self._names = tuple(self._names[column] for column in robot.moved_by(output)[0])
+            self._names = tuple(self._names[column] for column in robot.columns_of(output))
 
     @property
-    def peer(self) -> Peer:
-        return self._port.peer
+    def info(self) -> ControllerInfo:
+        return self._publisher.info
 
-    def take_report(self) -> Report | None:
-        return self._port.take_report()
+    def take_state(self) -> ControllerState | None:
+        return self._publisher.take_state()
 
-    def send(self, command: Command) -> None:
-        self._port.send(command)
+    def send(self, command: Trajectory) -> None:
+        self._publisher.send(command)
         rows = command.positions, command.velocities, command.accelerations
         self._put(TrajectoryEntry(self._topic, self._names, command.stamp, command.offsets, *rows))
 
     def send_point(self, position: np.ndarray) -> None:
-        self._port.send_point(position)
+        self._publisher.send_point(position)
         self._put(PointEntry(self._topic, self._names, self._clock(), position.copy()))

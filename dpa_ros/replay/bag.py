@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from dpa_ros.config.robot import RobotConfig
-from dpa_ros.control.action_space import ActionSpace, Origin
+from dpa_ros.control.actions import ActionSpace, Origin
 from dpa_ros.errors import InputError
 from dpa_ros.observe.buffer import ObservationBuffer
 from dpa_ros.observe.feeds import COMPRESSED_IMAGE, IMAGE, Feed, feeds_of, read_time

@@ -60,7 +60,7 @@ class Commands:
 
     def __init__(self, robot: RobotConfig, controller: ControllerSettings, readings: Series, span: int) -> None:
         self._controller, self._period, self._readings = controller, robot.period, readings
-        self._tracks = {column: _Track(span) for column in robot.moved_by(controller)[0]}
+        self._tracks = {column: _Track(span) for column in robot.columns_of(controller)}
         self._timeout = nanoseconds(robot.settings.input_timeout)
         self._stamp_shift = 0  # from the robot's clock to the readings', if those go by their arrival
         self._has_warned = False

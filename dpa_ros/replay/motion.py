@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import defaultdict, deque
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 from scipy.spatial.transform import Rotation
@@ -14,10 +15,14 @@ from dpa_ros.replay.recording_entries import DueRow, RecordedChunk, Setup
 from dpa_ros.replay.summary import Moved
 from dpa_ros.util.clock import MILLISECOND, SECOND
 
-_CHANGED = 1 / 5  # of a position tolerance, from which a command counts as off the policy's path
 _SAME_TIME = 25 * MILLISECOND
 _STREAM_POINTS = 32  # between any two of which a speed is taken
 _MAX_UNMEASURED_ROWS = 1024
+
+
+def _tolerances(limits: dict[str, Any]) -> list[float]:
+    """Version 1 of the recording has five times each, under another name."""
+    return limits.get("tolerance") or [distance / 5 for distance in limits.get("noticeable", [])]
 
 
 class _Measures:
@@ -26,8 +31,8 @@ class _Measures:
     def __init__(self, setup: Setup) -> None:
         joints, poses = setup.limits.get("joints", []), setup.pose_limits
         self.names = [*joints, *(f"{pose}.{part}" for pose in poses for part in ("position", "rotation"))]
-        pairs = (tolerance for own in poses.values() for tolerance in own["noticeable"])
-        self.tolerances = np.array([*setup.limits.get("noticeable", []), *pairs], float)
+        pairs = (tolerance for own in poses.values() for tolerance in _tolerances(own))
+        self.tolerances = np.array([*_tolerances(setup.limits), *pairs], float)
         self._columns = [*joints, *(f"{pose}.{value}" for pose in poses for value in POSE_VALUES)]
         self._at_origin = np.array([0.0] * len(joints) + [0, 0, 0, 0, 0, 0, 1] * len(poses))
         self._wraps = np.array(setup.limits.get("continuous", []), bool)
@@ -40,15 +45,6 @@ class _Measures:
     def distances(self, columns: Sequence[str], first: np.ndarray, second: np.ndarray) -> np.ndarray:
         """(rows, measures), between rows that have these columns."""
         return self._lengths(self._differences(columns, first, second))
-
-    def from_path(self, columns: Sequence[str], path: np.ndarray, point: np.ndarray) -> np.ndarray:
-        """How far `point` is from the nearest place on the lines through the rows of `path`."""
-        corners = self._differences(columns, path, point)
-        weights = np.repeat(np.maximum(self.tolerances, 1e-9), self._widths) ** -2.0
-        starts, steps = corners[:-1], np.diff(corners, axis=0)
-        shares = -(starts * steps) @ weights / np.maximum(steps**2 @ weights, 1e-30)
-        nearest = starts + np.clip(shares, 0, 1)[:, None] * steps
-        return self._lengths(nearest)[np.argmin(nearest**2 @ weights)]
 
     def _differences(self, columns: Sequence[str], first: np.ndarray, second: np.ndarray) -> np.ndarray:
         first, second, joints = self._whole(columns, first), self._whole(columns, second), len(self._wraps)
@@ -77,8 +73,9 @@ class MotionTally:
         self._moved: dict[str, Moved] = {}
         self._setup: Setup | None = None
         self._measures: _Measures | None = None
-        self._chunk: tuple[int, TrajectoryEntry] | None = None  # the number and waypoints of the one in force
-        self._state, self._is_slow, self._was_slow = "", False, False
+        self._chunk: int | None = None  # the number of the one in force
+        self._state = ""
+        self._trained_speeds: dict[str, float] = {}  # the highest of the chunk in force
         self._row: DueRow | None = None
         self._fastest_sent: dict[str, float] = {}
         self._reading: PointEntry | None = None
@@ -115,8 +112,9 @@ class MotionTally:
             self._add_streamed(self._measures, entry)
 
     def _add_status(self, status: StatusEntry) -> None:
-        self._is_slow = status.pace < 1
-        self._was_slow |= self._is_slow
+        if status.pace < 1:  # then what is asked at each time is slowed too
+            for name, speed in self._trained_speeds.items():
+                self._moved[name].asked_speed = max(self._moved[name].asked_speed, speed)
         if status.state != self._state:
             self._streams.clear()
         if status.state != "running":
@@ -135,21 +133,23 @@ class MotionTally:
             return
         while self._early:
             self.add(self._early.popleft())
-        self._chunk, self._was_slow = (chunk.number, waypoints), self._is_slow
+        self._chunk = chunk.number
+        steps = self._measures.distances(waypoints.names, waypoints.positions[2:], waypoints.positions[1:-1])
+        speeds = steps.max(axis=0, initial=0) * chunk.setup.config["rate"]
+        self._trained_speeds = dict(zip(self._measures.names, speeds.tolist(), strict=True))
         if chunk.setup.config["shadow"]:  # it sets out from the arm, not from the last chunk
             self._row = None
 
     def _add_row(self, measures: _Measures, row: DueRow) -> None:
-        """A slowed command may be anywhere on the path. At full pace, nothing but a limit keeps it from the row."""
+        """What is asked goes by the plan's time, so a command that is only slowed has not been changed."""
         if self._chunk is None or self._setup is None:
             return
-        (number, waypoints), before, self._row = self._chunk, self._row, row
-        path = waypoints.positions if self._was_slow else np.stack([row.asked, row.asked])
-        changes = measures.from_path(row.names, path, row.commanded).tolist()
+        number, before, self._row = self._chunk, self._row, row
+        changes = measures.distances(row.names, row.asked, row.commanded)[0].tolist()
         for name, change, tolerance in zip(measures.names, changes, measures.tolerances.tolist(), strict=True):
             moved = self._moved[name]
             moved.rows += 1
-            moved.changed += change > _CHANGED * tolerance
+            moved.changed += change > tolerance
             if change > moved.largest_change:
                 moved.largest_change, moved.largest_change_chunk = change, number
         # Over the short time between two chunks' rows, a small step at the seam would pass for a high speed.

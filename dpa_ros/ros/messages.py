@@ -15,7 +15,7 @@ from sensor_msgs.msg import CompressedImage, Image, JointState
 from std_msgs.msg import Float64MultiArray, Header, MultiArrayDimension
 from trajectory_msgs.msg import JointTrajectory, JointTrajectoryPoint
 
-from dpa_ros.control.port import Command
+from dpa_ros.control.outputs.publisher import Trajectory
 from dpa_ros.observe.feeds import read_time
 from dpa_ros.util.clock import SECOND
 
@@ -52,7 +52,7 @@ def path_message(poses: np.ndarray, frame: str, stamp: int) -> PoseArray:
 
 
 @lru_cache(maxsize=1)  # a command is sent several times
-def serialised_trajectory(command: Command, names: tuple[str, ...]) -> bytes:
+def serialised_trajectory(command: Trajectory, names: tuple[str, ...]) -> bytes:
     """A JointTrajectory in CDR, which a publisher takes as it is.
 
     Building and converting rclpy's objects, two for each point, would be the largest part of the node's own latency.
@@ -115,7 +115,7 @@ def matrix_message(rows: np.ndarray) -> Float64MultiArray:
     return message
 
 
-def stamped_rows_message(command: Command) -> JointTrajectory:
+def stamped_rows_message(command: Trajectory) -> JointTrajectory:
     """Rows that need not be joints' positions, in the one standard message that gives each row a time."""
     points = [
         JointTrajectoryPoint(positions=row, time_from_start=Duration(sec=offset // SECOND, nanosec=offset % SECOND))

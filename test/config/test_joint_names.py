@@ -20,7 +20,7 @@ def test_a_reading_goes_to_the_joint_of_its_topics_namespace():
     for topic, position in zip(robot.settings.joint_state_topics, (0.1, 0.2, 0.3), strict=True):
         buffer.add_joints(topic, START, ["waist"], [position], START)
     buffer.add_joints("cleft/joint_states", START, ["elbow"], [9.0], START)
-    np.testing.assert_array_equal(buffer.pose(), [0.1, 0.2, 0.3])
+    np.testing.assert_array_equal(buffer.positions(), [0.1, 0.2, 0.3])
 
 
 @pytest.mark.parametrize(

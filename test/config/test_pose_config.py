@@ -80,7 +80,7 @@ def test_no_joints_are_needed_where_none_is_used():
         ({"max_speed": 0.05}, "does not limit hand; set poses.hand.max_speed"),
         ({"max_acceleration": 0.5}, "set poses.hand.max_acceleration"),
         ({"max_first_move": 0.02}, "set poses.hand.max_first_move"),
-        ({"max_tracking_error": 0.3}, "set poses.hand.max_tracking_error"),
+        ({"max_tracking_error": 0.05}, "set poses.hand.max_tracking_error"),
     ],
 )
 def test_mistakes_are_named(changes, reason):

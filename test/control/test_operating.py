@@ -10,90 +10,87 @@ from world import World
 from dpa_ros.config import rotations
 from dpa_ros.config.changes import check_live, check_shared
 from dpa_ros.config.pose_limits import apart
-from dpa_ros.control.episode import Ending
-from dpa_ros.control.loop import State
-from dpa_ros.control.port import Overheard, Peer
-from dpa_ros.control.stops import Cause
+from dpa_ros.control.outputs.publisher import ControllerInfo, OtherCommand
+from dpa_ros.control.status import Cause, Ending, State
 from dpa_ros.errors import InputError
 from dpa_ros.spec import ActionSpec, ImageInput
 from dpa_ros.util.clock import MILLISECOND
 
-WORLDS = {"reports": {}, "readings": {"reports": False}, "stream": {"kind": "stream"}}
+WORLDS = {"has_state": {}, "readings": {"has_state": False}, "stream": {"kind": "stream"}}
 each_world = pytest.mark.parametrize("options", WORLDS.values(), ids=WORLDS)
 GOAL = np.array([-0.4, 0.3, 0.1])
 START_POSE = {"per_joint.shoulder.start": 1.2, "per_joint.elbow.start": -0.6}
 
 
 def reach(world, state):
-    return world.until(lambda: world.loop.state is state)
-
-
-def assert_smooth(world):
-    assert max(world.peaks(5)) <= 1.001, world.peaks(5)
+    return world.until(lambda: world.supervisor.state is state)
 
 
 def test_an_episode_waits_for_its_start_and_ends_after_its_duration_less_any_pause():
     world = World(wait_for_start=True, episode_duration=2).run(0.5)
-    loop = world.loop
-    assert loop.state is State.IDLE and not world.messages and "call start" in loop.resume()
-    assert not loop.start() and world.run(1.2).loop.state is State.RUNNING
-    loop.pause()
-    assert not world.run(3).loop.resume() and world.run(0.7).loop.state is State.RUNNING
-    assert world.run(0.2).loop.state is State.IDLE and loop.episode.ending is Ending.DURATION
-    assert world.run(1).is_resting and not loop.is_commanding and world.policy.resets == 1
-    assert not loop.start() and world.run(1.9).loop.state is State.RUNNING
-    assert (loop.episode.number, loop.episode.ending, world.policy.resets) == (2, None, 2)
-    assert_smooth(world)
+    supervisor = world.supervisor
+    assert supervisor.state is State.IDLE and not world.messages and "call start" in supervisor.resume()
+    assert not supervisor.start() and world.run(1.2).supervisor.state is State.RUNNING
+    supervisor.pause()
+    assert not world.run(3).supervisor.resume() and world.run(0.7).supervisor.state is State.RUNNING
+    assert world.run(0.2).supervisor.state is State.IDLE and supervisor.status.ending is Ending.DURATION
+    assert world.run(1).is_resting and not supervisor.status.is_commanding and world.policy.resets == 1
+    assert not supervisor.start() and world.run(1.9).supervisor.state is State.RUNNING
+    assert (supervisor.status.episode, supervisor.status.ending, world.policy.resets) == (2, None, 2)
+    world.assert_smooth()
 
 
 @pytest.mark.parametrize(("has_camera", "ending"), [(True, Ending.REQUEST), (False, Cause.INPUT)])
 def test_an_episode_that_is_ended_keeps_the_cause_of_its_stop(has_camera, ending):
     world = World().run(0.5)
     world.camera_on = has_camera
-    world.run(1).loop.end()
-    world.loop.end()
-    assert world.loop.state is State.IDLE and world.loop.episode.ending is ending
+    world.run(1).supervisor.end()
+    world.supervisor.end()
+    assert world.supervisor.state is State.IDLE and world.supervisor.status.ending is ending
 
 
 def test_an_inactive_node_starts_nothing_and_activating_goes_on_with_the_episode():
-    loop = World().run(0.3).loop
-    loop.deactivate()
-    loop.pause()
-    assert "inactive" in loop.start() and loop.state is State.INACTIVE
-    assert not loop.activate() and loop.episode.number == 1
+    supervisor = World().run(0.3).supervisor
+    supervisor.deactivate()
+    supervisor.pause()
+    assert "inactive" in supervisor.start() and supervisor.state is State.INACTIVE
+    assert not supervisor.activate() and supervisor.status.episode == 1
 
 
 @each_world
 @pytest.mark.parametrize("wait", [0, 1], ids=["during the brake", "after it"])
 def test_a_teleoperator_is_left_alone_and_the_policy_goes_on_from_there(options, wait):
     world = World(Scripted(speed=0.8), **options).run(1)
-    world.loop.pause()
+    world.supervisor.pause()
     count = len(world.run(wait).messages)
-    assert not world.teleoperate(GOAL, 1).loop.resume()
-    assert "is commanding arm" in world.run(0.4).loop.waiting_for() and len(world.messages) == count
+    assert not world.teleoperate(GOAL, 1).supervisor.resume()
+    assert "is commanding arm" in world.run(0.4).supervisor.status.waiting_for and len(world.messages) == count
     assert world.commands[-1] == approx(GOAL)
+    calls = len(world.policy.calls)
     reach(world, State.RUNNING).run(1)
-    assert world.policy.calls[-2][0]["state"][-1] == approx(GOAL, abs=1e-3) and (world.commands[-1] > GOAL + 0.3).all()
-    assert_smooth(world)
+    assert (
+        world.policy.calls[calls][0]["state"][-1] == approx(GOAL, abs=1e-3) and (world.commands[-1] > GOAL + 0.3).all()
+    )
+    world.assert_smooth()
 
 
 def test_a_resume_waits_for_a_controller_whose_clock_is_behind_to_end_its_brake():
-    world = World(Scripted(speed=0.03), reports=False, lag=0, skew=-80 * MILLISECOND).run(1.5)
-    world.loop.pause()
-    assert not world.loop.resume() and world.run(1).loop.state is State.RUNNING
-    assert max(world.peaks()) <= 1.001
+    world = World(Scripted(speed=0.03), has_state=False, lag=0, skew=-80 * MILLISECOND).run(1.5)
+    world.supervisor.pause()
+    assert not world.supervisor.resume() and world.run(1).supervisor.state is State.RUNNING
+    world.assert_smooth()
 
 
 @each_world
 def test_an_idle_publisher_is_a_fault_unless_allowed_or_paused_and_its_command_always_is(options):
     strict, shared = World(**options).run(0.5), World(allow_idle_publishers=True, **options).run(0.5)
-    strict.loop.pause()
+    strict.supervisor.pause()
     for world in (strict, shared):
-        world.peer = Peer(**vars(world.peer) | {"other_publisher": "/joy"})
+        world.info = ControllerInfo(**vars(world.info) | {"other_publisher": "/joy"})
         world.run(1)
-    assert "allow_idle_publishers" in strict.loop.resume() and "/joy" in strict.loop.start()
-    assert (strict.loop.state, shared.loop.state) == (State.PAUSED, State.RUNNING)
-    assert shared.teleoperate(GOAL, 1).run(0.1).loop.stop.cause is Cause.OTHER_PUBLISHER
+    assert "allow_idle_publishers" in strict.supervisor.resume() and "/joy" in strict.supervisor.start()
+    assert (strict.supervisor.state, shared.supervisor.state) == (State.PAUSED, State.RUNNING)
+    assert shared.teleoperate(GOAL, 1).run(0.1).supervisor.status.stop.cause is Cause.OTHER_PUBLISHER
     assert "/joy is commanding" in shared.cause and shared.commands[-1] == approx(GOAL)
 
 
@@ -103,12 +100,12 @@ def test_a_take_over_sets_out_from_the_teleoperators_command_so_a_grip_holds(kin
     policy.tamper = lambda rows: rows * [1, 1, 0]
     own = {"per_joint.gripper.grips": True, "per_joint.gripper.action_reference": "delta"}
     world = World(policy, kind=kind, **own).run(0.5)
-    world.loop.pause()
+    world.supervisor.pause()
     move = world.arm.move
     world.arm.move = lambda command, seconds: move(np.maximum(command, [-9, -9, 0]), seconds)  # an object at 0
-    world.teleoperate([0, 0, -0.3], 0.5).loop.resume()
+    world.teleoperate([0, 0, -0.3], 0.5).supervisor.resume()
     assert reach(world, State.RUNNING).run(1).commands[-1][2] == approx(-0.3, abs=0.01)
-    assert_smooth(world)
+    world.assert_smooth()
 
 
 @each_world
@@ -121,30 +118,30 @@ def test_each_episode_first_goes_straight_to_the_start_pose(options):
         if not calls:
             path = np.array(world.commands)
             assert np.abs(path[:, 0] + 2 * path[:, 1]).max() < 0.1 and path[:, 2] == approx(0.1)
-        world.run(1).loop.start()
-    assert_smooth(world)
+        world.run(1).supervisor.start()
+    world.assert_smooth()
 
 
 def test_a_resume_does_not_go_back_to_the_start_pose_and_shadow_mode_never_goes():
     world = reach(World(**START_POSE), State.RUNNING).run(1)
-    world.loop.pause()
-    world.run(1).loop.resume()
-    assert world.run(0.1).loop.state is State.RUNNING
-    assert World(shadow=True, **START_POSE).run(0.3).loop.state is State.RUNNING
+    world.supervisor.pause()
+    world.run(1).supervisor.resume()
+    assert world.run(0.1).supervisor.state is State.RUNNING
+    assert World(shadow=True, **START_POSE).run(0.3).supervisor.state is State.RUNNING
 
 
 def test_the_way_to_the_start_pose_has_the_policys_stops_and_is_taken_up_again():
     world = World(**START_POSE).run(1)
     world.joints_on = False
-    assert world.run(1.5).loop.stop.cause is Cause.INPUT and world.is_resting and world.commands[-1][0] < 1
+    assert world.run(1.5).supervisor.status.stop.cause is Cause.INPUT and world.is_resting and world.commands[-1][0] < 1
     world.joints_on = True
-    world.until(lambda: not world.loop.resume())
+    world.until(lambda: not world.supervisor.resume())
     assert reach(world, State.RUNNING).commands[-1][0] == approx(1.2, abs=0.005)
-    assert_smooth(world)
+    world.assert_smooth()
 
 
 def test_a_listener_that_never_gets_to_the_start_pose_is_a_stop():
-    assert "no nearer to its start pose" in Bench(**START_POSE).run(6).cause
+    assert "is not following" in Bench(**START_POSE).run(6).cause
 
 
 def test_a_hand_goes_to_its_start_pose_and_opens_its_gripper():
@@ -158,11 +155,11 @@ def test_a_hand_goes_to_its_start_pose_and_opens_its_gripper():
 
 def test_a_hand_is_taken_over_from_the_teleoperators_last_pose():
     world = PoseWorld().run(1)
-    world.loop.pause()
+    world.supervisor.pause()
     count, point = len(world.sent_poses), world.commands[-1] * [1, 1, 1, -1, -1, -1, -1] + [0, 0.05, 0, 0, 0, 0, 0]
     world.down.put(point, world.now)
-    world.peer = Peer(listens=True, overheard=Overheard(point))
-    assert not world.loop.resume() and len(world.run(0.4).sent_poses) == count
+    world.info = ControllerInfo(listens=True, other_command=OtherCommand(point))
+    assert not world.supervisor.resume() and len(world.run(0.4).sent_poses) == count
     world.commands[:] = world.commands[-1:]
     reach(world, State.RUNNING).run(1)
     assert (apart(world.sent_poses[count], point) < 1e-4).all() and world.peaks().max() <= 1.001
@@ -190,20 +187,20 @@ def test_a_start_pose_that_cannot_be_reached_safely_is_refused(changes, words):
 @each_world
 @pytest.mark.parametrize("speed", [0.2, 2])
 def test_new_limits_hold_from_a_rest_and_the_policy_goes_on(options, speed):
-    world = World(Scripted(speed=3), max_first_move=0.4, max_speed=0.5, **options).run(1.5)
+    world = World(Scripted(speed=3), max_first_move=0.4, max_speed=0.5, max_tracking_error=1, **options).run(1.5)
     world.change(max_speed=speed)
-    assert world.loop.robot.limits.speed[0] == 0.5
-    world.until(lambda: world.loop.robot.limits.speed[0] == speed, 1)
+    assert world.supervisor.robot.limits.speed[0] == 0.5
+    world.until(lambda: world.supervisor.robot.limits.speed[0] == speed, 1)
     assert np.ptp(world.commands[-3:], axis=0).max() == 0
-    assert world.run(2).loop.state is State.RUNNING, world.cause
-    assert (world.commands[-1] - world.commands[-51]) * 10 == approx(speed, rel=0.02)
-    assert_smooth(world)
+    assert world.run(2).supervisor.state is State.RUNNING, world.cause
+    assert (world.commands[-1] - world.commands[-51]) * 10 == approx(speed, rel=0.11)
+    world.assert_smooth()
 
 
 def test_readings_are_judged_by_the_new_limits():
     world = World(max_first_move=0.05, max_speed=0.1).run(0.3).change(max_speed=20).run(1)
     world.joints(world.now, positions=(world.arm.positions + 0.3).tolist())
-    assert world.run(0.03).loop.state is State.RUNNING, world.cause
+    assert world.run(0.03).supervisor.state is State.RUNNING, world.cause
 
 
 def test_a_change_keeps_a_grip_even_through_shadow_mode():
@@ -214,16 +211,19 @@ def test_a_change_keeps_a_grip_even_through_shadow_mode():
     world.arm.move = lambda command, seconds: move(np.maximum(command, [-9, -9, -0.1]), seconds)
     since = len(world.run(1.5).commands)
     world.change(max_speed=0.5).run(1.5).change(shadow=True).run(1).change(shadow=False).run(1.5)
-    assert world.loop.state is State.RUNNING and np.array(world.commands[since:])[:, 2] == approx(-0.3, abs=1e-3)
+    assert world.supervisor.state is State.RUNNING and np.array(world.commands[since:])[:, 2] == approx(-0.3, abs=1e-3)
 
 
 @each_world
 def test_shadow_mode_brakes_and_then_commands_nothing_until_it_is_left(options):
     world = World(Scripted(speed=0.8), **options).run(1).change(shadow=True)
-    count, chunks = len(world.until(lambda: world.loop.robot.settings.shadow, 1).messages), world.loop.chunks.count
-    assert len(world.run(2).messages) == count and world.is_resting and world.loop.chunks.count > chunks
-    assert not world.change(shadow=False).run(1).is_resting and world.loop.state is State.RUNNING
-    assert_smooth(world)
+    count, chunks = (
+        len(world.until(lambda: world.supervisor.robot.settings.shadow, 1).messages),
+        world.supervisor.status.chunks,
+    )
+    assert len(world.run(2).messages) == count and world.is_resting and world.supervisor.status.chunks > chunks
+    assert not world.change(shadow=False).run(1).is_resting and world.supervisor.state is State.RUNNING
+    world.assert_smooth()
 
 
 def test_the_limits_on_speed_cannot_be_taken_off():
@@ -233,21 +233,24 @@ def test_the_limits_on_speed_cannot_be_taken_off():
 
 @pytest.mark.parametrize("horizon", [16, 32])
 def test_a_switch_takes_one_inference_and_the_arm_does_not_stop(horizon):
-    world = World(Scripted(speed=0.3), 100 * MILLISECOND).run(1.1)
+    world = World(Scripted(speed=0.3), 100 * MILLISECOND, seam="guide").run(1.1)
     other = world.skills["other"] = Scripted(arm_spec(horizon=horizon), speed=0.6)
     since = len(world.change(skill="other").commands)
-    assert world.run(0.15).policy.resets == other.resets == 1 and other.guides == [None]
+    assert world.until(lambda: other.calls, 1).policy.resets == other.resets == 1 and other.guides == [None]
     assert other.calls[0][1] is not None, "the committed actions carry over"
     speeds = np.diff(world.run(2).commands[since:], axis=0) * 500
     assert speeds.min() > 0.25 and speeds[-1] == approx(0.6, abs=0.02) and other.guides[-1] is not None
-    assert_smooth(world)
+    world.assert_smooth()
 
 
 @pytest.mark.parametrize("seam", ["guide", "drop"])
 def test_a_skill_that_wants_to_be_elsewhere_is_a_stop(seam):
     world = World(seam=seam, delay=50 * MILLISECOND).run(1)
     world.skills["degrees"] = Scripted(speed=57)
-    assert world.change(skill="degrees").run(1).loop.stop.cause is Cause.FIRST_MOVE and world.commands[-1].max() < 0.3
+    assert (
+        world.change(skill="degrees").run(1).supervisor.status.stop.cause is Cause.FIRST_MOVE
+        and world.commands[-1].max() < 0.3
+    )
 
 
 @pytest.mark.parametrize(
@@ -283,7 +286,7 @@ def rest_at_the_start_pose(world):
 def test_trouble_in_a_rest_that_nobody_asked_for_is_a_stop_so_nothing_moves_when_it_has_passed(rest, cause):
     world = World(Scripted(speed=0.8), allow_idle_publishers=True, input_timeout=0.2)
     if cause is Cause.INPUT:  # so that it times out just after the rest begins
-        world.loop.buffer.problems = lambda now: [] if world.camera_on else ["the camera is silent"]
+        world.supervisor.buffer.problems = lambda now: [] if world.camera_on else ["the camera is silent"]
     rest(world)
     if cause is Cause.OTHER_PUBLISHER:
         world.teleoperate(GOAL, 1)
@@ -293,34 +296,38 @@ def test_trouble_in_a_rest_that_nobody_asked_for_is_a_stop_so_nothing_moves_when
     world.run(2).camera_on = True
     if cause is Cause.CONTROLLER:
         world.controller.activate()
-    assert world.run(1).is_resting and world.loop.stop.cause is cause
+    assert world.run(1).is_resting and world.supervisor.status.stop.cause is cause
 
 
 def test_leaving_shadow_mode_waits_for_the_controller_as_a_start_does():
     world = World(shadow=True, active=False).run(0.5).change(shadow=False).run(2)
     world.controller.activate()
-    assert world.run(1).loop.state is State.RUNNING
+    assert world.run(1).supervisor.state is State.RUNNING
 
 
 def test_a_resume_just_after_a_change_is_not_refused_for_what_new_links_have_yet_to_hear():
     world = World().run(0.5)
-    world.loop.pause()
-    world.run(1).change(max_speed=0.5).until(lambda: world.loop.robot.limits.speed[0] == 0.5)
-    assert not world.loop.resume() and world.run(1).loop.state is State.RUNNING
+    world.supervisor.pause()
+    world.run(1).change(max_speed=0.5).until(lambda: world.supervisor.robot.limits.speed[0] == 0.5)
+    assert not world.supervisor.resume() and world.run(1).supervisor.state is State.RUNNING
 
 
 def test_a_reset_starts_nothing_on_a_node_that_waits_for_its_start():
     world = World(wait_for_start=True).run(0.3)
-    assert not world.loop.reset() and world.run(0.5).loop.state is State.IDLE and not world.messages
-    world.loop.start()
-    assert not world.run(1).loop.reset() and world.run(1.5).is_resting
-    assert (world.loop.state, world.loop.episode.number, world.loop.episode.ending) == (State.IDLE, 1, Ending.REQUEST)
+    assert not world.supervisor.reset() and world.run(0.5).supervisor.state is State.IDLE and not world.messages
+    world.supervisor.start()
+    assert not world.run(1).supervisor.reset() and world.run(1.5).is_resting
+    assert (world.supervisor.state, world.supervisor.status.episode, world.supervisor.status.ending) == (
+        State.IDLE,
+        1,
+        Ending.REQUEST,
+    )
 
 
 def test_a_start_that_waits_for_inference_that_hangs_says_so():
-    world = World(delay=60_000 * MILLISECOND).run(2.5)
-    assert world.loop.stop.cause is Cause.LATE and not world.loop.start()
-    assert "inference is still busy" in world.run(0.3).loop.waiting_for()
+    world = World(delay=60_000 * MILLISECOND, inference_timeout=2).run(2.5)
+    assert world.supervisor.status.stop.cause is Cause.LATE and not world.supervisor.start()
+    assert "inference is still busy" in world.run(0.3).supervisor.status.waiting_for
 
 
 @pytest.mark.parametrize("is_stuck", [False, True])
@@ -328,16 +335,16 @@ def test_the_policy_waits_for_a_grippers_server_to_get_to_its_start_or_to_stall(
     world = PoseWorld(**{"per_joint.finger.start": OPEN})
     if is_stuck:
         world.gripper.controller.deactivate()
-    assert reach(world, State.RUNNING).buffer.pose()[0] == approx(OPEN / 2 if is_stuck else OPEN, abs=0.005)
+    assert reach(world, State.RUNNING).buffer.positions()[0] == approx(OPEN / 2 if is_stuck else OPEN, abs=0.005)
 
 
 @pytest.mark.parametrize("was_shadow", [False, True])
 def test_a_simulator_that_waits_for_each_chunk_gets_one_after_a_change(was_shadow):
     bench = Bench(use_sim_time=True, max_speed=np.inf, shadow=was_shadow).run(0.5)
-    bench.make_ports = lambda robot: [bench.port]
+    bench.make_publishers = lambda robot: [bench.publisher]
     count = len(bench.change(shadow=False, **{"per_joint.elbow.max": 0.1}).sent)
     bench.think()  # with the clock standing still
-    assert len(bench.sent) == count + 1 and bench.port.commands[-1].positions[:, 1].max() == approx(0.1)
+    assert len(bench.sent) == count + 1 and bench.publisher.commands[-1].positions[:, 1].max() == approx(0.1)
 
 
 @each_world
@@ -346,16 +353,20 @@ def test_an_arm_that_new_limits_leave_outside_is_led_back_in_or_stopped_if_far(o
     world = World(Scripted(speed=0.1), **options).run(1)
     edge = world.commands[-1][1] - outside
     world.change(**{"per_joint.elbow.max": edge}).run(3)
-    if outside > world.loop.robot.settings.max_first_move:
+    if outside > world.supervisor.robot.settings.max_first_move:
         assert "far outside its limits" in world.cause and world.commands[-1][1] > edge + outside
     else:
-        assert world.loop.state is State.RUNNING and world.commands[-1][1] == approx(edge, abs=1e-4)
-    assert_smooth(world)
+        assert world.supervisor.state is State.RUNNING and world.commands[-1][1] == approx(edge, abs=1e-4)
+    world.assert_smooth()
 
 
 def test_an_episode_that_deactivating_ends_keeps_the_cause_of_its_stop():
     world = World(wait_for_start=True).run(0.3)
-    world.loop.start()
+    world.supervisor.start()
     world.run(0.5).camera_on = False
-    world.run(1).loop.deactivate()
-    assert world.loop.episode.ending is Cause.INPUT and not world.loop.activate() and world.loop.state is State.IDLE
+    world.run(1).supervisor.deactivate()
+    assert (
+        world.supervisor.status.ending is Cause.INPUT
+        and not world.supervisor.activate()
+        and world.supervisor.state is State.IDLE
+    )

@@ -21,8 +21,8 @@ from robots import PERIOD, START, Recorder, Scripted
 from scipy.spatial.transform import Rotation
 
 from dpa_ros.config.settings import ACTION_REFERENCES
-from dpa_ros.control.loop import ControlLoop, State
-from dpa_ros.control.stops import Cause
+from dpa_ros.control.status import Cause, State
+from dpa_ros.control.supervisor import Supervisor
 from dpa_ros.spec import VectorInput
 from dpa_ros.util.clock import MILLISECOND
 
@@ -71,29 +71,32 @@ class TwoArms:
         changes = NO_FINGER | TOOL | {"inputs.state.parts": PARTS, "action_parts": PARTS, "poses.other.topic": "other"}
         changes |= {"controllers.second.type": "pose", "controllers.second.topic": "second"}
         changes |= {"controllers.second.pose": "other", "controllers.arm.pose": "hand"}
-        self.policy, self.ports, self.now, self._pending = Steady(reference), [Recorder(), Recorder()], START, None
+        self.policy, self.publishers, self.now, self._pending = Steady(reference), [Recorder(), Recorder()], START, None
         robot = make_hand(self.policy.spec, **changes, action_reference=reference, replan_steps=4)
-        self.loop = ControlLoop(robot, lambda: self.now, self.ports)
-        self.loop.activate()
+        self.supervisor = Supervisor(robot, lambda: self.now, self.publishers)
+        self.supervisor.activate()
 
     def links(self):
-        return [port.points[-1] if port.points else as_pose(link) for port, link in zip(self.ports, LINKS, strict=True)]
+        return [
+            publisher.points[-1] if publisher.points else as_pose(link)
+            for publisher, link in zip(self.publishers, LINKS, strict=True)
+        ]
 
     def run(self, periods):
         """Returns the tools' poses."""
-        loop = self.loop
+        supervisor = self.supervisor
         for _ in range(periods * PERIOD // TICK):
             self.now += TICK
             for name, link in zip(NAMES, self.links(), strict=True):
                 signs = np.repeat([1, (-1) ** (self.now // TICK)], [3, 4])
-                loop.buffer.add_pose(name, self.now, name, link * signs, self.now)
-            loop.watch()
-            loop.stream()
-            if request := loop.next_request():
+                supervisor.buffer.add_pose(name, self.now, name, link * signs, self.now)
+            supervisor.update()
+            supervisor.stream()
+            if request := supervisor.next_request():
                 self._pending = self.now + DELAY, request
             if self._pending and self.now >= self._pending[0]:
                 request, self._pending = self._pending[1], None
-                loop.finish(request.run(self.policy))
+                supervisor.finish(request.run(self.policy))
         return [as_matrix(link) @ offset for link, offset in zip(self.links(), OFFSETS, strict=True)]
 
 
@@ -102,17 +105,17 @@ def test_each_tool_takes_one_step_a_period_across_seams_and_after_a_stop(referen
     arms = TwoArms(reference)
     for _ in range(2):
         before, after = arms.run(12), arms.run(12)
-        assert arms.loop.state is State.RUNNING, arms.loop.stop
+        assert arms.supervisor.state is State.RUNNING, arms.supervisor.status.stop
         for tool, reached, step in zip(before, after, STEPS, strict=True):
             for _ in range(12):
                 tool = stepped(tool, step, along_tool=False)
             np.testing.assert_allclose(reached[:3, 3], tool[:3, 3], atol=2e-3)
             np.testing.assert_allclose(reached[:3, :3], tool[:3, :3], atol=1e-2)
-        arms.loop.deactivate()
+        arms.supervisor.deactivate()
         np.testing.assert_allclose(arms.run(4), arms.run(2), atol=1e-12)
-        arms.loop.activate()
-    for port in arms.ports:
-        assert np.abs(np.diff(port.points, axis=0)[:, :3]).max() <= 0.0025
+        arms.supervisor.activate()
+    for publisher in arms.publishers:
+        assert np.abs(np.diff(publisher.points, axis=0)[:, :3]).max() <= 0.0025
 
 
 def test_in_shadow_mode_every_chunk_of_deltas_counts_from_the_reading():
@@ -120,7 +123,7 @@ def test_in_shadow_mode_every_chunk_of_deltas_counts_from_the_reading():
     policy.tamper = lambda rows: 0 * rows + np.float32([0.005, 0, 0, 0, 0, 0, 1, 0.04])
     world = PoseWorld(policy, shadow=True, action_reference="delta").run(2)
     assert len(world.sent) > 1
-    assert [targets.positions[-1, 1] for targets in world.sent] == pytest.approx(
+    assert [plan.rows.positions[-1, 1] for plan in world.sent] == pytest.approx(
         [HOME[0] + 0.005 * policy.spec.future_steps] * len(world.sent)
     )
 
@@ -131,8 +134,8 @@ def test_the_episode_starts_where_the_hand_was_brought_after_a_refused_first_mov
     predict = policy.predict
     policy.predict = lambda observation, **options: seen.append(observation["since"][-1]) or predict(observation)
     world = PoseWorld(policy, **{"inputs.since.parts": ["hand.position"], "inputs.since.reference": "start"}).run(0.5)
-    assert world.loop.stop.cause is Cause.FIRST_MOVE
+    assert world.supervisor.status.stop.cause is Cause.FIRST_MOVE
     world.controller.receive_pose(np.add(HOME, np.eye(7)[2] * 0.08), "base")
     policy.velocity = np.zeros(3)
-    assert not world.run(1).loop.resume() and world.run(0.3).loop.state is State.RUNNING
+    assert not world.run(1).supervisor.resume() and world.run(0.3).supervisor.state is State.RUNNING
     assert seen[-1] == pytest.approx([0, 0, 0], abs=1e-6)

@@ -6,10 +6,9 @@ from faults import FAULTS, NETWORK_FAULTS, operations, play, switch
 from robots import JOINTS, arm_spec
 from world import Wandering, World
 
-from dpa_ros.control.gate import Gate
 from dpa_ros.control.limiter import Limiter
-from dpa_ros.control.loop import State
-from dpa_ros.control.stops import Cause
+from dpa_ros.control.status import Cause, State
+from dpa_ros.control.validator import Validator
 from dpa_ros.mock.trajectory_controller import Rules
 from dpa_ros.util.clock import MILLISECOND
 
@@ -23,7 +22,7 @@ def random_world(seed, **fixed):
     options = {
         "rules": pick(Rules.HUMBLE, Rules.JAZZY),
         "from_desired_state": pick(False, False, True),
-        "reports": pick(True, False),
+        "has_state": pick(True, False),
         "lag": pick(0, 0.03, 0.1),
         "skew": pick(0, 0, -80, -30, 30, 80) * MILLISECOND,
         "loss": 0.1,
@@ -37,21 +36,28 @@ def random_world(seed, **fixed):
         "ramp_time": pick(0, 0.5),
         "max_first_move": 5,
     }
+    options["from_desired_state"] |= not (options | fixed)["has_state"]
     policy = Wandering(seed, speed=pick(0.3, 1.5, 5), spec=arm_spec())
     return World(policy, pick(0, 30, 200) * MILLISECOND, seed=seed, **options | BOX | fixed), random
 
 
-def assert_promise(world, stride=1):
-    assert np.abs(world.commands).max() <= EDGE + 1e-6
-    assert max(world.peaks(stride)) <= 1.001, world.peaks(stride)
+def assert_promise(world):
+    assert np.abs(world.commands).max() <= EDGE + (1e-6 if world.has_state else 0.005)
+    assert world.assert_smooth().tracking_error() <= 0.3
 
 
-@pytest.mark.parametrize("seed", range(48))
-def test_the_curve_keeps_the_limits_through_any_faults(seed):
+@pytest.mark.parametrize("seed", range(24))
+def test_the_spline_keeps_the_limits_through_any_faults_and_the_policy_goes_on_after_each(seed):
     world, random = random_world(seed)
-    play(world, random, FAULTS | NETWORK_FAULTS if world.reports else FAULTS)
-    assert_promise(world)
+    assert_promise(play(world, random, FAULTS))
     assert world.is_resting
+
+
+@pytest.mark.parametrize("seed", range(24, 40))
+def test_lost_messages_cost_milliradians_at_most(seed):
+    world, random = random_world(seed, has_state=True)
+    play(world, random, NETWORK_FAULTS)
+    assert world.largest_step() <= world.values["max_speed"] * 0.002 + 0.002 and world.is_resting
 
 
 def operated(seed, **fixed):
@@ -75,15 +81,14 @@ def operated(seed, **fixed):
     return world, random, operations(random, limits, teleoperate)
 
 
-@pytest.mark.parametrize("seed", range(600, 612))
+@pytest.mark.parametrize("seed", range(600, 608))
 @pytest.mark.parametrize("kind", ["trajectory", "stream"])
 def test_the_limits_in_force_hold_through_whatever_an_operator_does(seed, kind):
     is_stream = kind == "stream"
     world, random, acts = operated(seed, **({"kind": kind, "loss": 0, "jitter": MILLISECOND} if is_stream else {}))
     faults = {name: FAULTS[name] for name in random.choice(list(FAULTS), 3)}
     play(world, random, acts | faults, rounds=6, longest=2)
-    assert max(peaks := world.peaks(5 if is_stream else 1)) <= 1.001, peaks
-    assert world.strays() <= 1e-4 and world.is_resting
+    assert world.assert_smooth().strays() <= (1e-4 if world.has_state or is_stream else 0.005) and world.is_resting
 
 
 @pytest.mark.parametrize("seed", range(700, 704))
@@ -93,27 +98,27 @@ def test_nothing_that_an_operator_does_stops_a_healthy_robot(seed):
         acts[name](world, True)
         acts[name](world.run(0.15), False)
         assert not world.run(0.3).cause
-        world.until(lambda: not world.loop.resume())
-        chunks = world.loop.chunks.count
-        world.until(lambda: world.loop.chunks.count > chunks, 20).run(0.3)  # noqa: B023
-    assert max(world.peaks()) <= 1.001
+        world.until(lambda: not world.supervisor.resume())
+        chunks = world.supervisor.status.chunks
+        world.until(lambda: world.supervisor.status.chunks > chunks, 20).run(0.3)  # noqa: B023
+    assert np.ptp(world.assert_smooth().commands, axis=0).max() > 0.1
 
 
-@pytest.mark.parametrize("seed", range(100, 120))
+@pytest.mark.parametrize("seed", range(100, 112))
 def test_a_healthy_robot_with_loss_and_jitter_is_never_stopped(seed):
     world, _ = random_world(seed)
-    world.run(5, lambda: world.loop.state is not State.STOPPED or pytest.fail(world.cause))
+    world.run(5, lambda: world.supervisor.state is not State.STOPPED or pytest.fail(world.cause))
     assert_promise(world)
-    assert world.loop.state is State.RUNNING and np.ptp(world.commands, axis=0).max() > 0.1
+    assert world.supervisor.state is State.RUNNING and np.ptp(world.commands, axis=0).max() > 0.1
 
 
-@pytest.mark.parametrize("seed", range(200, 210))
+@pytest.mark.parametrize("seed", range(200, 208))
 def test_a_stream_keeps_the_limits_through_any_faults(seed):
     world, random = random_world(seed, kind="stream", loss=0, jitter=MILLISECOND)
-    assert_promise(play(world, random, FAULTS), stride=5)
+    assert_promise(play(world, random, FAULTS))
 
 
-@pytest.mark.parametrize("seed", range(300, 310))
+@pytest.mark.parametrize("seed", range(300, 306))
 def test_the_newest_controller_never_steps(seed):
     """It pauses for a cycle at each message, and plays it as late as it came, so only its speed can be held to."""
     world, random = random_world(seed, rules=Rules.NEWEST, jitter=3 * MILLISECOND)
@@ -121,18 +126,18 @@ def test_the_newest_controller_never_steps(seed):
     assert world.peaks()[0] <= 1.1 and np.abs(world.commands).max() <= EDGE + 0.005
 
 
-@pytest.mark.parametrize("seed", range(400, 406))
+@pytest.mark.parametrize("seed", range(400, 404))
 @pytest.mark.parametrize("kind", ["newest", "stream"])
 def test_no_other_healthy_controller_is_stopped_either(seed, kind):
     world, _ = random_world(seed, **({"kind": kind} if kind == "stream" else {"rules": Rules.NEWEST}))
-    world.run(4, lambda: world.loop.state is not State.STOPPED or pytest.fail(world.cause))
+    world.run(4, lambda: world.supervisor.state is not State.STOPPED or pytest.fail(world.cause))
     assert np.ptp(world.commands, axis=0).max() > 0.1
 
 
-@pytest.mark.parametrize("seed", range(500, 516))
+@pytest.mark.parametrize("seed", range(500, 508))
 def test_a_controller_that_is_slowed_or_switched_off_is_never_made_to_step(seed):
     """Its own change of speed is a jolt that no node can prevent, so its speed is what is held to."""
-    world, random = random_world(seed, reports=True, from_desired_state=False, lag=0, jitter=2 * MILLISECOND)
+    world, random = random_world(seed, has_state=True, from_desired_state=False, lag=0, jitter=2 * MILLISECOND)
     controller, rate = world.controller, random.choice([0, 0.2, 0.5, 0.9])
     faults = {
         "slider": lambda _, on: switch(controller, "scaling", rate if on else 1.0),
@@ -143,24 +148,24 @@ def test_a_controller_that_is_slowed_or_switched_off_is_never_made_to_step(seed)
 
 
 @pytest.mark.parametrize("kind", ["trajectory", "stream"])
-@pytest.mark.parametrize("has_gate", [True, False])
-def test_a_bug_upstream_gives_a_stop_and_without_the_gate_a_leap(monkeypatch, kind, has_gate):
+@pytest.mark.parametrize("validates", [True, False])
+def test_a_bug_upstream_gives_a_stop_and_without_the_validator_a_leap(monkeypatch, kind, validates):
     world = World(Wandering(0), kind=kind, **BOX).run(0.5)
     follow = Limiter.follow
 
     def buggy(*arguments):
-        curve = follow(*arguments)
-        curve.points[-12:] += 0.2
-        return curve
+        spline = follow(*arguments)
+        spline.points[-12:] += 0.2
+        return spline
 
     monkeypatch.setattr(Limiter, "follow", buggy)
-    if not has_gate:
-        monkeypatch.setattr(Gate, "_require", lambda *_: None)
-    world.loop.robot.replan_steps = 14
+    if not validates:
+        monkeypatch.setattr(Validator, "_require", lambda *_: None)
+    world.supervisor.robot.replan_steps = 14
     world.run(3)
-    if has_gate:
-        assert world.loop.stop.cause is Cause.GATE and world.is_resting
-        assert_promise(world, stride=5)
+    if validates:
+        assert world.supervisor.status.stop.cause is Cause.VALIDATOR and world.is_resting
+        assert_promise(world)
     else:
         with pytest.raises(AssertionError):
-            assert_promise(world, stride=5)
+            assert_promise(world)

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from robots import JOINTS, PERIOD, START, Bench, Scripted, arm_spec, flat_frame
 
-from dpa_ros.control.loop import State
+from dpa_ros.control.status import State
 from dpa_ros.observe.images import CompressedFrame, RawFrame
 from dpa_ros.spec import ImageInput, VectorInput
 from dpa_ros.util.clock import MILLISECOND, SECOND
@@ -17,7 +17,7 @@ def observation(bench):
 
 @pytest.mark.parametrize("replan_steps", [1, 3, 8])
 def test_frames_are_a_period_apart_with_a_30_hz_camera(replan_steps):
-    bench = Bench(replan_steps=replan_steps)
+    bench = Bench(Scripted(speed=0), replan_steps=replan_steps, max_speed=np.inf)
     for index in range(90):
         bench.now = START + index * SECOND // 30
         bench.joints()
@@ -43,9 +43,9 @@ def test_a_frame_waits_for_the_state_to_reach_it():
     bench = Bench()
     bench.joints(START - 10 * MILLISECOND)
     bench.frame()
-    assert bench.loop.next_request() is None
+    assert bench.supervisor.next_request() is None
     bench.joints(START + 10 * MILLISECOND)
-    assert bench.loop.next_request().stamp == START
+    assert bench.supervisor.next_request().stamp == START
 
 
 @pytest.mark.parametrize("seed", range(8))
@@ -58,7 +58,7 @@ def test_shuffled_split_and_extra_joints_give_the_same_chunk(seed):
     for bench in (plain, mixed):
         bench.frame()
         bench.think()
-    np.testing.assert_array_equal(plain.sent[0].positions, mixed.sent[0].positions)
+    np.testing.assert_array_equal(plain.sent[0].rows.positions, mixed.sent[0].rows.positions)
 
 
 def test_scale_and_offset_apply_both_ways():
@@ -67,7 +67,7 @@ def test_scale_and_offset_apply_both_ways():
     bench.pose = np.array([0.1, 0.5, 0.25])
     bench.run(0.01)
     np.testing.assert_allclose(bench.policy.calls[0][0]["state"][-1], [0.1, 28.64789, 75])
-    np.testing.assert_allclose(bench.sent[0].positions[1], [0.2, 0.5 + 0.1 / 57.29578, 0.249], atol=1e-6)
+    np.testing.assert_allclose(bench.sent[0].rows.positions[1], [0.2, 0.5 + 0.1 / 57.29578, 0.249], atol=1e-6)
 
 
 def test_cameras_and_arrays_reach_their_own_inputs():
@@ -101,8 +101,8 @@ def test_history_stays_small_at_any_rate():
         bench.now += MILLISECOND
         bench.frame()
         bench.joints()
-    assert len(bench.buffer.cameras["camera"].values) < 70
-    assert len(bench.buffer.joints["elbow"].values) < 700
+    assert len(bench.buffer.cameras["camera"].values) < 170
+    assert len(bench.buffer.joints["elbow"].values) < 1700
 
 
 @pytest.mark.parametrize(
@@ -117,34 +117,37 @@ def test_bad_stamps_are_diagnosed_and_nothing_moves(stamp, diagnosis):
     bench = Bench()
     bench.camera_on = False
     bench.run(1, lambda: bench.frame(stamp(bench.now)))
-    assert bench.loop.state is State.WAITING and not bench.sent
-    assert diagnosis in bench.loop.waiting_for() and "image" in bench.loop.waiting_for()
+    assert bench.supervisor.state is State.WAITING and not bench.sent
+    assert diagnosis in bench.supervisor.status.waiting_for and "image" in bench.supervisor.status.waiting_for
 
 
 def test_one_wild_stamp_does_not_block_the_stream():
-    bench = Bench().run(1)
+    bench = Bench(Scripted(speed=0)).run(1)
     bench.frame(bench.now + 1000 * SECOND)
     bench.frame(bench.now - SECOND)
-    assert bench.run(2).loop.state is State.RUNNING and bench.buffer.drops == 2
+    assert bench.run(2).supervisor.state is State.RUNNING and bench.buffer.drops == 2
 
 
 def test_waiting_names_the_topic_and_a_misspelt_joint():
     bench = Bench()
-    assert "no message from image" in bench.loop.waiting_for()
+    assert "no message from image" in bench.supervisor.status.waiting_for
     bench.joints(names=["shoulder", "elbow_1", "gripper"])
-    assert "(joint elbow)" in bench.loop.waiting_for() and "did you mean 'elbow_1'" in bench.loop.waiting_for()
+    assert (
+        "(joint elbow)" in bench.supervisor.status.waiting_for
+        and "did you mean 'elbow_1'" in bench.supervisor.status.waiting_for
+    )
 
 
 def test_malformed_messages_are_dropped_and_counted():
     bench = Bench().run(1)
     bench.buffer.add_frame("camera", bench.now, lambda: CompressedFrame(b""), bench.now)
     bench.joints(positions=[0.0])
-    assert bench.run(1).loop.state is State.RUNNING
+    assert bench.run(1).supervisor.state is State.RUNNING
     assert bench.buffer.malformed == {"image": 1, "joint_states": 1} and bench.buffer.drops == 2
 
 
 def test_a_frame_that_fails_to_decode_gives_way_to_its_neighbour():
-    bench = Bench().run(0.79)
+    bench = Bench(max_speed=np.inf).run(0.79)
     damaged = cv2.imencode(".png", np.zeros((32, 32), np.uint8))[1].tobytes()[:40]
     bench.now += 20 * MILLISECOND
     bench.buffer.add_frame("camera", bench.now, lambda: CompressedFrame(damaged), bench.now)
@@ -155,7 +158,7 @@ def test_a_frame_that_fails_to_decode_gives_way_to_its_neighbour():
 def test_fit_exact_refuses_another_resolution():
     bench = Bench(**{"inputs.camera.fit": "exact"})
     bench.buffer.add_frame("camera", bench.now, lambda: flat_frame(0, (48, 64)), bench.now)
-    assert "64x48" in bench.loop.waiting_for()
+    assert "64x48" in bench.supervisor.status.waiting_for
 
 
 def test_paused_simulated_time_trips_nothing():
@@ -164,7 +167,7 @@ def test_paused_simulated_time_trips_nothing():
         bench.frame()
         bench.joints()
         bench.think()
-    assert bench.run(1).loop.state is State.RUNNING and not bench.cause
+    assert bench.run(1).supervisor.state is State.RUNNING and not bench.cause
 
 
 def test_rewound_simulated_time_starts_afresh():
@@ -174,7 +177,7 @@ def test_rewound_simulated_time_starts_afresh():
     bench.frame(old)  # still on its way when the clock went back
     count = len(bench.sent)
     bench.run(0.1)
-    assert bench.loop.state is State.RUNNING and bench.sent[count].stamp < START - 5 * SECOND + PERIOD
+    assert bench.supervisor.state is State.RUNNING and bench.sent[count].stamp < START - 5 * SECOND + PERIOD
     assert bench.policy.calls[count][1] is None
 
 

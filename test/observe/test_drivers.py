@@ -86,13 +86,13 @@ def test_a_vector_flips_as_a_whole(before, after, expected):
 def test_a_continuous_joint_may_wrap_but_not_leap():
     driver = Driver(**{"per_joint.elbow.continuous": True})
     assert not driver.run(100, lambda tick: driver.joint(3.1414 if tick % 2 else -3.1415)).problems
-    assert driver.buffer.pose()[1] == 3.1414
-    assert "leapt from 3.14 to -2" in driver.run(1, lambda _: driver.joint(-2.0)).problems[0]
+    assert driver.buffer.positions()[1] == 3.1414
+    assert "jumps by 1.14" in driver.run(1, lambda _: driver.joint(-2.0)).buffer.unsteady(driver.now)
 
 
 def test_an_unmarked_wrap_names_its_cure():
     driver = Driver()
-    assert "per_joint.elbow.continuous" in driver.run(2, lambda tick: driver.joint((3.14, -3.14)[tick])).problems[0]
+    assert "`continuous`" in driver.run(2, lambda tick: driver.joint((3.14, -3.14)[tick])).buffer.unsteady(driver.now)
 
 
 WRONG_STAMPS = {
@@ -121,8 +121,8 @@ def test_wrong_stamps_name_a_cure_that_works(source, name, fault, settings):
 
 def test_a_camera_too_late_to_be_matched_is_named_within_a_long_timeout():
     driver = Driver(input_timeout=5)
-    driver.run(300, lambda _: driver.frame(driver.now - 2 * SECOND), leaving="camera")
-    assert "image (input camera) is stamped 2.00 s behind" in driver.buffer.problems(driver.now)[0]
+    driver.run(400, lambda _: driver.frame(driver.now - 3 * SECOND), leaving="camera")
+    assert "image (input camera) is stamped 3.00 s behind" in driver.buffer.problems(driver.now)[0]
 
 
 def test_check_warns_of_a_camera_that_is_late_but_within_the_timeout():
@@ -156,8 +156,23 @@ def test_a_wrong_reading_is_caught_whatever_came_before(before):
         driver.buffer.joints["elbow"].clear()
     elif before == "gap":
         driver.run(200, lambda _: None)
-    assert "(joint elbow) leapt from 0.1 to 1 " in driver.run(1, lambda _: driver.joint(1.0)).problems[-1]
-    assert not driver.buffer.believes_joints(driver.now)
+    assert "(joint elbow) jumps by 0.9" in driver.run(5, lambda _: driver.joint(1.0)).buffer.unsteady(driver.now)
+    assert driver.buffer.positions()[1] != 1
+    assert driver.run(6, lambda _: driver.joint(1.0)).buffer.positions()[1] == 1 and not driver.buffer.unsteady(
+        driver.now
+    )
+
+
+@pytest.mark.parametrize("every", [1, 3, 10])
+def test_a_joint_that_is_moved_far_faster_than_its_limit_is_believed(every):
+    driver, path = Driver(max_speed=0.1), 1 - np.cos(np.arange(300) / 40)
+
+    def send(tick):
+        if tick % every == 0:
+            driver.joint(path[tick])
+            assert abs(driver.buffer.positions()[1] - path[tick]) < 0.05
+
+    assert not driver.run(300, send).problems
 
 
 def test_an_arm_that_was_moved_during_an_outage_is_soon_believed():

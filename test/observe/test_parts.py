@@ -20,7 +20,7 @@ from pose_robots import (
 from robots import PERIOD, START
 from scipy.spatial.transform import Rotation
 
-from dpa_ros.control.action_space import ActionSpace, Origin
+from dpa_ros.control.actions import ActionSpace, Origin
 from dpa_ros.mock.start import Start
 from dpa_ros.observe.buffer import ObservationBuffer
 from dpa_ros.util.clock import MILLISECOND, SECOND
@@ -79,7 +79,7 @@ def test_each_source_goes_by_its_own_stamps_and_delay():
     np.testing.assert_allclose(newest, [1, 1.25, 1.5, -1, 0.25, 7, 25, 0, 300, 0.75, 0.25, 0.5, 0.75, 0.5], atol=1e-9)
 
     later = now + SECOND
-    hear(buffer, later)
+    hear(buffer, later, [0.028, *STILL[1:]])
     buffer.add_rates("joint_states", later, ["finger"], {"velocity": [0], "effort": []}, later)
     assert buffer.problems(later) == [
         "wrench (wrench wrist) has been silent for 1.00 s",
@@ -95,6 +95,7 @@ def test_the_tool_is_measured_from_its_reference(reference):
     links = [random_matrix(random) for _ in range(6)]
     tools = [link @ TOOL_MATRIX for link in links]
     for step, link in enumerate(links):
+        buffer.poses["hand"].jumps = ()  # the readings are far apart
         hear(buffer, START + step * PERIOD, as_pose(link))
         seen = buffer.snapshot(START + step * PERIOD, starts_episode=step == 2).vectors["state"]
     origin = {"absolute": np.eye(4), "start": tools[2]}.get(reference, tools[-1])
@@ -111,6 +112,7 @@ def test_an_arm_is_seen_from_another_arms_newest_pose():
         changes[f"poses.{name}.base_rpy"] = Rotation.from_matrix(base[:3, :3]).as_euler("xyz").tolist()
     buffer = ObservationBuffer(make_hand(**TOOL, **changes))
     own, other = [random_matrix(random) for _ in range(2)], [random_matrix(random) for _ in range(2)]
+    buffer.poses["hand"].jumps = buffer.poses["other"].jumps = ()  # the readings are far apart
     for step in range(2):
         now = START + step * PERIOD
         hear(buffer, now, as_pose(own[step]))
@@ -129,8 +131,6 @@ def test_a_quaternion_takes_the_sign_that_it_had_in_training():
 @pytest.mark.parametrize(
     ("pose", "frame_id", "words"),
     [
-        ([0.4, 0.2, 0.3, 1, 0, 0, 0], "base", "leapt by 0.2 m and 0 rad in 10 ms"),
-        ([0.4, 0, 0.3, 0.8, 0.6, 0, 0], "base", "leapt by 0 m and 1.29 rad"),
         ([0.4, 0, 0.3, 0, 0, 0, 0], "base", "a quaternion of length 0;"),
         ([0.4, 0, 0.3, 1, 0, 0, 1], "base", "a quaternion of length 1.41;"),
         (STILL, "world", "changed its frame_id from 'base' to 'world'"),
@@ -165,7 +165,7 @@ def test_a_pose_that_is_not_finite_is_never_observed(column):
     hear(buffer, START)
     hear(buffer, START + TICK, np.where(np.arange(7) == column, math.nan, STILL))
     assert buffer.take_not_finite() == "pose (pose hand) sent NaN or infinity"
-    assert buffer.newest_stamp() is None and np.isnan(buffer.pose()[1:]).all()
+    assert buffer.newest_stamp() is None and np.isnan(buffer.positions()[1:]).all()
 
 
 def test_efforts_may_come_alone_on_a_topic_of_their_own():
@@ -192,3 +192,14 @@ def test_a_gripper_may_be_read_in_other_units_than_it_is_commanded_in():
     assert ActionSpace(robot).decode(action, origin)[0, 0] == pytest.approx(0.04)
     stepping = make_hand(robot.spec, **changes, **{"per_joint.finger.action_reference": "delta"})
     assert Start(stepping).joints["finger"] == pytest.approx(0.04)
+
+
+@pytest.mark.parametrize(
+    ("pose", "size"), [([0.4, 0.05, 0.3, 1, 0, 0, 0], "0.05"), ([0.4, 0, 0.3, 0.8, 0.6, 0, 0], "1.29")]
+)
+def test_a_pose_that_jumps_is_not_used_and_is_a_problem_if_it_keeps_on(pose, size):
+    buffer = ObservationBuffer(make_hand())
+    for tick in range(30):
+        hear(buffer, now := START + tick * TICK, pose if tick % 10 == 5 else STILL)
+        assert buffer.positions()[1:].tolist() == list(STILL) and bool(buffer.problems(now)) == (tick > 25)
+    assert f"jumps by {size}; look for a second publisher" in buffer.problems(now)[0]

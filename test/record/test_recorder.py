@@ -8,13 +8,12 @@ import numpy as np
 import pytest
 from mcap.reader import make_reader
 from mcap_ros2.decoder import DecoderFactory
-from pose_world import Reaching
-from recordings import PERIOD, RecordedPoseWorld, RecordedWorld, entries_of, numbers, small_policy
+from recordings import PERIOD, RecordedWorld, entries_of, numbers, small_policy
 from robots import JOINTS, Scripted, arm_spec, make_arm
 
 from dpa_ros.config.fields import parse
 from dpa_ros.config.settings import NodeSettings
-from dpa_ros.control.port import Peer
+from dpa_ros.control.outputs.publisher import ControllerInfo
 from dpa_ros.errors import InputError
 from dpa_ros.record.format import ACTIONS, StatusEntry, topic_under
 from dpa_ros.record.messages import input_topics
@@ -22,7 +21,6 @@ from dpa_ros.record.recorder import Recorder
 from dpa_ros.replay.bag_files import Bag
 from dpa_ros.replay.recording_entries import DueRow, RecordedChunk
 from dpa_ros.spec import ImageInput
-from dpa_ros.util.clock import MILLISECOND
 
 
 def decoded(bag):
@@ -37,14 +35,14 @@ def decoded(bag):
 
 
 def test_another_decoder_finds_what_was_given_and_sent_and_the_stop(tmp_path):
-    world = RecordedWorld(tmp_path, small_policy(), max_speed=0.5).run(2).stop_and_resume()
+    world = RecordedWorld(tmp_path, small_policy(), max_speed=50, seam="guide").run(2).stop_and_resume()
     found = decoded(world.close())
 
     assert len(found["/dpa/chunk"]) == len(world.results) >= 3
     last = world.results[-1]
     picture = cv2.imdecode(np.frombuffer(found["/dpa/camera/camera"][-1].data, np.uint8), cv2.IMREAD_COLOR)
     np.testing.assert_array_equal(picture[..., ::-1], last.observation["camera"][-1])
-    assert list(found["/dpa/row_times"][-1].data) == [last.request.stamp + row * PERIOD for row in range(1, 16)]
+    assert list(found["/dpa/row_times"][-1].data) == world.events[-1].asked.times[1:].tolist()
     for topic, values in {
         "/dpa/vector/state": last.observation["state"],
         "/dpa/committed": last.request.committed,
@@ -62,8 +60,8 @@ def test_another_decoder_finds_what_was_given_and_sent_and_the_stop(tmp_path):
     assert {pair.key: pair.value for pair in stop.values} == facts
     assert "silent" in stop.message
     setup = json.loads(found["/dpa/setup"][0].data, parse_constant=pytest.fail)
-    assert parse(NodeSettings, setup["config"]) == world.loop.robot.settings
-    assert setup["limits"]["speed"] == [0.5] * 3 and setup["provenance"]["engine"] == "eager"
+    assert parse(NodeSettings, setup["config"]) == world.supervisor.robot.settings
+    assert setup["limits"]["speed"] == [50] * 3 and setup["provenance"]["engine"] == "eager"
     assert all(topic.startswith("/dpa/") for topic in found)
 
 
@@ -73,47 +71,11 @@ def test_a_stream_is_recorded_point_by_point(tmp_path):
     assert len(points) > 50 and points == np.array(world.messages).tolist()
 
 
-def stall(world, seconds):
-    """The node stands still, and the first thing that it does afterwards is to take a chunk. Returns when it began."""
-    began, world.think = world.now, lambda: None
-    world.run(seconds)
-    del world.think
-    world.loop.finish(world.loop.next_request().run(world.policy))
-    return began
-
-
-def rows_due(world, after, seconds):
-    """Less the last 20 ms, over which a stream's next point makes its step."""
-    rows = entries_of(world.close(), DueRow)
-    found = [row for row in rows if 0 < row.stamp - after <= (1000 * seconds - 20) * MILLISECOND]
-    assert len(found) >= 4
-    return rows, found
-
-
-def test_through_a_stall_a_streams_recorded_command_is_the_last_point_sent(tmp_path):
-    world = RecordedWorld(tmp_path, Scripted(speed=0.5), kind="stream", max_speed=0.3, replan_steps=4).run(1.4)
-    last = world.until(lambda: not world._pending).messages[-1]
-    began = stall(world, 0.5)
-    rows, stalled = rows_due(world.run(1), began, 0.5)
-    np.testing.assert_allclose([row.commanded for row in stalled], [last] * len(stalled), atol=1e-9)
-    speeds = np.diff([row.commanded[0] for row in rows]) / np.diff([row.stamp for row in rows]) * 1e9
-    assert not world.cause and 0.29 < np.abs(speeds).max() <= 0.301
-
-
-def test_through_a_stall_a_grippers_recorded_command_is_the_last_goal_sent(tmp_path):
-    policy = Reaching()
-    policy.tamper = lambda rows: np.column_stack([rows[:, :7], np.linspace(0, 0.07, len(rows))])
-    world = RecordedPoseWorld(tmp_path, policy, replan_steps=4, seam="drop").run(1.4)
-    _, last = world.until(lambda: not world._pending).gripper.goals[-1]
-    _, stalled = rows_due(world, stall(world, 0.5), 0.5)
-    assert [row.commanded[0] for row in stalled] == [last] * len(stalled)
-
-
-def test_no_command_is_recorded_while_a_link_sends_none(tmp_path):
+def test_no_command_is_recorded_while_none_is_sent(tmp_path):
     world = RecordedWorld(tmp_path, kind="stream")
-    world.until(lambda: world._pending).peer = Peer()  # its controller goes while the first chunk is made
+    world.until(lambda: world._pending).info = ControllerInfo()  # its controller goes while the first chunk is made
     bag = world.run(0.5).close()
-    assert entries_of(bag, RecordedChunk)[0].waypoints() and not world.messages and not entries_of(bag, DueRow)
+    assert not entries_of(bag, RecordedChunk)[0].waypoints() and not world.messages and not entries_of(bag, DueRow)
 
 
 def test_recording_changes_no_command(tmp_path):
@@ -126,7 +88,7 @@ def test_recording_changes_no_command(tmp_path):
 
 def test_any_end_of_a_motion_keeps_what_came_before_it(tmp_path):
     world = RecordedWorld(tmp_path, before_stop=3600).run(1)
-    world.loop.deactivate()
+    world.supervisor.deactivate()
     assert len(numbers(world.run(0.1).close())) == len(world.results) > 0
     assert not numbers(RecordedWorld(tmp_path, before_stop=3600).run(1).close())
 

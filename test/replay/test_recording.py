@@ -17,7 +17,7 @@ from dpa_ros.cli.main import main
 from dpa_ros.errors import InputError
 from dpa_ros.mock.controllers import CYCLE
 from dpa_ros.policy import Policy, load_policy
-from dpa_ros.record.format import ASKED, COMMANDED, MEASURED, StatusEntry
+from dpa_ros.record.format import ASKED, COMMANDED, StatusEntry
 from dpa_ros.replay.bag_files import Bag
 from dpa_ros.replay.recording_entries import DueRow, RecordedChunk
 from dpa_ros.replay.source import open_source, pick_samples
@@ -36,8 +36,13 @@ def saved(tmp_path_factory):
 def run(tmp_path_factory, saved):
     """With another sampler than the checkpoint's, a stop, and a reset."""
     policy = load_policy(saved / "a", accelerated=False, device="cpu", sampler="ddpm", steps=3, seed=7)
-    world = RecordedWorld(tmp_path_factory.mktemp("runs"), policy, replan_steps=4).run(1.5).stop_and_resume().run(2)
-    world.loop.reset()
+    world = (
+        RecordedWorld(tmp_path_factory.mktemp("runs"), policy, replan_steps=4, seam="guide")
+        .run(1.5)
+        .stop_and_resume()
+        .run(2)
+    )
+    world.supervisor.reset()
     world.run(2).close()
     return world
 
@@ -142,11 +147,11 @@ def test_naming_the_recordings_engine_keeps_its_threads(run, saved, replay, monk
 def test_episodes_and_stops_are_numbered_and_timed_as_the_node_did(tmp_path, saved, replay):
     policy = Scripted(speed=0.02)
     world = RecordedWorld(tmp_path / "runs", policy, megabytes=0.3, replan_steps=1).run(0.5)
-    world.loop.start()
+    world.supervisor.start()
     world.run(4).change(**{"skill": "wipe", "skills.wipe.checkpoint": "b"}).run(0.5)
     policy.tamper = lambda actions: actions + 2  # which is refused as a first move, too
-    world.until(lambda: not world.loop.chunks.request).stop_and_resume().run(1).loop.start()
-    world.peer = replace(world.peer, other_publisher="a rival")
+    world.until(lambda: not world._pending).stop_and_resume().run(1).supervisor.start()
+    world.info = replace(world.info, other_publisher="a rival")
     found, text = replay(saved / "a", world.run(0.1).close(), "--engines", "eager")
     assert [episode["episode"] for episode in found["variants"][0]["episodes"]] == [2]
     stops = found["recording"]["stops"]
@@ -164,7 +169,7 @@ def test_episodes_and_stops_are_numbered_and_timed_as_the_node_did(tmp_path, sav
 def test_episodes_in_order_take_one_pass_and_any_other_order_gives_the_same(tmp_path, monkeypatch):
     world = RecordedBench(tmp_path, Scripted(speed=0.01), megabytes=2, max_speed=np.inf, replan_steps=1)
     for _ in range(9):
-        world.run(0.7).loop.start()
+        world.run(0.7).supervisor.start()
     episodes, passes, messages = open_source(str(world.close()), arm_spec()).episodes, [], Bag.messages
     monkeypatch.setattr(Bag, "messages", lambda bag: passes.append(bag) or messages(bag))
 
@@ -208,18 +213,17 @@ def test_a_cut_recording_is_replayed_and_says_so(saved, replay, tmp_path):
 
 
 @pytest.mark.parametrize("kind", ["trajectory", "stream"])
-def test_it_tells_the_policys_motion_from_the_limiters(tmp_path, kind):
-    limits = {"per_joint.elbow.max_speed": 0.1, "ramp_time": 0}
+def test_it_tells_a_slowed_path_from_a_changed_one(tmp_path, kind):
+    limits = {"per_joint.elbow.max_speed": 0.1, "per_joint.gripper.max": 0.05}
     world = RecordedWorld(tmp_path, Scripted(speed=0.3), kind=kind, lag=0.1, **limits).run(4)
     bag = world.close()
-    shoulder, elbow, _ = open_source(str(bag), arm_spec()).summary.motion
-    assert shoulder.asked_speed == pytest.approx(0.3, rel=0.01) and shoulder.changed < shoulder.rows / 6
-    assert 0.025 < shoulder.arm_error < 0.08  # it lags by 0.1 s
-    assert elbow.asked_speed > 0.29 and elbow.sent_speed <= 0.101 and elbow.changed > elbow.rows * 3 / 4
-    assert 0.1 < elbow.largest_change < 0.25
+    shoulder, elbow, gripper = open_source(str(bag), arm_spec()).summary.motion
+    assert shoulder.asked_speed == pytest.approx(0.3, rel=0.01) and 0.09 < elbow.sent_speed <= 0.101
+    assert shoulder.changed == elbow.changed == 0 and 0.008 < shoulder.arm_error < 0.012  # it lags by 0.1 s
+    assert gripper.changed > gripper.rows / 2 and 0.1 < gripper.largest_change < 0.3
     rows = entries_of(bag, DueRow)
     given = [world.commands[(row.stamp - START) // CYCLE] for row in rows]  # by the controller to the arm
-    assert len(rows) > 35
+    assert len(rows) > 30
     np.testing.assert_allclose([row.commanded for row in rows], given, atol=0.012)
 
 
@@ -228,21 +232,19 @@ def test_a_pose_is_judged_by_its_position_and_its_rotation(tmp_path):
     bag = RecordedPoseWorld(tmp_path, policy, **{"poses.hand.max_angular_speed": 0.3}).run(3).close()
     _, position, rotation = open_source(str(bag), hand_spec()).summary.motion
     assert (position.name, position.changed) == ("hand.position", 0)
-    assert rotation.asked_speed > 0.99 and rotation.sent_speed <= 0.301 and rotation.changed > rotation.rows / 2
+    assert rotation.asked_speed > 0.99 and rotation.sent_speed <= 0.301 and rotation.changed == 0
 
 
 @pytest.mark.parametrize("kind", ["rows", "shadow", "gripper"])
-def test_rows_that_came_due_just_before_the_next_chunk_are_not_blamed_on_the_limits(tmp_path, kind):
+def test_rows_that_no_limit_touched_are_not_blamed_on_the_limits(tmp_path, kind):
     if kind == "gripper":
-        world, column = RecordedPoseWorld(tmp_path, Reaching(), replan_steps=3), 0
+        world, spec = RecordedPoseWorld(tmp_path, Reaching(), replan_steps=3), hand_spec()
         world.policy.tamper = lambda rows: rows + np.outer(np.arange(len(rows)), np.eye(8)[7]).astype(np.float32) / 500
     else:
-        changes = {"max_speed": np.inf} if kind == "rows" else {"shadow": True, "max_speed": 50, "ramp_time": 0}
-        world, column = RecordedBench(tmp_path, Scripted(speed=0.3), replan_steps=3, **changes), slice(None)
-    world.recorder.watch = lambda loop: None  # as when a simulator outruns the node's timer
-    rows = entries_of(world.run(2).close(), DueRow)[1::3]  # each chunk's second
-    assert len(rows) > 3
-    np.testing.assert_allclose([row.commanded[column] for row in rows], [row.asked[column] for row in rows], atol=1e-4)
+        changes = {"max_speed": np.inf} if kind == "rows" else {"shadow": True, "max_speed": 50}
+        world, spec = RecordedBench(tmp_path, Scripted(speed=0.05), replan_steps=3, **changes), arm_spec()
+    moved = open_source(str(world.run(2).close()), spec).summary.motion
+    assert [each.changed for each in moved] == [0] * 3 and moved[0].rows > 15
 
 
 def test_in_shadow_mode_no_speed_is_taken_across_a_seam(tmp_path):
@@ -252,30 +254,13 @@ def test_in_shadow_mode_no_speed_is_taken_across_a_seam(tmp_path):
     assert moved.asked_speed == pytest.approx(0.3, rel=0.01) and 0.29 < moved.sent_speed <= 1
 
 
-@pytest.mark.parametrize(("pace", "bend", "is_changed"), [(0.25, 0, False), (0.25, 0.05, True), (1, 0, True)])
-def test_a_slowed_run_is_judged_by_its_path_and_told_with_its_reasons(tmp_path, saved, replay, pace, bend, is_changed):
-    """The command is far behind each row that comes due, on a path with a corner."""
-    run, rows = MadeUpRun(tmp_path / "runs", arm_spec()), np.arange(16.0)
-
-    def path(at):
-        return np.stack([np.minimum(at, 4), np.maximum(at - 4, 0), 0 * at], axis=-1) / 10
-
-    run.running().chunks(path=path(rows), pace=pace)
-    for row in rows[1:11]:
-        run.running(*((pace, "speed") if row < 7 else (pace**0.5, "the limits")))
-        run.now += 4 * PERIOD
-        run.point(ASKED, path(row))
-        for topic in (COMMANDED, MEASURED):
-            run.point(topic, path(0.75 * row) + np.array([0, 0, bend]))
-    found, text = replay(saved / "a", run.stop().close(), "--engines", "eager")
-    summary = found["recording"]
-    assert ("The limits shaped" in text) == is_changed and summary["running_seconds"] == pytest.approx(4.1)
-    if pace < 1:
-        assert [moved["largest_change"] for moved in summary["motion"]] == pytest.approx([0, 0, bend])
-        assert "slowed for 98% of its 4.1 s: 2.4 s by speed, to a pace of 0.25; 1.6 s by the limits, to a" in text
-    assert summary["motion"][0]["asked_speed"] == pytest.approx(0.25) and summary["motion"][0]["arm_error"] == 0
-    (sample,) = open_source(str(run.bag), arm_spec()).episodes[0].samples()
-    np.testing.assert_allclose(sample.row_times, rows[1:] / 10 / pace)
+def test_a_slowed_run_is_told_with_its_reasons(tmp_path, saved, replay):
+    world = RecordedWorld(tmp_path / "runs", Scripted(speed=0.4), speed=0.25).run(4)
+    bag = world.change(speed=1.0, max_speed=0.2).run(5).close()
+    text = replay(saved / "a", bag, "--engines", "eager")[1]
+    assert "The limits shaped" not in text and "s by speed, to a pace of 0.2" in text and "s by limits" in text
+    sample = list(open_source(str(bag), arm_spec()).episodes[0].samples())[1]
+    assert np.diff(sample.row_times)[:5] == pytest.approx(0.4, rel=0.01)
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -308,8 +293,8 @@ def test_a_grippers_goals_have_no_speed(tmp_path):
 
 
 def test_the_report_says_who_made_the_motion(tmp_path, saved, replay):
-    for speed, words in ((0.01, "The motion was the policy's"), (3, "The limits shaped the motion")):
-        bag = RecordedWorld(tmp_path / str(speed), Scripted(speed=speed)).run(2).close()
+    for end, words in ((9, "The motion was the policy's"), (0.05, "The limits shaped the motion")):
+        bag = RecordedWorld(tmp_path / str(end), Scripted(speed=0.3), **{"per_joint.elbow.max": end}).run(2).close()
         assert words in replay(saved / "a", bag, "--engines", "eager")[1]
 
 

@@ -20,7 +20,6 @@ from trajectory_msgs.msg import JointTrajectory
 
 from dpa_ros.check import findings
 from dpa_ros.cli.main import main
-from dpa_ros.mock.trajectory_controller import Rules
 from dpa_ros.ros.mock.node import Behaviour, MockRobotNode
 from dpa_ros.ros.tools.checker import Checker
 
@@ -90,16 +89,12 @@ def test_check_finds_a_forward_controller_with_another_joint_order(rig):
     [
         ({}, ["ok   arm: active"]),
         ({"inactive": np.inf}, ["FAIL arm: it is inactive"]),
-        ({"scaling": 0.5}, ["ok   arm: active", "FAIL arm: its speed scaling is at 50%, which the node cannot"]),
-        ({"scaling": 0.5, "from_desired_state": True}, ["ok ", "warn arm: its speed scaling is at 50%; the node"]),
-        ({"scaling": 0.5, "rules": Rules.NEWEST}, ["ok ", "warn arm: its speed scaling is at 50%; the node"]),
-        ({"scaling": 0.01, "rules": Rules.NEWEST}, ["ok ", "FAIL arm: its speed scaling is at 1%"]),
-        ({"scaling": 0}, ["ok   arm: active; its speed scaling is not reported, or is 0"]),
+        ({"enforces_limits": False}, ["ok ", "FAIL arm: nothing would limit"]),
         ({"tolerance": 0}, ["ok ", "warn arm: it has no path tolerance for shoulder, elbow; set its constraints."]),
     ],
     ids=lambda value: str(value) * isinstance(value, dict),
 )
-def test_check_tells_whether_a_controller_is_active_slowed_or_unguarded(rig, behaviour, expected):
+def test_check_tells_whether_a_controller_is_active_limited_or_unguarded(rig, behaviour, expected):
     mock_robot(rig, Behaviour(**{"tolerance": 0.2} | behaviour), **WIRING)
     report = check(rig, **WIRING | {"per_joint.gripper.grips": True})
     lines = [line for line in report.splitlines() if line[5:].startswith("arm: ")]

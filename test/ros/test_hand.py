@@ -20,14 +20,14 @@ from umi_writer import initial_config, write_umi
 
 from dpa_ros import load_policy
 from dpa_ros.config.robot import make_robot_config
-from dpa_ros.control.loop import State
-from dpa_ros.control.port import Answer
+from dpa_ros.control.outputs.publisher import Goal
+from dpa_ros.control.status import State
 from dpa_ros.errors import InputError
 from dpa_ros.mock.controllers import RejectedError
 from dpa_ros.ros.messages import pose_message, read_time
 from dpa_ros.ros.mock import node as mock_node
 from dpa_ros.ros.mock.node import Behaviour, MockRobotNode
-from dpa_ros.ros.policy import gripper_port
+from dpa_ros.ros.policy import gripper_client
 from dpa_ros.ros.process import ros_session
 from dpa_ros.spec import ActionSpec, VectorInput
 from dpa_ros.util.clock import MILLISECOND
@@ -67,16 +67,16 @@ def test_a_pose_policy_moves_the_hand_and_grips_and_a_stop_keeps_the_grip(rig, k
     policy, paths = Reaching(), rig.listen(PoseArray, "policy_node/path/hand")
     policy.finger = 0.01
     robot = start(rig, policy, HAND | {"controllers.gripper.effort": 20}, gripper=kind)
-    (hand, gripper), loop = robot.controllers, rig.node.runner.loop
+    (hand, gripper), supervisor = robot.controllers, rig.node.runner.supervisor
     gripper.held = 0.03
     sent = rig.listen(PoseStamped, "arm/target_frame")
     play_until(rig, robot, lambda: hand.arm.positions[0] > HOME[0] + 0.04 and paths)
-    assert loop.state is State.RUNNING and abs(hand.arm.positions[4]) > 0.05
+    assert supervisor.state is State.RUNNING and abs(hand.arm.positions[4]) > 0.05
     assert (gripper.goal, gripper.effort, gripper.arm.positions[0]) == approx((0.01, 20, 0.03))
     assert paths[-1].header.frame_id == sent[-1].header.frame_id == "base_link"
     assert paths[-1].poses[-1].position.x > sent[-1].pose.position.x and read_time(sent[-1].header.stamp) > START
     rig.node.runner.deactivate()
-    play_until(rig, robot, lambda: loop.links.are_at_rest)
+    play_until(rig, robot, lambda: not supervisor.status.is_commanding)
     assert gripper.goal == approx(0.01) and robot.interfaces[0].peaks.speed.max() < 1
 
 
@@ -96,7 +96,7 @@ def test_a_umi_checkpoint_moves_the_hand_and_the_gripper_from_the_config_of_dpa_
         robot,
         lambda: abs(hand.arm.positions - home)[:3].max() > 0.01 and abs(gripper.arm.positions[0] - width) > 5e-3,
     )
-    assert rig.node.runner.loop.state is State.RUNNING
+    assert rig.node.runner.supervisor.state is State.RUNNING
 
 
 def test_a_joint_state_stream_names_its_joints(rig):
@@ -108,8 +108,10 @@ def test_a_joint_state_stream_names_its_joints(rig):
 
 def test_the_gripper_is_waited_for_and_each_trouble_with_it_is_named(rig, monkeypatch):
     robot = start(rig, inactive=np.inf)
-    (hand, gripper), loop, server = robot.controllers, rig.node.runner.loop, robot.interfaces[1]
-    play_until(rig, robot, lambda: loop.waiting_for() == "no gripper's action server is at gripper/gripper_cmd")
+    (hand, gripper), supervisor, server = robot.controllers, rig.node.runner.supervisor, robot.interfaces[1]
+    play_until(
+        rig, robot, lambda: "no gripper's action server is at gripper/gripper_cmd" in supervisor.status.waiting_for
+    )
     assert not robot.accepted
 
     def refuse(*_):
@@ -119,65 +121,67 @@ def test_the_gripper_is_waited_for_and_each_trouble_with_it_is_named(rig, monkey
     hand.activate(), gripper.activate()
     rig.until(lambda: robot.rejected, lambda: rig.tick(10 * MILLISECOND))
     robot.rejected = 0
-    play_until(rig, robot, lambda: "rejected a goal" in str(loop.stop))
+    play_until(rig, robot, lambda: "rejected a goal" in str(supervisor.status.stop))
     monkeypatch.undo()
-    play_until(rig, robot, lambda: loop.state is State.RUNNING or (loop.resume() and False))
-    play_until(rig, robot, lambda: rig.node.runner.outputs.ports[1].peer.answer is Answer.ACCEPTED)
+    play_until(rig, robot, lambda: supervisor.state is State.RUNNING or (supervisor.resume() and False))
+    play_until(rig, robot, lambda: rig.node.runner.publishers.all[1].info.goal is Goal.ACCEPTED)
     gripper.deactivate(), server.close()
-    play_until(rig, robot, lambda: "gripper/gripper_cmd has gone" in str(loop.stop))
+    play_until(rig, robot, lambda: "gripper/gripper_cmd has gone" in str(supervisor.status.stop))
 
 
 def test_a_goal_that_never_ends_is_a_warning_and_one_never_answered_is_overdue(rig, monkeypatch, caplog):
     robot = make_arm(hand_spec(), **HAND)
     mock_robot = rig.add(MockRobotNode(robot, camera_size=(8, 8), **rig.options))
-    port = gripper_port.GripperPort(rig.probe, robot, robot.controllers[1])
-    rig.callback(port.close)
-    rig.until(lambda: port.peer.listens, port.poll)
-    port.send_point(np.array([0.0]))
-    rig.until(lambda: port._result and port._result.done())
-    monkeypatch.setattr(gripper_port, "_RESULT_SECONDS", 0)
-    port.poll()
-    assert port._result.result().result.reached_goal and "has not ended" not in caplog.text
+    publisher = gripper_client.GripperClient(rig.probe, robot, robot.controllers[1])
+    rig.callback(publisher.close)
+    rig.until(lambda: publisher.info.listens, publisher.poll)
+    publisher.send_point(np.array([0.0]))
+    rig.until(lambda: publisher._result and publisher._result.done())
+    monkeypatch.setattr(gripper_client, "_RESULT_SECONDS", 0)
+    publisher.poll()
+    assert publisher._result.result().result.reached_goal and "has not ended" not in caplog.text
     mock_robot.controllers[1].deactivate()
-    port.send_point(np.array([OPEN]))
-    rig.until(lambda: "has not ended" in caplog.text, port.poll)
+    publisher.send_point(np.array([OPEN]))
+    rig.until(lambda: "has not ended" in caplog.text, publisher.poll)
     rig.executor.remove_node(mock_robot)
-    monkeypatch.setattr(gripper_port, "_ANSWER_SECONDS", 0.1)
-    port.send_point(np.array([OPEN]))
-    assert port.peer.answer is Answer.AWAITED
-    rig.until(lambda: port.peer.answer is Answer.OVERDUE, port.poll)
+    monkeypatch.setattr(gripper_client, "_ANSWER_SECONDS", 0.1)
+    publisher.send_point(np.array([OPEN]))
+    assert publisher.info.goal is Goal.AWAITED
+    rig.until(lambda: publisher.info.goal is Goal.OVERDUE, publisher.poll)
 
 
 def test_answers_that_come_seconds_late_are_no_trouble_unless_one_is_a_rejection(rig, monkeypatch):
     robot = make_arm(hand_spec(), **HAND)
     mock_robot = rig.add(MockRobotNode(robot, camera_size=(8, 8), **rig.options))
-    port = gripper_port.GripperPort(rig.probe, robot, robot.controllers[1])
-    rig.callback(port.close)
-    rig.until(lambda: port.peer.listens, port.poll)
+    publisher = gripper_client.GripperClient(rig.probe, robot, robot.controllers[1])
+    rig.callback(publisher.close)
+    rig.until(lambda: publisher.info.listens, publisher.poll)
     wall = [time.monotonic()]
-    monkeypatch.setattr(gripper_port, "time", SimpleNamespace(monotonic=lambda: wall[0]))
+    monkeypatch.setattr(gripper_client, "time", SimpleNamespace(monotonic=lambda: wall[0]))
 
     def after(*waits):
         for seconds in waits:
-            port.send_point(np.array([OPEN]))
+            publisher.send_point(np.array([OPEN]))
             wall[0] += seconds
-        port.poll()
-        return port.peer.answer
+        publisher.poll()
+        return publisher.info.goal
 
-    assert after(6, 6) is Answer.AWAITED  # nothing spins, so nothing is answered
-    rig.until(lambda: port.peer.answer is Answer.ACCEPTED)
-    assert after(12, 12) is Answer.AWAITED and after(12) is Answer.OVERDUE
-    rig.until(lambda: port.peer.answer is Answer.ACCEPTED)
+    assert after(6, 6) is Goal.AWAITED  # nothing spins, so nothing is answered
+    rig.until(lambda: publisher.info.goal is Goal.ACCEPTED)
+    assert after(12, 12) is Goal.AWAITED and after(12) is Goal.OVERDUE
+    rig.until(lambda: publisher.info.goal is Goal.ACCEPTED)
     mock_robot.interfaces[1]._on_goal = lambda _: False
     after(0)
-    port._call = None  # as if a newer goal had gone
-    rig.until(lambda: port.peer.answer is Answer.REJECTED)
+    publisher._call = None  # as if a newer goal had gone
+    rig.until(lambda: publisher.info.goal is Goal.REJECTED)
 
 
 def test_another_publisher_of_poses_is_a_stop(rig):
     robot = start(rig)
     rig.publisher(PoseStamped, "arm/target_frame")
-    play_until(rig, robot, lambda: "probe publishes on arm/target_frame too" in str(rig.node.runner.loop.stop))
+    play_until(
+        rig, robot, lambda: "probe publishes on arm/target_frame too" in str(rig.node.runner.supervisor.status.stop)
+    )
 
 
 @pytest.mark.parametrize("has_gripper", [True, False])

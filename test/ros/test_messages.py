@@ -8,7 +8,7 @@ pytest.importorskip("rclpy")
 from rclpy.serialization import deserialize_message
 from trajectory_msgs.msg import JointTrajectory
 
-from dpa_ros.control.port import Command
+from dpa_ros.control.outputs.publisher import Trajectory
 from dpa_ros.ros.messages import read_time, read_trajectory, serialised_trajectory
 
 
@@ -19,7 +19,7 @@ def test_rclpy_reads_back_what_was_planned(seed):
     names = [f"{column}{'jé'[seed % 3 == 0] * random.integers(9)}" for column in range(joints)]
     stamp, offsets = int(random.integers(1, 2 * 10**18)), np.cumsum(random.integers(1, 10**9, points))
     positions, velocities, accelerations = random.normal(size=(3, points, joints))
-    command = Command(stamp, offsets, positions, velocities, accelerations if seed % 2 else None)
+    command = Trajectory(stamp, offsets, positions, velocities, accelerations if seed % 2 else None)
 
     message = deserialize_message(serialised_trajectory(command, tuple(names)), JointTrajectory)
     assert (read_time(message.header.stamp), message.header.frame_id, message.joint_names) == (stamp, "", names)

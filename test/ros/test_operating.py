@@ -16,16 +16,17 @@ from rclpy.parameter import Parameter
 from rclpy.qos import DurabilityPolicy, QoSProfile
 from robots import EXAMPLE, JOINTS, ROOT, Scripted, arm_spec, make_arm
 from ros_rig import PATIENCE, running
+from sensor_msgs.msg import JointState
 from std_msgs.msg import Float64MultiArray
 from std_srvs.srv import Trigger
 from trajectory_msgs.msg import JointTrajectory, JointTrajectoryPoint
 
-from dpa_ros.control.loop import State
+from dpa_ros.control.status import State
 from dpa_ros.errors import InputError
 from dpa_ros.ros.messages import joint_state_message, pose_message
 from dpa_ros.ros.mock.node import MockRobotNode
 from dpa_ros.ros.policy import services
-from dpa_ros.ros.policy.eavesdropper import read_command
+from dpa_ros.ros.policy.command_monitor import read_command
 from dpa_ros.util.clock import MILLISECOND
 
 TOPIC = "arm/joint_trajectory"
@@ -45,7 +46,7 @@ class Cell:
         latched = QoSProfile(depth=100, durability=DurabilityPolicy.TRANSIENT_LOCAL)
         rig.probe.create_subscription(DiagnosticStatus, "policy_node/status", self.statuses.append, latched)
         self.tick()
-        rig.until(lambda: self.statuses and rig.node.runner.outputs.ports[0].peer.listens)
+        rig.until(lambda: self.statuses and rig.node.runner.publishers.all[0].info.listens)
 
     @property
     def status(self):
@@ -115,7 +116,7 @@ def test_the_example_does_not_wait_for_an_episode_that_is_no_more(rig, event, wo
     assert rig.start(wait_for_start=True)
     arguments, runner = ["default", "default", *rig.remaps, "-r", f"__ns:={rig.namespace}"], rig.node.runner
     with running(sys.executable, ROOT / "examples" / "two_skills.py", *arguments) as script:
-        rig.until(lambda: runner.loop.episode.number)
+        rig.until(lambda: runner.supervisor.status.episode)
         if event == "start":
             assert rig.call("start").success
         else:  # as a crash does, with no last status
@@ -137,7 +138,7 @@ def test_a_stream_makes_way_for_a_teleoperator_that_does_not_ask_and_an_end_is_t
     cell.run(0.2)
     assert (cell.path[-1] == point).all() and cell.call("resume").success
     cell.until(state="running")
-    assert cell.call("end").success and not rig.node.runner.loop.links.are_commanding
+    assert cell.call("end").success and not rig.node.runner.supervisor.status.is_commanding
     cell.until(state="idle", cause="request", episode="1")
     assert "call start" in cell.call("resume").message and cell.call("start").message == "2"
 
@@ -179,7 +180,7 @@ def test_limits_and_shadow_change_while_running_and_bad_values_change_nothing(ri
     cell.until(state="waiting")
     cell.until(state="running")
     cell.run(1.2)
-    assert (cell.path[-1] - cell.path[-11]) * 10 == pytest.approx([0.3, 0.1, 0.3], abs=0.04)
+    assert (cell.path[-1] - cell.path[-11]) * 10 == pytest.approx([0.1] * 3, abs=0.01)  # on the same path
 
     shadow = rig.listen(JointTrajectory, "policy_node/shadow_chunk")
     assert not cell.set("shadow", True)
@@ -192,7 +193,7 @@ def test_limits_and_shadow_change_while_running_and_bad_values_change_nothing(ri
     assert len(rig.loads) == 1
 
     rig.node.trigger_deactivate(), rig.node.trigger_cleanup(), rig.node.trigger_configure()
-    assert rig.node.runner.loop.robot.limits.speed.tolist() == [1, 0.1, 1]
+    assert rig.node.runner.supervisor.robot.limits.speed.tolist() == [1, 0.1, 1]
 
 
 def test_a_load_that_is_slow_or_fails_leaves_the_running_skill_alone(rig):
@@ -202,11 +203,11 @@ def test_a_load_that_is_slow_or_fails_leaves_the_running_skill_alone(rig):
     rig.checkpoints |= {"slow": slow, "other": Scripted(arm_spec(obs_steps=1)), "lost": InputError("no such file")}
     cell = Cell(rig, replan_steps=2)
     cell.until(state="running")
-    since, chunks = len(cell.statuses), rig.node.runner.loop.chunks.count
+    since, chunks = len(cell.statuses), rig.node.runner.supervisor.status.chunks
     for name in rig.checkpoints:
         assert not cell.set(f"skills.{name}.checkpoint", name)
     cell.run(0.6)
-    assert rig.node.runner.loop.chunks.count >= chunks + 2 and "still loading" in cell.set("skill", "slow")
+    assert rig.node.runner.supervisor.status.chunks >= chunks + 2 and "still loading" in cell.set("skill", "slow")
     release.set()
     cell.until(**{"skill slow": "loaded", "skill other": "failed", "skill lost": "failed"})
     assert "same inputs" in cell.set("skill", "other") and "no such file" in cell.set("skill", "lost")
@@ -265,10 +266,10 @@ def test_another_nodes_point_is_believed_only_if_it_is_plain(message, point):
 
 def ask(rig, service):
     """Returns the reply's future as soon as the node has the request."""
-    client, loop = rig.probe.create_client(Trigger, f"policy_node/{service}"), rig.node.runner.loop
+    client, supervisor = rig.probe.create_client(Trigger, f"policy_node/{service}"), rig.node.runner.supervisor
     rig.until(client.service_is_ready)
-    state, future = loop.state, client.call_async(Trigger.Request())
-    rig.until(lambda: loop.state is not state)
+    state, future = supervisor.state, client.call_async(Trigger.Request())
+    rig.until(lambda: supervisor.state is not state)
     return future
 
 
@@ -286,7 +287,7 @@ def test_a_resume_that_a_pause_overtakes_does_not_claim_to_have_resumed(rig, mon
     cell = Cell(rig)
     cell.until(state="running")
     cell.run(0.6)
-    pause, resume, _ = ask(rig, "pause"), ask(rig, "resume"), rig.node.runner.loop.pause()
+    pause, resume, _ = ask(rig, "pause"), ask(rig, "resume"), rig.node.runner.supervisor.pause()
     rig.until(lambda: pause.done() and resume.done(), cell.tick)
     assert not resume.result().success and resume.result().message.startswith("paused")
 
@@ -308,7 +309,7 @@ def test_the_last_status_before_a_clean_up_says_that_the_brake_is_over(rig):
     cell.until(state="running")
     runner = rig.node.runner
     runner.deactivate()
-    runner.loop.watch = runner.loop.links.forget  # as when the brake ends
+    runner.supervisor.update = runner.supervisor._outputs.forget  # as when the brake ends
     rig.node.release()
     rig.until(lambda: {"state": "inactive", "commanding": "false"}.items() <= cell.status.items())
 
@@ -319,8 +320,8 @@ def test_the_status_of_a_long_wait_gives_the_reason_of_the_moment(rig):
     cell.run(0.6)
     assert rig.call("start").success
     rig.until(lambda: "still moving" in cell.statuses[-1].message)
-    rig.node.runner.loop.waiting_for = lambda: "something else"
-    rig.until(lambda: cell.statuses[-1].message == "waiting: something else")
+    rig.publish("joint_states", JointState(name=["elbow"], position=[np.nan]))
+    rig.until(lambda: "NaN" in cell.statuses[-1].message)
 
 
 def test_a_misspelt_joint_that_was_set_before_configuring_can_be_deleted(rig):

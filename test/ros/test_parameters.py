@@ -20,7 +20,7 @@ def change(rig, **values):
     (result,) = rig.node.set_parameters([Parameter(name, value=value) for name, value in values.items()])
     assert result.successful, result.reason
     rig.step(3, camera=False, joints=False)
-    return rig.node.runner.loop.robot
+    return rig.node.runner.supervisor.robot
 
 
 @pytest.mark.parametrize("namespace", ["", "/arm", "/cell/arm"])
@@ -41,7 +41,7 @@ def test_sections_are_those_that_ros_takes(rig, tmp_path, namespace):
 def test_a_given_max_speed_caps_every_joint_and_raising_it_gives_their_own_back(rig, tmp_path):
     (path := tmp_path / "robot.yaml").write_text(f"{{{OWN_LIMIT}}}")
     assert rig.start(config=str(path), max_speed=0.2, wait_for_start=True)
-    assert rig.node.runner.loop.robot.limits.speed.tolist() == [0.2] * 3
+    assert rig.node.runner.supervisor.robot.limits.speed.tolist() == [0.2] * 3
     assert change(rig, max_speed=3.0).limits.speed.tolist() == [3, 2, 3]
     assert change(rig, max_speed=0.1).limits.speed.tolist() == [0.1] * 3
 
@@ -65,7 +65,7 @@ def test_a_live_change_finds_the_urdf_as_it_was_when_the_node_was_configured(rig
     assert change(rig, shadow=True).limits.high.tolist() == [0.3] * 3
     urdf.write_text(text)
     rig.node.trigger_deactivate(), rig.node.trigger_cleanup(), rig.node.trigger_configure()
-    assert rig.node.runner.loop.robot.limits.high.tolist() == [3] * 3
+    assert rig.node.runner.supervisor.robot.limits.high.tolist() == [3] * 3
 
 
 def test_each_skill_has_a_task_of_its_own_which_can_change_while_it_is_loaded(rig, tmp_path):

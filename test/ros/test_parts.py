@@ -37,7 +37,7 @@ CONFIG = {
 
 def test_every_kind_of_part_reaches_the_policy_and_a_changed_frame_stops_it(rig):
     assert rig.start(Scripted(pose_spec(17, state=17)), CONFIG)
-    buffer = rig.node.runner.loop.buffer
+    buffer = rig.node.runner.supervisor.buffer
     rig.set_clock(rig.now + PERIOD)
     header = Header(stamp=time_message(rig.now), frame_id="base")
     pose = Pose(position=Point(x=0.1, y=0.2, z=0.3), orientation=Quaternion(x=0.1, y=0.3, z=0.9, w=0.3))
@@ -47,7 +47,7 @@ def test_every_kind_of_part_reaches_the_policy_and_a_changed_frame_stops_it(rig)
     rig.deliver("wrench", WrenchStamped(header=header, wrench=wrench), buffer.wrenches["wrist"])
     rig.deliver("skin", Float64MultiArray(data=[7.0, 8.0]), buffer.part_arrays["skin"])
     rig.deliver("joint_states", joints, buffer.series[-1])
-    rig.until(lambda: rig.node.runner.loop.chunks.count)
+    rig.until(lambda: rig.node.runner.supervisor.status.chunks)
     expected = [0.1, 0.2, 0.3, 0.3, 0.1, 0.3, 0.9, 4, 5, 6, 1, 2, 3, 7, 8, 10, 9]
     np.testing.assert_allclose(rig.policy.calls[-1][0]["state"][-1], expected)
     assert list(rig.node.get_parameter("poses.hand.tool_xyz").value) == [0, 0, 0]

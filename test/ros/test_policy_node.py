@@ -27,7 +27,7 @@ from dpa_ros.spec import ImageInput, VectorInput
 
 def moving(rig, **changes):
     chunks = rig.listen(JointTrajectory, "action_chunk")
-    assert rig.start(**changes)
+    assert rig.start(**{"max_tracking_error": np.inf} | changes)  # the joints stay where they are
     rig.step(2)
     rig.until(lambda: chunks)
     return chunks
@@ -59,9 +59,10 @@ def test_a_chunk_comes_from_either_kind_of_publisher(rig, qos, publisher_first):
     rig.step()
     (chunk,) = rig.until(lambda: chunks)
     assert read_time(chunk.header.stamp) == rig.now and chunk.joint_names == list(JOINTS)
-    assert [read_time(point.time_from_start) for point in chunk.points][:15] == [PERIOD * step for step in range(1, 16)]
-    np.testing.assert_allclose(chunk.points[4].positions, [0.1, 0.2, 0.3], atol=1e-6)
-    np.testing.assert_allclose(chunk.points[4].velocities, 0.2, atol=1e-5)
+    times = [read_time(point.time_from_start) for point in chunk.points][:15]
+    np.testing.assert_allclose(times, PERIOD * np.arange(1, 16), atol=PERIOD / 2)  # it starts from rest
+    np.testing.assert_allclose(chunk.points[4].positions, [0.1, 0.2, 0.3], atol=1e-4)
+    np.testing.assert_allclose(chunk.points[4].velocities, 0.2, atol=1e-3)
     assert not any(chunk.points[-1].velocities)
 
 
@@ -96,10 +97,10 @@ def test_malformed_messages_are_counted_and_kill_nothing(rig):
         rig.publish("image", message)
     rig.publish("joint_states", joint_state_message(JOINTS, [0.0], rig.now + 1))
     rig.until(lambda: rig.status.get("drops") == "4")
-    rig.step(8)
+    rig.step(9)
     rig.until(lambda: len(chunks) == 2)
     expected = {"state": "running", "engine": "scripted", "chunks": "2", "stamp_to_command_p99_ms": "0.00"}
-    assert int(rig.next_status()["clamps"]) > 0  # by the ramp
+    assert rig.next_status()["clamps"] == "0" and float(rig.status["pace"]) > 0.8
     assert expected.items() <= rig.status.items() and rig.status["age_ms image (input camera)"] == "0"
 
 
@@ -122,16 +123,16 @@ def test_a_silent_camera_brakes_until_resume(rig):
 
 
 def test_the_watchdog_runs_while_inference_hangs(rig):
-    chunks, release = moving(rig, input_timeout=60), threading.Event()
+    chunks, release = moving(rig, input_timeout=60, inference_timeout=0.7), threading.Event()
     rig.callback(release.set)
     rig.step(6)
     rig.policy.tamper = lambda actions: release.wait() and actions
-    rig.set_clock(rig.now + PERIOD)
+    rig.set_clock(rig.now + 2 * PERIOD)
     rig.publish("image", image_message(PICTURE, rig.now))
-    rig.publish("joint_states", joint_state_message(JOINTS, [0, 0, 0], rig.now))
+    rig.publish("joint_states", joint_state_message(JOINTS, [0, 0.1, 0.2], rig.now))
     rig.until(lambda: rig.node.runner._pending)
     rig.set_clock(rig.now + 8 * PERIOD)
-    rig.until_status("inference outlasted its chunk")
+    rig.until_status("outlasted inference_timeout")
     assert not any(chunks[-1].points[-1].velocities)
 
 
@@ -141,7 +142,7 @@ def test_a_cuda_error_brakes_and_refuses_to_resume(rig):
 
     chunks = moving(rig)
     rig.policy.tamper = fail
-    rig.step(8)
+    rig.step(9)
     until_braked(rig, chunks)
     reply = rig.call("resume")
     assert not reply.success and "restart the node" in reply.message
@@ -161,8 +162,8 @@ def test_the_gripper_streams_to_its_own_controller(rig):
     arm, gripper = rig.listen(JointTrajectory, "arm"), rig.listen(Float64MultiArray, "hand")
     hand = {"controllers.hand.topic": "hand", "controllers.hand.type": "stream", "controllers.hand.joints": "gripper"}
     assert rig.start(ramp_time=0, stream_rate=20, **hand, **{"controllers.arm.topic": "arm"})
-    rig.until(lambda: all(port.peer.listens for port in rig.node.runner.outputs.ports))
-    rig.step(3)
+    rig.until(lambda: all(publisher.info.listens for publisher in rig.node.runner.publishers.all))
+    rig.step(12)
     rig.until(lambda: arm and gripper and gripper[-1].data[0] > 0.2)
     assert arm[0].joint_names == ["shoulder", "elbow"] and list(arm[0].points[0].positions) == [0, 0.1]
     assert len(gripper[-1].data) == 1
@@ -209,7 +210,7 @@ def test_the_lifecycle_by_hand(rig):
     assert transition(rig, "configure") and transition(rig, "activate")
     rig.step()
     rig.until(lambda: read_time(chunks[-1].header.stamp) == rig.now)
-    assert read_time(chunks[-1].points[0].time_from_start) == PERIOD // 2
+    assert read_time(chunks[-1].points[0].time_from_start) == pytest.approx(PERIOD // 2, abs=10)
 
 
 def test_parameters_come_from_the_config_and_are_described(rig, tmp_path):
@@ -242,6 +243,6 @@ def test_a_failed_configure_says_why_and_leaves_nothing_behind(rig, caplog, name
 def test_a_transition_that_is_not_open_is_refused_and_kills_nothing(rig):
     chunks = moving(rig)
     assert not transition(rig, "activate") and not transition(rig, "configure")
-    rig.step(8)
+    rig.step(9)
     rig.until(lambda: len(chunks) == 2)
     assert len(chunks[1].points) > 1

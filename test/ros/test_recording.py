@@ -22,6 +22,9 @@ from dpa_ros.cli.main import main
 from dpa_ros.observe.feeds import read_frame
 from dpa_ros.policy import load_policy
 
+# Random weights may start anywhere, and go to and fro, which limits would slow.
+WIDE = {"max_first_move": 1, "max_speed": 100, "max_tracking_error": np.inf}
+
 
 def read_as_ros_does(bag):
     """By topic. The container is read by another library than wrote it, and each message by the middleware."""
@@ -43,20 +46,20 @@ def test_a_run_with_a_stop_in_it_replays_to_the_same_bits(rig, tmp_path):
     save_native(random_model(arm_spec()), tmp_path / "policy")
     heard = rig.listen(JointTrajectory, "action_chunk")
     policy = load_policy(tmp_path / "policy", accelerated=False, sampler="ddpm", steps=3, seed=7)
-    assert rig.start(policy, record=str(tmp_path / "runs"), replan_steps=3, max_first_move=1)
-    loop = rig.node.runner.loop
+    assert rig.start(policy, record=str(tmp_path / "runs"), replan_steps=3, **WIDE)
+    supervisor = rig.node.runner.supervisor
     rig.step(8)
     rig.step(7, camera=False)
     rig.until_status("stopped")
     rig.step(8)
     assert rig.call("resume").success
     rig.step(8)
-    rig.until(lambda: len(heard) >= loop.chunks.count)
+    rig.until(lambda: len(heard) >= supervisor.status.chunks)
     rig.node.release()
 
     (bag,) = (tmp_path / "runs").iterdir()
     found = replay(tmp_path / "policy", bag, tmp_path)
-    assert found["variants"][0]["identical_chunks"] == found["chunks"] >= loop.chunks.count >= 6
+    assert found["variants"][0]["identical_chunks"] == found["chunks"] >= supervisor.status.chunks >= 6
     assert [stop["cause"] for stop in found["recording"]["stops"]] == ["input"] and not found["recording"]["gaps"]
 
     recorded = read_as_ros_does(bag)
@@ -70,11 +73,11 @@ def test_after_a_switch_of_skill_each_checkpoint_replays_its_own_chunks(rig, tmp
     for seed, path in enumerate(paths.values()):
         save_native(random_model(arm_spec(), seed), Path(path))
         rig.checkpoints[path] = load_policy(path, accelerated=False, seed=7)
-    skills = {"checkpoint": paths["default"], "skills.wipe.checkpoint": paths["wipe"], "max_first_move": 1}
+    skills = {"checkpoint": paths["default"], "skills.wipe.checkpoint": paths["wipe"], **WIDE}
     assert rig.start(rig.checkpoints[paths["default"]], record=str(tmp_path / "runs"), replan_steps=2, **skills)
     for skill in ("default", "wipe", "default"):
         assert rig.node.set_parameters([Parameter("skill", value=skill)])[0].successful
-        rig.until(lambda skill=skill: rig.node.runner.loop.robot.settings.skill == skill)
+        rig.until(lambda skill=skill: rig.node.runner.supervisor.robot.settings.skill == skill)
         rig.step(5)
     rig.node.release()
 

@@ -13,8 +13,8 @@ import numpy as np
 from dpa_ros.config.pusht import BLOCK_JOINTS, PUSHER_JOINTS
 from dpa_ros.config.robot import make_robot_config
 from dpa_ros.control.inference import ChunkRequest
-from dpa_ros.control.loop import ControlLoop
-from dpa_ros.control.port import Command, Peer
+from dpa_ros.control.outputs.publisher import ControllerInfo, Trajectory
+from dpa_ros.control.supervisor import Supervisor
 from dpa_ros.errors import DpaError
 from dpa_ros.policy import Policy
 from dpa_ros.pusht.sim.drawing import draw_image
@@ -40,35 +40,35 @@ def play_delayed(
     """One episode in which each chunk takes `delay` seconds. `settings` are the node's parameters, such as `seam`."""
     now = SECOND
     robot = make_robot_config(settings, policy.spec)
-    loop = ControlLoop(robot, lambda: now, [_Unsent()])
-    loop.activate()
+    supervisor = Supervisor(robot, lambda: now, [_Unsent()])
+    supervisor.activate()
     world = PushT(seed, max_steps)
     latency = nanoseconds(delay) + _OWN_LATENCY
     request: ChunkRequest | None = None
     ready = 0
-    last_chunk, last_target = None, None
+    chunk = last_chunk = last_target = None
     jumps: dict[bool, list[float]] = {True: [], False: []}
     while not world.done:
         state, next_step = world.state, now + robot.period
-        loop.buffer.add_joints("", now, PUSHER_JOINTS + BLOCK_JOINTS, [*state[:2], *block_positions(state)], now)
+        supervisor.buffer.add_joints("", now, PUSHER_JOINTS + BLOCK_JOINTS, [*state[:2], *block_positions(state)], now)
         for camera in policy.spec.cameras:
-            loop.buffer.add_frame(camera.name, now, partial(_Drawing, state, camera.size), now)
-        loop.watch()
-        if loop.stop:
-            raise DpaError(f"the control loop stopped: {loop.stop}")
-        if (chunk := loop.planner.targets) is not None:
-            target = chunk.approached(now)
+            supervisor.buffer.add_frame(camera.name, now, partial(_Drawing, state, camera.size), now)
+        supervisor.update()
+        if stop := supervisor.status.stop:
+            raise DpaError(f"the control loop stopped: {stop}")
+        if chunk is not None:
+            target = chunk.rows.approached(now)
             if last_target is not None:
                 jumps[chunk is not last_chunk].append(float(np.linalg.norm(target - last_target)))
             last_chunk, last_target = chunk, target
             world.step(target)
         while True:
-            if request is None and (request := loop.next_request()) is not None:
+            if request is None and (request := supervisor.next_request()) is not None:
                 ready = now + latency
             if request is None or ready >= next_step:
                 break
             now = ready
-            loop.finish(request.run(policy))
+            chunk = supervisor.finish(request.run(policy)).plan
             request = None
         now = next_step
     return DelayedEpisode(world.result, tuple(jumps[True]), tuple(jumps[False]))
@@ -85,12 +85,12 @@ class _Drawing:
 
 
 class _Unsent:
-    """The episode reads the targets from the loop."""
+    """The episode reads each chunk's plan."""
 
-    peer = Peer()
+    info = ControllerInfo()
 
-    def take_report(self) -> None: ...
+    def take_state(self) -> None: ...
 
-    def send(self, command: Command) -> None: ...
+    def send(self, trajectory: Trajectory) -> None: ...
 
     def send_point(self, position: np.ndarray) -> None: ...

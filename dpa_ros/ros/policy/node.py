@@ -92,8 +92,8 @@ class PolicyNode(LifecycleNode):
 
     def on_activate(self, _: object) -> TransitionCallbackReturn:
         assert self.runner is not None
-        settings = self.runner.loop.robot.settings
-        if refusal := self.runner.loop.activate():
+        settings = self.runner.supervisor.robot.settings
+        if refusal := self.runner.supervisor.activate():
             logger.error("Cannot activate: %s", refusal)
             return TransitionCallbackReturn.FAILURE
         mode = ", in shadow mode: nothing is commanded" if settings.shadow else ""

@@ -1,4 +1,4 @@
-"""A configured policy node: the control loop joined to topics, services, timers and the inference thread."""
+"""A configured policy node: the supervisor joined to topics, services, timers and the inference thread."""
 
 from __future__ import annotations
 
@@ -15,13 +15,14 @@ from rclpy.node import Node
 from dpa_ros.config.changes import check_change, check_live
 from dpa_ros.config.robot import RobotConfig
 from dpa_ros.control.inference import ChunkRequest, ChunkResult, InferenceThread
-from dpa_ros.control.loop import ControlLoop, State
-from dpa_ros.control.port import Port
+from dpa_ros.control.outputs.publisher import Publisher
+from dpa_ros.control.status import State
+from dpa_ros.control.supervisor import Supervisor
 from dpa_ros.policy import Policy
 from dpa_ros.record.recorder import Recorder
 from dpa_ros.ros.compat import take_clock
 from dpa_ros.ros.policy.listener import Listener
-from dpa_ros.ros.policy.outputs import Outputs
+from dpa_ros.ros.policy.publishers import Publishers
 from dpa_ros.ros.policy.reporter import Reporter
 from dpa_ros.ros.policy.services import Services
 from dpa_ros.ros.policy.skills import Loader, Skills, warm_up
@@ -29,7 +30,7 @@ from dpa_ros.ros.process import steady_timer
 
 logger = logging.getLogger(__name__)
 
-_WATCH_SECONDS = 0.02
+_UPDATE_SECONDS = 0.02
 _POLL_SECONDS = 0.2
 _QUICK_SECONDS = 0.005  # of inference, for which the executor may stand still
 _LAST_BRAKE_SECONDS = 3.0
@@ -43,6 +44,7 @@ class PolicyRunner:
         """`values` are the flat parameters, `policy` is their `checkpoint`, and `load` loads the other skills."""
         self._node, self._clock, self._services, self._values = node, node.get_clock(), services, values
         self._pending: Future[ChunkResult] | None = None
+        self._is_quick = False  # the last chunk was
         self._started = threading.Semaphore(0)
         with ExitStack() as stack:
             self._finished = node.create_guard_condition(self._on_finished)
@@ -54,21 +56,23 @@ class PolicyRunner:
             stack.callback(self._skills.close)
             robot = self._skills.robot(values)
 
-            self.outputs = Outputs(node, self._frame_id, self._stream)
-            stack.callback(self.outputs.close)
-            self.outputs.check(robot)
+            self.publishers = Publishers(node, self._frame_id, self._stream)
+            stack.callback(self.publishers.close)
+            self.publishers.check(robot)
             own = robot.settings
             self._recorder = Recorder(own.record, own.record_max_size, own.record_before_stop, self._now)
             stack.callback(self._recorder.close)
-            self.loop = ControlLoop(robot, self._now, self._open_ports(robot), time.monotonic_ns)
-            self._reporter = Reporter(node, self.loop, self._skills)
+            self.supervisor = Supervisor(robot, self._now, self._open_publishers(robot), time.monotonic_ns)
+            self._reporter = Reporter(node, robot, self.supervisor.buffer, self._skills, self.supervisor.now)
             stack.callback(self._reporter.close)
-            self._listener = Listener(node, robot, self.loop.buffer, self.loop.now, self._start_request)
+            self._listener = Listener(node, robot, self.supervisor.buffer, self.supervisor.now, self._start_request)
             stack.callback(self._listener.close)
-            services.open(self.loop, self._catch_up, self._report)
+            services.open(self.supervisor, self._catch_up, self._report)
             stack.callback(services.close)
-            for seconds, callback in ((_WATCH_SECONDS, self._watch), (_POLL_SECONDS, self.outputs.poll)):
+            for seconds, callback in ((_UPDATE_SECONDS, self._update), (_POLL_SECONDS, self.publishers.poll)):
                 stack.callback(node.destroy_timer, steady_timer(node, seconds, callback))
+            if own.use_sim_time and robot.is_limited:  # which may run faster than the steady timer
+                stack.callback(node.destroy_timer, node.create_timer(_UPDATE_SECONDS, self._update))
             self.close = stack.pop_all().close
 
     def change(self, changes: Mapping[str, object]) -> None:
@@ -76,84 +80,86 @@ class PolicyRunner:
         check_live(changes)
         values = {**self._values, **changes}
         robot = self._skills.robot(values)
-        self._skills.check_free(changes, in_use=(self.loop.robot.settings.skill, robot.settings.skill))
-        check_change(self.loop.robot, robot)
-        self.outputs.check(robot)
+        self._skills.check_free(changes, in_use=(self.supervisor.robot.settings.skill, robot.settings.skill))
+        check_change(self.supervisor.robot, robot)
+        self.publishers.check(robot)
         self._values = values
         self._catch_up()
-        self.loop.change(robot, self._open_ports)
+        self.supervisor.change(robot, self._open_publishers)
         self._skills.renew(changes, values)
         self._report()
         logger.info("Set %s", ", ".join(f"{name} to {value}" for name, value in changes.items()))
 
     def deactivate(self) -> None:
         self._catch_up()
-        self.loop.deactivate()
+        self.supervisor.deactivate()
         self._report()
 
     def finish_braking(self) -> None:
         """Before `close`, when no timer will run again."""
-        was_moving = self.loop.state is State.RUNNING or not self.loop.links.are_at_rest
+        was_moving = self.supervisor.state is State.RUNNING or self.supervisor.status.is_commanding
         self.deactivate()
         end = time.monotonic() + _LAST_BRAKE_SECONDS
-        stood, then = time.monotonic(), self.loop.now()
-        while was_moving and not self.loop.links.are_at_rest and (wall := time.monotonic()) < end:
-            stood, then = (stood, then) if self.loop.now() == then else (wall, self.loop.now())
+        stood, then = time.monotonic(), self.supervisor.now()
+        while self.supervisor.status.is_commanding and (wall := time.monotonic()) < end:
+            stood, then = (stood, then) if self.supervisor.now() == then else (wall, self.supervisor.now())
             if wall > stood + _LAST_MESSAGE_SECONDS * 3:  # simulated time stands still
                 break
-            time.sleep(min(_WATCH_SECONDS, 1 / self.loop.robot.settings.stream_rate))
+            time.sleep(min(_UPDATE_SECONDS, 1 / self.supervisor.robot.settings.stream_rate))
             take_clock(self._node)
             self._catch_up()
-            self.loop.watch()
-            self.loop.stream()
+            self.supervisor.update()
+            self.supervisor.stream()
             self._report()
         if was_moving:
             time.sleep(_LAST_MESSAGE_SECONDS)  # a destroyed publisher takes its unsent messages with it
 
-    def _watch(self) -> None:
+    def _update(self) -> None:
         self._on_finished()  # a guard condition can lose a trigger from another thread
         self._listener.drain()
-        if self.loop.state in (State.PAUSED, State.IDLE) and self.loop.is_commanding:
-            self.outputs.poll()  # a teleoperator that starts now must be heard before the brake is over
-        self.outputs.overhear()
-        self.loop.watch()
+        if self.supervisor.state in (State.PAUSED, State.IDLE) and self.supervisor.status.is_commanding:
+            self.publishers.poll()  # a teleoperator that starts now must be heard before the brake is over
+        self.publishers.read()
+        self.supervisor.update()
         self._report()
         self._start_request()
         self._services.answer()
 
     def _stream(self) -> None:
-        self.outputs.overhear()
-        self.loop.stream()
+        self.publishers.read()
+        self.supervisor.stream()
 
     def _catch_up(self) -> None:
         self._listener.drain()
-        self.outputs.poll()
+        self.publishers.poll()
 
     def _report(self) -> None:
-        self._reporter.update()
-        self._recorder.watch(self.loop)
+        status = self.supervisor.status
+        self.publishers.advertise(status.state.is_in_charge or status.is_commanding)
+        self._reporter.update(status, self.supervisor.robot, self._recorder.problem)
+        self._recorder.update(status, self.supervisor.sample)
 
     def _now(self) -> int:
         return self._clock.now().nanoseconds
 
-    def _open_ports(self, robot: RobotConfig) -> Sequence[Port]:
-        return self._recorder.tapped(self.outputs.open(robot), robot)
+    def _open_publishers(self, robot: RobotConfig) -> Sequence[Publisher]:
+        return self._recorder.tapped(self.publishers.open(robot), robot)
 
     def _frame_id(self, pose: str) -> str:
-        return self.loop.buffer.poses[pose].frame_id
+        return self.supervisor.buffer.poses[pose].frame_id
 
     def _start_request(self) -> None:
-        if (request := self.loop.next_request()) is None:
+        if self.supervisor.state is State.WAITING:
+            self.publishers.advertise(True)
+        if (request := self.supervisor.next_request()) is None:
             return
-        policy = self._skills.policy(self.loop.robot.settings.skill)
+        policy = self._skills.policy(self.supervisor.robot.settings.skill)
         pending = self._pending = self._worker.submit(partial(self._infer, request, policy))
         # Hands over the interpreter's lock, which the executor would keep while it rebuilds its wait set.
         self._started.acquire()
         # A turn of the executor costs about as much as a quick chunk, so such a one is waited for here.
-        if (seconds := self.loop.chunks.predict_times) and seconds[-1] < _QUICK_SECONDS:
-            self.loop.hear()
-            if wait([pending], _QUICK_SECONDS).done:
-                return self._finish(pending)
+        if self._is_quick and wait([pending], _QUICK_SECONDS).done:
+            return self._finish(pending)
         pending.add_done_callback(lambda _: self._finished.trigger())
 
     def _infer(self, request: ChunkRequest, policy: Policy) -> ChunkResult:
@@ -168,7 +174,7 @@ class PolicyRunner:
 
     def _finish(self, pending: Future[ChunkResult]) -> None:
         result, self._pending = pending.result(), None
-        self._recorder.add_due_rows(self.loop)
-        self.loop.finish(result)
-        self._recorder.add_chunk(result, self.loop)
-        self._reporter.show(result)
+        self.publishers.read()
+        event, self._is_quick = self.supervisor.finish(result), 0 < result.predict_seconds < _QUICK_SECONDS
+        self._recorder.add_chunk(event, self.supervisor.status)
+        self._reporter.add_chunk(event)

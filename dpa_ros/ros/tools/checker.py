@@ -21,16 +21,17 @@ from dpa_ros.check.demand import pace
 from dpa_ros.check.findings import FAIL, OK, Finding, Topic
 from dpa_ros.config.robot import RAW_CHUNK, RobotConfig
 from dpa_ros.config.settings import ControllerSettings
-from dpa_ros.control.action_space import ActionSpace, Origin
+from dpa_ros.control.actions import ActionSpace, Origin
 from dpa_ros.control.inference import ChunkRequest
-from dpa_ros.control.port import Report
+from dpa_ros.control.outputs.contracts import unmet_contract
+from dpa_ros.control.outputs.publisher import ControllerInfo, ControllerState
 from dpa_ros.errors import InputError
 from dpa_ros.observe.buffer import ObservationBuffer
 from dpa_ros.policy import Policy
-from dpa_ros.ros.policy.controller import Controller
-from dpa_ros.ros.policy.gripper_port import gripper_actions, served_types
+from dpa_ros.ros.policy.controller import ControllerMonitor
+from dpa_ros.ros.policy.gripper_client import gripper_actions, served_types
 from dpa_ros.ros.policy.listener import Listener
-from dpa_ros.ros.policy.ports import MESSAGE_TYPES
+from dpa_ros.ros.policy.publishers import MESSAGE_TYPES
 from dpa_ros.ros.policy.skills import warm_up
 from dpa_ros.ros.topics import node_name, resolved
 from dpa_ros.util.clock import SECOND
@@ -82,7 +83,7 @@ class Checker(Node):
         chunks, seconds = [], []
         for trial in range(_TRIAL_CHUNKS):
             start = time.perf_counter()
-            outcome = ChunkRequest(stamp, buffer.snapshot(stamp), None, trial == 0).run(self._policy)
+            outcome = ChunkRequest(stamp, buffer.snapshot(stamp), trial == 0).run(self._policy)
             seconds.append(time.perf_counter() - start)
             if isinstance(outcome.actions, Exception) or not np.isfinite(outcome.actions).all():
                 cause = outcome.actions if isinstance(outcome.actions, Exception) else "it gave NaN or infinity"
@@ -91,7 +92,7 @@ class Checker(Node):
             chunks.append(outcome.actions)
         yield from findings.training_ranges(robot, outcome.observation)
         if robot.action_parts:
-            measured = buffer.pose()
+            measured = buffer.positions()
             yield from conventions.actions(robot, measured, chunks)
             targets = [ActionSpace(robot).decode(chunk, Origin(measured, measured)) for chunk in chunks]
             if np.isfinite(targets).all():
@@ -108,7 +109,7 @@ class Checker(Node):
                 yield self._gripper(resolved(self, settings.topic))
                 continue
             wiring = replace(settings, joints=self._robot.joint_names.at(settings))
-            controller, report = self._ask(wiring)
+            controller, info, report = self._ask(wiring)
             topic = self._command_topic(wiring.topic, MESSAGE_TYPES[wiring.type])
             finding = findings.command_topic(topic, wiring, controller.parameters.get("joints") or None)
             yield finding
@@ -116,7 +117,7 @@ class Checker(Node):
                 # A gripper that squeezes is always off its path.
                 grips = [self._robot.settings.joint(joint).grips for joint in settings.joints]
                 guarded = [joint for joint, is_gripper in zip(wiring.joints, grips, strict=True) if not is_gripper]
-                yield from controllers.trajectory_controller(_observed(controller, report, guarded))
+                yield from controllers.trajectory_controller(_observed(controller, info, report, settings, guarded))
             if finding.level == OK and wiring.pose:
                 frame_id = self._buffer.poses[wiring.pose].frame_id
                 its_frame = controller.parameters.get(controllers.BASE_PARAMETER) or ""
@@ -131,20 +132,25 @@ class Checker(Node):
         others = [name for name, types in get_action_names_and_types(self) if set(types) & set(known)]
         return controllers.gripper_server(action, served_types(self, action), known, others)
 
-    def _ask(self, wiring: ControllerSettings) -> tuple[Controller, Report | None]:
+    def _ask(self, wiring: ControllerSettings) -> tuple[ControllerMonitor, ControllerInfo, ControllerState | None]:
         """Waits for its parameters, and for one report if it has a controller_state."""
         of_joints = ["joints", *map(controllers.tolerance_parameter, wiring.joints)]
-        controller = Controller(self, wiring.topic, [controllers.BASE_PARAMETER] if wiring.pose else of_joints)
-        report = None
+        controller = ControllerMonitor(
+            self,
+            wiring.topic,
+            takes_trajectories=wiring.type == "trajectory",
+            more_parameters=[controllers.BASE_PARAMETER] if wiring.pose else of_joints,
+        )
+        info, report = ControllerInfo(), None
 
         def is_done() -> bool:
-            nonlocal report
-            controller.poll()
-            report = controller.take_report(wiring.joints) or report
-            return controller.is_known and (report is not None or not controller.reports)
+            nonlocal info, report
+            info = controller.poll()
+            report = controller.take_state(wiring.joints) or report
+            return info.listens and not info.has_silent_manager and (report is not None or not info.has_state)
 
         self._spin_until(is_done, _REPLY_SECONDS)
-        return controller, report
+        return controller, info, report
 
     def _command_topic(self, name: str, message_type: Any) -> Topic:
         peers = self.get_subscriptions_info_by_topic(resolved(self, name))
@@ -173,14 +179,18 @@ class Checker(Node):
             self._ages.setdefault(stamp, self._time() - stamp)
 
 
-def _observed(controller: Controller, report: Report | None, joints: Sequence[str]) -> controllers.Observed:
+def _observed(
+    controller: ControllerMonitor,
+    info: ControllerInfo,
+    report: ControllerState | None,
+    settings: ControllerSettings,
+    joints: Sequence[str],
+) -> controllers.Observed:
     if not controller.publishes_state:
         state = State.UNPUBLISHED
-    elif not controller.reports:
+    elif not info.has_state:
         state = State.UNREADABLE
     else:
         state = State.SILENT if report is None else State.HEARD
     tolerances = {joint: controller.parameters.get(controllers.tolerance_parameter(joint)) for joint in joints}
-    return controllers.Observed(
-        controller.name, state, report.scaling if report else None, controller.joining, tolerances
-    )
+    return controllers.Observed(controller.name, state, unmet_contract(settings, info), tolerances)

@@ -1,0 +1,117 @@
+"""Where the robot should be, and when: on the clock, or in the plan's own time. Both are in nanoseconds."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from dpa_ros.util.clock import SECOND
+
+_REMEMBERED_TIME = 5 * SECOND
+
+
+@dataclass(frozen=True, eq=False)
+class Waypoints:
+    """Before the first and after the last, they stand still."""
+
+    times: np.ndarray  # (count,), never falling; two or more
+    positions: np.ndarray  # (count, columns): the joints, then x, y, z and a quaternion for each pose
+
+    @property
+    def end(self) -> int:
+        return int(self.times[-1])
+
+    @cached_property
+    def velocities(self) -> np.ndarray:
+        """The harmonic mean of the slopes, and zero at a turn, keep a cubic between its waypoints. It ends at rest."""
+        slopes = np.diff(self.positions, axis=0) * (SECOND / np.maximum(np.diff(self.times), 1))[:, None]
+        before, after = slopes[:-1], slopes[1:]
+        velocities = np.zeros_like(self.positions)
+        velocities[0] = slopes[0]
+        np.divide(2 * before * after, before + after, out=velocities[1:-1], where=before * after > 0)
+        return velocities
+
+    def linear(self, times: int | np.ndarray) -> np.ndarray:
+        left, share, _ = self._locate(times)
+        return self.positions[left] + share * (self.positions[left + 1] - self.positions[left])
+
+    def cubic(self, times: np.ndarray) -> np.ndarray:
+        left, share, span = self._locate(times)
+        rise = self.positions[left + 1] - self.positions[left]
+        first, last = self.velocities[left] * (span / SECOND), self.velocities[left + 1] * (span / SECOND)
+        square, cube = 3 * rise - 2 * first - last, first + last - 2 * rise
+        return self.positions[left] + share * (first + share * (square + share * cube))
+
+    def approached(self, times: int | np.ndarray) -> np.ndarray:
+        """Each waypoint is the target from the time of the one before."""
+        return self.positions[np.clip(self.times.searchsorted(times, side="right"), 1, len(self.times) - 1)]
+
+    def _locate(self, times: int | np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """For each time its segment, how far along that it is, and the segment's length."""
+        times = np.minimum(np.maximum(times, self.times[0]), self.times[-1])
+        left = np.maximum(self.times.searchsorted(times), 1) - 1
+        span = np.maximum(self.times[left + 1] - self.times[left], 1)
+        return left, np.asarray((times - self.times[left]) / span)[..., None], np.asarray(span)[..., None]
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    """A chunk on the clock, at a pace that the limits allow."""
+
+    stamp: int  # of its observation
+    rows: Waypoints  # the policy's, after the one that they set out from. Those that the plan ends before share its end
+    path: Waypoints  # finely sampled, from where the command is
+
+    def select(self, columns: list[int]) -> Plan:
+        return Plan(self.stamp, *(Waypoints(own.times, own.positions[:, columns]) for own in (self.rows, self.path)))
+
+    def retimed(self, delay: int, rate: float = 1.0, about: int = 0) -> Plan:
+        """`delay` later, and then at `rate` times the speed around the time `about`."""
+        if not delay and rate == 1:
+            return self
+        parts = [(own.times + delay, own.positions) for own in (self.rows, self.path)]
+        return Plan(self.stamp, *(Waypoints(stretched(times, rate, about), positions) for times, positions in parts))
+
+
+class Timeline:
+    """The plan's time, or *phase*, against the clock: what it has been, and what is planned.
+
+    It runs with the clock until `start`, and stands still after whatever is planned.
+    """
+
+    def __init__(self, start: int) -> None:
+        self._times, self._phases = np.array([start]), np.array([start])
+
+    def phase(self, time: int) -> int:
+        return int(_between(time, self._times, self._phases))
+
+    def time(self, phases: np.ndarray) -> np.ndarray:
+        """When each was or will be reached. For one beyond what is planned, the plan's end."""
+        return _between(phases, self._phases, self._times)
+
+    def plan(self, times: np.ndarray, phases: np.ndarray) -> None:
+        """In place of what was planned from the first of `times` on."""
+        first, last = self._times.searchsorted([times[0] - _REMEMBERED_TIME, times[0]])
+        kept = slice(max(first - 1, 0), last)
+        self._times, self._phases = np.append(self._times[kept], times), np.append(self._phases[kept], phases)
+
+    def pause(self, start: int, end: int) -> None:
+        """The plan stood still between those times, so the rest of it is that much later."""
+        phase, later = self.phase(start), self._times > start
+        self.plan(
+            np.append([start, end], self._times[later] + end - start), np.append([phase] * 2, self._phases[later])
+        )
+
+
+def stretched(times: np.ndarray, rate: float, about: int) -> np.ndarray:
+    """When each of `times` comes, if from `about` on time passes at `rate`."""
+    return times if rate == 1 else about + np.rint((times - about) / rate).astype(np.int64)
+
+
+def _between(values: int | np.ndarray, known: np.ndarray, results: np.ndarray) -> np.ndarray:
+    """Interpolates from the first entries on, since a float cannot hold a stamp."""
+    offsets = np.subtract(values, known[0])
+    found = np.rint(np.interp(offsets, known - known[0], results - results[0])).astype(np.int64)
+    return results[0] + found + np.minimum(offsets, 0)
