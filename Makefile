@@ -14,7 +14,7 @@ demo: $(READY)
 	$(BIN)/dpa demo $(ARGS)
 
 test: test-tools
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist worksteal $(ARGS)
 
 lint: lint-tools
 	$(BIN)/ruff check .

@@ -16,6 +16,11 @@ os.environ.update(ROS_AUTOMATIC_DISCOVERY_RANGE="LOCALHOST", ROS_PYTHON_CHECK_FI
 if os.environ.get("ROS_DISTRO") == "humble":
     os.environ["ROS_LOCALHOST_ONLY"] = "1"
 
+# Parallel workers share the cores, and keep out of each other's ROS graphs.
+if worker := os.environ.get("PYTEST_XDIST_WORKER"):
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
+    os.environ["ROS_DOMAIN_ID"] = str((int(os.environ.get("ROS_DOMAIN_ID", 40)) + int(worker.removeprefix("gw"))) % 100)
+
 # Where test/interfaces/build.py puts control_msgs. It comes last, so that a real ROS's own wins.
 INTERFACES = str(Path(sys.prefix, "test_interfaces"))
 sys.path.append(INTERFACES)
