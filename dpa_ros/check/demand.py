@@ -7,10 +7,9 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from dpa_ros.check.findings import OK, WARN, Finding
-from dpa_ros.config.demand import limit_for, span_of, speeds_and_accelerations
-from dpa_ros.config.frames import step_between
+from dpa_ros.config.limits import limit_for, span_of, speeds_and_accelerations
 from dpa_ros.config.robot import RobotConfig
-from dpa_ros.config.rotations import length, to_vector
+from dpa_ros.config.rotations import length, step_between, to_vector
 from dpa_ros.util.clock import SECOND
 
 

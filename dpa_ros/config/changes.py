@@ -25,7 +25,7 @@ def check_live(names: Iterable[str]) -> None:
     for name in names:
         if not _LIVE.fullmatch(name):
             raise InputError(
-                f"deactivate and clean up the node before changing {name}; only the limits, the start pose, "
+                f"deactivate and clean up the node before changing {name}; only the limits, the start positions, "
                 "speed, task, shadow, episode_duration and the skills can change while it is loaded"
             )
 

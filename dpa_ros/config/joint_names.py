@@ -20,17 +20,17 @@ class JointNames:
     """A name with a slash may also be the driver's own, so commands spell a joint as its readings did."""
 
     def __init__(self, joints: Sequence[str]) -> None:
-        self._heard: dict[str, set[str]] = {joint: set() for joint in joints}
+        self._spelt_as: dict[str, set[str]] = {joint: set() for joint in joints}
         self._by_topic: dict[str, dict[str, str]] = {}
 
-    def hear(self, topic: str, name: str) -> str | None:
+    def read(self, topic: str, name: str) -> str | None:
         """The config's joint that a JointState on `topic` calls `name`, if there is one."""
         if topic not in self._by_topic:
             # On left/joint_states, `waist` is `left/waist` even if the config has a plain `waist` too.
-            joints = sorted(self._heard, key=len)
+            joints = sorted(self._spelt_as, key=len)
             self._by_topic[topic] = {spelt: joint for joint in joints for spelt in spellings(joint, topic)}
         if (joint := self._by_topic[topic].get(name)) is not None:
-            self._heard[joint].add(name)
+            self._spelt_as[joint].add(name)
         return joint
 
     def at(self, controller: ControllerSettings) -> tuple[str, ...]:
@@ -38,7 +38,7 @@ class JointNames:
         names = []
         for joint in controller.joints:
             *_, local = spellings(joint, controller.topic)
-            heard = self._heard[joint]
-            names.append(local if local in heard or not heard else max(heard, key=len))
+            spelt_as = self._spelt_as[joint]
+            names.append(local if local in spelt_as or not spelt_as else max(spelt_as, key=len))
         # One topic for both arms, such as the shadow chunk's, must tell them apart.
         return tuple(names) if len(set(names)) == len(names) else controller.joints

@@ -6,7 +6,8 @@ those on its rotation's angle. Only its box goes by axis.
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import math
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -15,11 +16,13 @@ import numpy as np
 
 from dpa_ros.config import rotations
 from dpa_ros.config.pose_limits import PoseLimits
-from dpa_ros.config.settings import ACCELERATION_PER_SPEED, JERK_PER_ACCELERATION, NodeSettings
+from dpa_ros.config.settings import ACCELERATION_PER_SPEED, JERK_PER_ACCELERATION, NodeSettings, PoseSettings
 from dpa_ros.config.urdf import UrdfLimits, read_limits
 from dpa_ros.errors import InputError
 
 POSE_SIZE = 7
+_SPAN_SECONDS = 0.1  # over less, noise would pass for speed
+_HEADROOM = 1.25
 _OF_PAIR = np.array([0, 0, 0, 1, 1, 1, 1])
 _RATES, _DISTANCES = ("speed", "acceleration", "jerk"), ("first_move", "tracking_error", "tolerance")
 _ARRAYS = ("low", "high", *_RATES, *_DISTANCES, "grips", "continuous")
@@ -186,3 +189,62 @@ class Limits:
             f"max_first_move ({self.first_move[worst]:g}); if the checkpoint uses other units, such as degrees, set "
             f"per_joint.{name}.scale, or else bring the robot to a starting position of the training data"
         )
+
+
+def start_positions(
+    settings: NodeSettings, limits: Limits | None, poses: Mapping[str, PoseLimits]
+) -> np.ndarray | None:
+    """Where each episode starts, with NaN for whatever stays where it is. None if everything does."""
+    joints = () if limits is None else limits.joints
+    idle = [f"per_joint.{name}" for name, own in settings.per_joint.items() if name not in joints and _has(own.start)]
+    idle += [
+        f"poses.{name}"
+        for name, own in settings.poses.items()
+        if name not in poses and _has(own.start_xyz + own.start_rpy)
+    ]
+    if idle:
+        raise InputError(f"{idle[0]} has a start, but this node does not command it; remove the start")
+    places = np.array([settings.joint(name).start for name in joints])
+    if limits is not None:
+        for name, place, low, high, speed in zip(joints, places, limits.low, limits.high, limits.speed, strict=True):
+            if _has(place) and not low <= place <= high:
+                raise InputError(f"per_joint.{name}.start is {place:g}, outside its limits of {low:g} to {high:g}")
+            if _has(place) and np.isinf(speed):
+                raise InputError(f"per_joint.{name}.start would be a leap with no speed limit; set max_speed")
+    row = np.concatenate([places, *(_pose(settings.poses[name], own) for name, own in poses.items())])
+    return np.where(np.isfinite(row), row, np.nan) if _has(row) else None
+
+
+def _pose(own: PoseSettings, limits: PoseLimits) -> np.ndarray:
+    where, place = f"poses.{limits.name}", np.array(own.start_xyz)
+    for name, values in (("start_xyz", own.start_xyz), ("start_rpy", own.start_rpy)):
+        if _has(values) and not np.isfinite(values).all():
+            raise InputError(f"{where}.{name} needs three finite numbers, or else .inf for all three")
+    if _has(own.start_rpy) and np.abs(own.start_rpy).max() > 2 * np.pi:
+        raise InputError(f"{where}.start_rpy is in radians, and is over a whole turn; convert it")
+    if _has(place) and not ((limits.low <= place) & (place <= limits.high)).all():
+        raise InputError(f"{where}.start_xyz is outside the box; move it inside, or mend {where}.min and max")
+    return np.append(
+        place, rotations.from_euler(np.array(own.start_rpy), "xyz") if _has(own.start_rpy) else [np.nan] * 4
+    )
+
+
+def _has(values: float | tuple[float, ...] | np.ndarray) -> bool:
+    return bool(np.isfinite(values).any())
+
+
+def span_of(rows: int, period: float) -> int:
+    """The number of periods over which to take differences."""
+    return max(min(round(_SPAN_SECONDS / period), (rows - 1) // 2), 1)
+
+
+def speeds_and_accelerations(rows: np.ndarray, span: int, seconds: float) -> tuple[np.ndarray, np.ndarray]:
+    """Of positions (..., rows, joints), where `span` rows take `seconds`."""
+    speeds = (rows[..., span:, :] - rows[..., :-span, :]) / seconds
+    return speeds, (speeds[..., span:, :] - speeds[..., :-span, :]) / seconds
+
+
+def limit_for(peak: float) -> float:
+    """With headroom, and rounded up to two digits."""
+    unit = 10.0 ** (math.floor(math.log10(_HEADROOM * peak)) - 1)
+    return float(f"{math.ceil(_HEADROOM * peak / unit - 1e-3) * unit:g}")

@@ -13,15 +13,14 @@ import numpy as np
 from dpa_ros.config.actions import action_parts, check_scale, scale_of
 from dpa_ros.config.controllers import check_threshold, wire_controllers
 from dpa_ros.config.fields import check_known, parse
-from dpa_ros.config.frames import Frames
 from dpa_ros.config.inputs import input_parts, wire_inputs
 from dpa_ros.config.joint_names import JointNames
-from dpa_ros.config.limits import POSE_SIZE, Limits
+from dpa_ros.config.limits import POSE_SIZE, Limits, start_positions
 from dpa_ros.config.parts import Kind, Part, sources_of
 from dpa_ros.config.pose_limits import PoseLimits, check_common_limits
 from dpa_ros.config.pusht import pusht_defaults
+from dpa_ros.config.rotations import Frames
 from dpa_ros.config.settings import ACTION_SPACES, JOINT_POSITION, ControllerSettings, NodeSettings
-from dpa_ros.config.start_pose import start_pose
 from dpa_ros.config.unused import check_all_bind
 from dpa_ros.config.urdf import continuous_joints
 from dpa_ros.errors import InputError
@@ -76,20 +75,18 @@ class RobotConfig:
         for controller in self.controllers:
             if controller.threshold != math.inf:
                 check_threshold(controller, self.row_limits.select(self.columns_of(controller)))
-        self.start_pose = start_pose(settings, self.limits, self.pose_limits)
+        self.start_positions = start_positions(settings, self.limits, self.pose_limits)
 
         self.frames = {name: Frames(own) for name, own in settings.poses.items()}
         others = [source.relative_to for source in self.inputs.values() if source.relative_to]
-        self.heard_poses = tuple(
-            dict.fromkeys([*self.commanded_poses, *sources_of(observed_parts, Kind.POSE), *others])
-        )
-        self.heard_joints = tuple(dict.fromkeys([*(settings.joints if self.commands_joints else ()), *observed]))
-        self.joint_names = JointNames(self.heard_joints)
+        self.read_poses = tuple(dict.fromkeys([*self.commanded_poses, *sources_of(observed_parts, Kind.POSE), *others]))
+        self.read_joints = tuple(dict.fromkeys([*(settings.joints if self.commands_joints else ()), *observed]))
+        self.joint_names = JointNames(self.read_joints)
         self.continuous_joints = {name for name, joint in settings.per_joint.items() if joint.continuous}
         if settings.urdf:
-            self.continuous_joints |= continuous_joints(settings.urdf, self.heard_joints)
+            self.continuous_joints |= continuous_joints(settings.urdf, self.read_joints)
         _check_units(settings)
-        if self.heard_joints and not settings.joint_state_topics:
+        if self.read_joints and not settings.joint_state_topics:
             raise InputError("joint_state_topics is empty; name the topics that carry the joints")
         if self.replan_steps > spec.future_steps:
             raise InputError(f"replan_steps is {self.replan_steps}, but a chunk holds only {spec.future_steps} steps")
@@ -131,7 +128,7 @@ class RobotConfig:
         return (own.input_scale, own.input_offset) if own.input_scale else (own.scale, own.offset)
 
     def first_move_problem(self, measured: np.ndarray, target: np.ndarray) -> str:
-        """Why the robot must not start towards a row of targets, or nothing."""
+        """Why the robot must not start towards a row of positions, or nothing."""
         for name, limits in self.pose_limits.items():
             columns = self.pose_columns(name)
             if problem := limits.first_move_problem(measured[columns], target[columns]):
@@ -140,7 +137,7 @@ class RobotConfig:
         return "" if self.limits is None else self.limits.first_move_problem(measured[joints], target[joints])
 
     def pose_columns(self, name: str) -> list[int]:
-        """Where a commanded pose is in a row of targets: after the joints, as x, y, z and a quaternion."""
+        """Where a commanded pose is in a row of positions: after the joints, as x, y, z and a quaternion."""
         first = len(self.settings.joints) + POSE_SIZE * self.commanded_poses.index(name)
         return list(range(first, first + POSE_SIZE))
 

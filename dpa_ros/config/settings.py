@@ -26,7 +26,7 @@ DEFAULT_SKILL = "default"
 
 @dataclass(frozen=True)
 class InputSettings:
-    topic: str = address("", "A camera's topic, or a vector's Float64MultiArray topic. A lone camera hears `image`.")
+    topic: str = address("", "A camera's topic, or a vector's Float64MultiArray topic. A lone camera takes `image`.")
     transport: str = setting(
         "auto",
         "Image or CompressedImage. `auto` takes CompressedImage if the topic ends in `/compressed`.",
@@ -260,7 +260,7 @@ class NodeSettings:
         (0, math.inf),
     )
     max_first_move: float = setting(
-        0.5, "Refuse a first action this far from the measured pose, in the joints' units.", _POSITIVE
+        0.5, "Refuse a first action this far from the measured position, in the joints' units.", _POSITIVE
     )
     max_tracking_error: float = setting(
         0.3, "The plan slows to keep each command within this of its joint, in the joints' units.", _POSITIVE

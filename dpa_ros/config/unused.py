@@ -77,7 +77,7 @@ def _of_joints(robot: RobotConfig) -> Iterator[Unused]:
 
 def _of_inputs(robot: RobotConfig) -> Iterator[Unused]:
     settings = robot.settings
-    used = {part.source for parts in robot.input_parts.values() for part in parts} | set(robot.heard_poses)
+    used = {part.source for parts in robot.input_parts.values() for part in parts} | set(robot.read_poses)
     for camera in robot.spec.cameras:
         yield f"inputs.{camera.name}", "reference relative_to", "that input is a camera"
     for name, parts in robot.input_parts.items():

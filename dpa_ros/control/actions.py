@@ -8,9 +8,9 @@ import numpy as np
 
 from dpa_ros.config import rotations
 from dpa_ros.config.actions import reference_of, scale_of
-from dpa_ros.config.frames import after_step, step_between
 from dpa_ros.config.parts import write_pose_part
 from dpa_ros.config.robot import RobotConfig
+from dpa_ros.config.rotations import after_step, step_between
 from dpa_ros.config.settings import ABSOLUTE
 
 _FROM_PREVIOUS = ("delta", "delta_tool")

@@ -17,11 +17,11 @@ _SHARES = np.linspace(0, 1, 17)
 class StartMove:
     def __init__(self, robot: RobotConfig, measured: np.ndarray, command: np.ndarray, now: int) -> None:
         """A straight line from `command`. A gripper's server is sent to its goal at once."""
-        assert robot.start_pose is not None
+        assert robot.start_positions is not None
         if problem := robot.first_move_problem(measured, measured):  # far outside its limits, as wrong units would be
             raise Stop(Cause.FIRST_MOVE, problem)
-        limits, self.is_moved = robot.row_limits, ~np.isnan(robot.start_pose)
-        goal = np.clip(np.where(self.is_moved, robot.start_pose, command), limits.low, limits.high)
+        limits, self.is_moved = robot.row_limits, ~np.isnan(robot.start_positions)
+        goal = np.clip(np.where(self.is_moved, robot.start_positions, command), limits.low, limits.high)
         self._goal = goal = limits.nearest_turn(goal, command)
         rows = np.where(robot.is_paced, command + _SHARES[:, None] * (goal - command), goal)
         for first in limits.poses:

@@ -325,7 +325,9 @@ class Supervisor:
 
     @property
     def _owes_start_move(self) -> bool:
-        return self._episode.owes_start_move and self.robot.start_pose is not None and not self.robot.settings.shadow
+        return (
+            self._episode.owes_start_move and self.robot.start_positions is not None and not self.robot.settings.shadow
+        )
 
     def _apply_change(self, now: int) -> None:
         if (change := self._change) is None or self._requested_at is not None:

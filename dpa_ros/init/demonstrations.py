@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from dpa_ros.config.demand import span_of, speeds_and_accelerations
+from dpa_ros.config.limits import span_of, speeds_and_accelerations
 
 _QUANTITIES = {"pos": "", "vel": ".velocity", "effort": ".effort", "torque": ".effort"}
 BASE = ("x", "y", "theta")  # LeKiwi's actions end in their velocities, in m/s and degrees a second

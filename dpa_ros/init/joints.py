@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dpa_ros.config.demand import limit_for
+from dpa_ros.config.limits import limit_for
 from dpa_ros.config.settings import ACCELERATION_PER_SPEED
 from dpa_ros.config.urdf import UrdfLimits, read_limits
 from dpa_ros.errors import InputError

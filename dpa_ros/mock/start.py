@@ -19,10 +19,10 @@ class Start:
 
     def __init__(self, robot: RobotConfig) -> None:
         settings = robot.settings
-        self.joints = dict.fromkeys(robot.heard_joints, 0.0)
+        self.joints = dict.fromkeys(robot.read_joints, 0.0)
         self.wrenches: dict[str, np.ndarray] = {}
         self.arrays: dict[str, np.ndarray] = {}
-        tools = {name: robot.frames[name].to_tool(ORIGIN) for name in robot.heard_poses}
+        tools = {name: robot.frames[name].to_tool(ORIGIN) for name in robot.read_poses}
         for part, values in _absolute_middles(robot):
             if part.kind is Kind.JOINT and part.quantity == POSITION:
                 self.joints[part.source] = float(values[0])

@@ -82,7 +82,7 @@ class ObservationBuffer(Sources):
         self.cameras[error.camera].remove(error.frame, trouble, now)
 
     def add_joints(self, topic: str, stamp: int, names: Sequence[str], positions: Sequence[float], now: int) -> None:
-        names = [self._robot.joint_names.hear(topic, name) or name for name in names]
+        names = [self._robot.joint_names.read(topic, name) or name for name in names]
         if not positions and (self.rates or self.joints.keys().isdisjoint(names)):
             return  # a message may report velocity or effort alone
         if len(names) != len(positions):
@@ -105,7 +105,7 @@ class ObservationBuffer(Sources):
         """A JointState's `velocity` and `effort`."""
         if not self.rates:
             return
-        places = {self._robot.joint_names.hear(topic, name): index for index, name in enumerate(names)}
+        places = {self._robot.joint_names.read(topic, name): index for index, name in enumerate(names)}
         for (joint, quantity), series in self.rates.items():
             if joint not in places:
                 continue

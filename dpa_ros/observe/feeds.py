@@ -40,7 +40,7 @@ def feeds_of(robot: RobotConfig, buffer: ObservationBuffer) -> list[Feed]:
         feeds.append(Feed(settings.poses[name].topic, POSE, partial(_add_pose, buffer, name)))
     for name in buffer.wrenches:
         feeds.append(Feed(settings.wrenches[name].topic, WRENCH, partial(_add_wrench, buffer, name)))
-    for topic in dict.fromkeys(settings.joint_state_topics) if robot.heard_joints else ():
+    for topic in dict.fromkeys(settings.joint_state_topics) if robot.read_joints else ():
         feeds.append(Feed(topic, JOINT_STATE, partial(_add_joints, buffer, topic)))
     return feeds
 

@@ -51,8 +51,8 @@ class Sources:
             item.name: of_input(item.name, min(robot.period, self.windows[item.name][1]) // 10) for item in spec.cameras
         }
         self.arrays = {item.name: of_input(item.name) for item in spec.vectors if robot.inputs[item.name].topic}
-        self.joints = {name: _of_joint(robot, rules, name, POSITION) for name in robot.heard_joints if name in placed}
-        self.poses = {name: PoseSeries(name, settings.poses[name], rules) for name in robot.heard_poses}
+        self.joints = {name: _of_joint(robot, rules, name, POSITION) for name in robot.read_joints if name in placed}
+        self.poses = {name: PoseSeries(name, settings.poses[name], rules) for name in robot.read_poses}
         self.wrenches = {part.source: of_wrench(part.source) for part in parts if part.kind is Kind.WRENCH}
         self.part_arrays = {part.source: of_array(part.source) for part in parts if part.kind is Kind.ARRAY}
         self.rates = {

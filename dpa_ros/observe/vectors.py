@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from dpa_ros.config.frames import step_between
 from dpa_ros.config.parts import POSITION, WRENCH_QUANTITIES, Kind, Part, write_pose_part
 from dpa_ros.config.robot import RobotConfig
+from dpa_ros.config.rotations import step_between
 from dpa_ros.config.settings import ABSOLUTE, InputSettings
 from dpa_ros.spec import VectorInput
 

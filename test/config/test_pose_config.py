@@ -23,14 +23,14 @@ def test_only_the_joints_that_an_action_moves_are_commanded():
     robot = make_hand(
         pose_spec(state=2), joints=["elbow", "finger"], **{"inputs.state.parts": ["elbow.effort", "finger"]}
     )
-    assert robot.settings.joints == ("finger",) and set(robot.heard_joints) == {"elbow", "finger"}
+    assert robot.settings.joints == ("finger",) and set(robot.read_joints) == {"elbow", "finger"}
     assert robot.pose_columns("hand") == list(range(1, 8)) and robot.limits.grips.all()
     assert [(item.pose, item.joints) for item in robot.controllers] == [("hand", ()), ("", ("finger",))]
 
 
 def test_no_joints_are_needed_where_none_is_used():
     robot = make_hand(pose_spec(9, state=9), **NO_FINGER, action_parts=PARTS[:2], **{"inputs.state.parts": PARTS[:2]})
-    assert robot.heard_joints == () and robot.limits is None and robot.is_limited
+    assert robot.read_joints == () and robot.limits is None and robot.is_limited
     assert make_arm(joints=[], action_space="other", **{"inputs.state.topic": "state"}).action_parts == ()
 
 

@@ -32,7 +32,7 @@ class Driver:
         """`each_tick` speaks for the joint or the camera that this is `leaving` out."""
         for tick in range(ticks):
             self.now += TICK
-            for name in self.robot.heard_joints:
+            for name in self.robot.read_joints:
                 if name != leaving:
                     self.joint(0.0, name)
             if leaving != "camera":

@@ -92,12 +92,12 @@ class MockRobotNode(Node):
         self._luck = random.Random(0)
         start = Start(robot)
         self._positions, self._poses = start.joints, start.poses
-        names = JointNames(robot.heard_joints)
+        names = JointNames(robot.read_joints)
         self._joint_states = []
         for topic, spelt in _joints_by_topic(robot, list(self._positions)).items():
             self._joint_states.append((self._publisher(JointState, topic), spelt))
             for name in spelt.values():
-                names.hear(topic, name)
+                names.read(topic, name)
         self.interfaces = [self._interface(robot, wiring, names.at(wiring), lag) for wiring in robot.controllers]
         self.controllers = [interface.controller for interface in self.interfaces]
         self._wirings = robot.controllers
