@@ -1,49 +1,62 @@
-"""What `dpa check` concludes from a controller's parameters, its `controller_state` and its action server."""
+"""Findings on the controllers: their topics, their contracts, their frames and their action servers."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from enum import Enum, auto
+from collections.abc import Iterator, Sequence
 
-from dpa_ros.check.findings import FAIL, OK, WARN, Finding
+from dpa_ros.check.findings import FAIL, OK, WARN, Finding, Topic
 from dpa_ros.config.fields import suggestion
+from dpa_ros.config.settings import ControllerSettings
+from dpa_ros.control.outputs.contracts import unmet_contract
+from dpa_ros.control.outputs.publisher import ControllerInfo
 
 BASE_PARAMETER = "robot_base_link"  # of FZI's controllers, which drop a pose in any other frame
 
 
-class State(Enum):
-    """Of its `controller_state`."""
+def command_topic(topic: Topic, controller: ControllerSettings | None, its_joints: Sequence[str] | None) -> Finding:
+    """`its_joints` is the subscriber's `joints` parameter, if it has one."""
+    if problem := topic.missing("listens to it", "start the controller"):
+        return Finding(FAIL, topic.name, problem)
+    if topic.publishers:
+        others = " and ".join(topic.publishers[:3])
+        cure = "end that, or for a teleoperator set allow_idle_publishers"
+        return Finding(FAIL, topic.name, f"it is already published by {others}, and the node must be alone; {cure}")
+    if topic.needs_durability:
+        return Finding(FAIL, topic.name, "its subscriber asks for transient-local durability; make it volatile")
+    if controller is not None and its_joints is not None:
+        arrange = sorted if controller.type == "trajectory" else list
+        if arrange(its_joints) != arrange(controller.joints):
+            return Finding(
+                FAIL,
+                topic.name,
+                f"the controller has the joints {', '.join(its_joints)}, but would be sent "
+                f"{', '.join(controller.joints)}; list its joints, in its order, under `controllers`",
+            )
+    return Finding(OK, topic.name, "has a subscriber")
 
-    UNPUBLISHED = auto()
-    UNREADABLE = auto()  # there is no control_msgs here
-    SILENT = auto()
-    HEARD = auto()
+
+def contract(name: str, controller: ControllerSettings, info: ControllerInfo, has_sent_state: bool) -> Finding:
+    """It fails for whatever the node would wait for."""
+    if problem := unmet_contract(controller, info):
+        return Finding(FAIL, name, problem)
+    if info.has_state and not has_sent_state:
+        cure = "activate it with `ros2 control switch_controllers`"
+        return Finding(FAIL, name, f"its controller_state is silent, so it is inactive and drops every command; {cure}")
+    unknown = []
+    if not (info.is_active or has_sent_state):
+        unknown.append("whether it is active")
+    if not (info.enforces_limits or controller.limited_by_driver):
+        unknown.append("whether a command that comes late is limited")
+    if not unknown:
+        limiter = "manager" if info.enforces_limits else "driver"
+        return Finding(OK, name, f"active, and its {limiter} limits the commands")
+    cure = "make sure of that yourself, and set its limited_by_driver if the driver limits commands"
+    return Finding(WARN, name, f"no controller manager tells {', or '.join(unknown)}; {cure}")
 
 
-@dataclass(frozen=True)
-class Observed:
-    name: str
-    state: State
-    unmet_contract: str
-    tolerances: Mapping[str, object]  # by joint; None where it has no such parameter
-
-
-def tolerance_parameter(joint: str) -> str:
-    return f"constraints.{joint}.trajectory"
-
-
-def trajectory_controller(controller: Observed) -> Iterator[Finding]:
-    yield _activity(controller)
-    if controller.unmet_contract and controller.state is not State.SILENT:
-        yield Finding(FAIL, controller.name, controller.unmet_contract)
-    if unguarded := [joint for joint, tolerance in controller.tolerances.items() if tolerance == 0]:
-        yield Finding(
-            WARN,
-            controller.name,
-            f"it has no path tolerance for {', '.join(unguarded[:8])}; set its {tolerance_parameter('<joint>')} a "
-            "little above the arm's usual distance from its command, so that it holds a blocked arm by itself",
-        )
+def speed_scaling(name: str, factor: float | None) -> Iterator[Finding]:
+    if factor and factor < 1:  # a controller that is older than its message type leaves it at 0
+        yield Finding(WARN, name, f"its speed scaling is at {factor:.0%}, so the policy will play no faster than that")
 
 
 def pose_frame(topic: str, frame_id: str, its_frame: str) -> Finding:
@@ -66,18 +79,3 @@ def gripper_server(action: str, served: Sequence[str], known: Sequence[str], oth
     if served[0] not in known:
         return Finding(FAIL, action, f"it takes {served[0]}, not {' or '.join(known)}; name another action")
     return Finding(OK, action, f"takes {served[0]}; a server does not tell whether its controller is still active")
-
-
-def _activity(controller: Observed) -> Finding:
-    unknown = "so whether it is active or slowed cannot be told"
-    level, text = {
-        State.UNPUBLISHED: (WARN, f"it has no controller_state, {unknown}; see `ros2 control list_controllers`"),
-        State.UNREADABLE: (WARN, f"control_msgs is not installed here, {unknown}; install it, or run on a ROS install"),
-        State.SILENT: (
-            FAIL,
-            "it is inactive, and drops every command: its controller_state is silent; "
-            "activate it with `ros2 control switch_controllers --activate`",
-        ),
-        State.HEARD: (OK, "active"),
-    }[controller.state]
-    return Finding(level, controller.name, text)

@@ -5,8 +5,8 @@ import pytest
 from pose_robots import make_hand, pose_spec
 from robots import START
 
-from dpa_ros.check import conventions, findings
-from dpa_ros.check.demand import pace
+from dpa_ros.check import inputs, motion
+from dpa_ros.check.motion import pace
 from dpa_ros.observe.buffer import ObservationBuffer
 
 MEASURED = np.array([0.04, 0.4, 0, 0.3, 1, 0, 0, 0])
@@ -26,19 +26,19 @@ def trained(reference):
 @pytest.mark.parametrize("truth", STILL)
 def test_absolute_actions_are_told_from_steps(truth, stated):
     spec, chunks = trained(truth)
-    text = report(conventions.actions(make_hand(spec, action_reference=stated), MEASURED, chunks))
+    text = report(motion.actions(make_hand(spec, action_reference=stated), MEASURED, chunks))
     is_right = (truth == "absolute") == (stated == "absolute")
     assert text.startswith("ok" if is_right else "warn actions: to stay where it is, hand.position[0] is")
 
 
 def test_parts_in_the_wrong_order_give_no_rotation():
     robot = make_hand(action_parts=["hand.rotation_6d", "hand.position", "finger"])
-    text = report(conventions.actions(robot, MEASURED, trained("absolute")[1]))
+    text = report(motion.actions(robot, MEASURED, trained("absolute")[1]))
     assert text.startswith("FAIL actions: the values taken for hand.rotation_6d are no rotation")
 
 
 def test_a_live_value_outside_training_is_named_by_its_part():
-    text = report(findings.training_ranges(make_hand(trained("relative")[0]), {"state": [STILL["absolute"]]}))
+    text = report(inputs.training_ranges(make_hand(trained("relative")[0]), {"state": [STILL["absolute"]]}))
     assert "hand.rotation_6d[4] is -1, where training saw 0.9 to 1.1; check its parts" in text
 
 
@@ -48,7 +48,7 @@ def test_millimetres_and_arms_with_no_calibration_are_named():
         buffer = ObservationBuffer(robot := make_hand(**changes, **more))
         buffer.add_pose("hand", START, "left", [400, 0, 300, 1, 0, 0, 0], START)
         buffer.add_pose("other", START, "right", MEASURED[1:], START)
-        found = list(conventions.live_poses(robot, buffer))
+        found = list(inputs.live_poses(robot, buffer))
         assert len(found) == count and "it is 500 from its base" in found[0].text
         assert count == 1 or "set poses.other.base_xyz" in found[1].text
 
@@ -62,11 +62,11 @@ def test_millimetres_and_arms_with_no_calibration_are_named():
     ],
 )
 def test_the_first_move_is_a_distance_and_an_angle(target, expected):
-    assert str(findings.first_move(make_hand(), MEASURED, np.array(target))).startswith(expected)
+    assert str(motion.first_move(make_hand(), MEASURED, np.array(target))).startswith(expected)
 
 
 def test_a_pose_with_no_box_or_too_fast_a_policy_is_named():
-    assert "hand has no closed workspace box" in report(findings.limits(make_hand()))
+    assert "hand has no closed workspace box" in report(motion.limits(make_hand()))
     rows, halves = np.tile(MEASURED, (15, 1)), 0.1 * np.arange(15)
     assert report(pace(make_hand(), [rows])).startswith("ok")
     rows[:, 4], rows[:, 5] = np.cos(halves), np.sin(halves)

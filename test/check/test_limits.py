@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 from robots import JOINTS, make_arm
 
-from dpa_ros.check import findings
-from dpa_ros.check.demand import pace
+from dpa_ros.check import motion
+from dpa_ros.check.motion import pace
 
 BOUNDED = {f"per_joint.{joint}.{end}": value for joint in JOINTS for end, value in (("min", -9), ("max", 9))}
 
@@ -32,7 +32,7 @@ def report(found):
     ],
 )
 def test_an_infinite_limit_is_no_limit(changes, expected):
-    for finding, words in zip(findings.limits(make_arm(**BOUNDED | changes)), expected, strict=True):
+    for finding, words in zip(motion.limits(make_arm(**BOUNDED | changes)), expected, strict=True):
         assert words in str(finding)
 
 

@@ -8,7 +8,7 @@ from factories import random_model, small_pusht_spec
 from robots import JOINTS, PERIOD, START, Bench, Scripted, arm_spec, make_arm
 from world import Wandering, World
 
-from dpa_ros.check.findings import units_problem
+from dpa_ros.check.motion import units_problem
 from dpa_ros.control.status import State
 from dpa_ros.policy import Policy
 from dpa_ros.pusht.evaluate.delay_study import play_delayed

@@ -7,7 +7,7 @@ import pytest
 from robots import Bench, Scripted
 from world import World
 
-from dpa_ros.check import findings
+from dpa_ros.check import findings, inputs
 from dpa_ros.control import inference
 from dpa_ros.control.status import Cause, State
 from dpa_ros.errors import DeviceError
@@ -218,7 +218,7 @@ def test_late_stamps_slow_the_plan_and_dpa_check_names_them():
     bench.joints_on = False
     bench.run(3, lambda: bench.joints(bench.now - 480 * MILLISECOND))
     assert bench.supervisor.state is State.RUNNING and len(bench.sent) > 3
-    found = findings.inputs(bench.supervisor.robot, bench.buffer, dict.fromkeys(bench.buffer.series, 100), bench.now)
+    found = inputs.timing(bench.supervisor.robot, bench.buffer, dict.fromkeys(bench.buffer.series, 100), bench.now)
     assert any(item.level == findings.WARN and "0.48 s behind" in item.text for item in found)
 
 

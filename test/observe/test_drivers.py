@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from robots import JOINTS, START, arm_spec, flat_frame, make_arm
 
-from dpa_ros.check import findings
+from dpa_ros.check import findings, inputs
 from dpa_ros.observe.buffer import ObservationBuffer
 from dpa_ros.spec import VectorInput
 from dpa_ros.util.clock import MILLISECOND, SECOND
@@ -128,7 +128,7 @@ def test_a_camera_too_late_to_be_matched_is_named_within_a_long_timeout():
 def test_check_warns_of_a_camera_that_is_late_but_within_the_timeout():
     driver = Driver()
     driver.run(100, lambda _: driver.frame(driver.now - 300 * MILLISECOND), leaving="camera")
-    found = findings.inputs(driver.robot, driver.buffer, dict.fromkeys(driver.buffer.series, 100), driver.now)
+    found = inputs.timing(driver.robot, driver.buffer, dict.fromkeys(driver.buffer.series, 100), driver.now)
     (warning,) = (finding for finding in found if finding.level != findings.OK)
     assert "0.30 s behind" in warning.text and "inputs.camera.stamp" in warning.text
 

@@ -2,6 +2,7 @@
 
 import shlex
 import shutil
+import socket
 import sys
 
 import numpy as np
@@ -18,8 +19,9 @@ from sensor_msgs.msg import CompressedImage, Image
 from std_msgs.msg import Float64MultiArray
 from trajectory_msgs.msg import JointTrajectory
 
-from dpa_ros.check import findings
+from dpa_ros.check import motion
 from dpa_ros.cli.main import main
+from dpa_ros.mock.trajectory_controller import Rules
 from dpa_ros.ros.mock.node import Behaviour, MockRobotNode
 from dpa_ros.ros.tools.checker import Checker
 
@@ -56,11 +58,12 @@ def test_check_finds_wrong_topics_types_and_joints(rig):
     assert "did you mean 'elbow'" in report and "FAIL arm: it carries std_msgs/msg/Float64MultiArray" in report
 
 
-def test_check_finds_bad_qos_stamps_and_transport(rig):
+def test_check_finds_bad_qos_stamps_and_transport(rig, monkeypatch):
+    monkeypatch.setattr(socket.socket, "getsockopt", lambda *_: 2 * 212_992)
     camera = rig.publisher(Image, "image", qos_profile_sensor_data)
     rig.probe.create_timer(0.03, lambda: camera.publish(Image(height=1, width=1, encoding="mono8", data=[0])))
     report = check(rig, seconds=0.7)
-    assert "config/fastdds.xml" in report and "has zero stamps" in report
+    assert "are lost; run `sudo sysctl" in report and "has zero stamps" in report
     with Rig() as other:  # one participant cannot use two types on a topic
         other.publisher(CompressedImage, f"{rig.namespace}/jpeg")
         rig.until(lambda: rig.probe.count_publishers("jpeg"))
@@ -84,35 +87,39 @@ def test_check_finds_a_forward_controller_with_another_joint_order(rig):
     assert "FAIL forward/commands: the controller has the joints elbow, shoulder, gripper" in report
 
 
+STREAM = {"controllers.arm.topic": "arm/commands", "controllers.arm.type": "stream"}
+DRIVER = {"controllers.arm.limited_by_driver": True}
+
+
 @pytest.mark.parametrize(
-    ("behaviour", "expected"),
+    ("wiring", "behaviour", "expected"),
     [
-        ({}, ["ok   arm: active"]),
-        ({"inactive": np.inf}, ["FAIL arm: it is inactive"]),
-        ({"enforces_limits": False}, ["ok ", "FAIL arm: nothing would limit"]),
-        ({"tolerance": 0}, ["ok ", "warn arm: it has no path tolerance for shoulder, elbow; set its constraints."]),
+        (WIRING, {}, ["ok   active, and its manager limits"]),
+        (WIRING, {"inactive": np.inf}, ["FAIL the controller of arm/joint_trajectory is not active"]),
+        (WIRING, {"interpolates": False}, ["FAIL the controller of arm/joint_trajectory steps from point to point"]),
+        (WIRING, {"scaling": 0.5}, ["ok   active", "warn its speed scaling is at 50%"]),
+        (WIRING, {"rules": Rules.HUMBLE}, ["warn no controller manager tells whether a command that comes late"]),
+        (STREAM, {"inactive": np.inf}, ["FAIL the controller of arm/commands is not active"]),
+        (STREAM, {"enforces_limits": False}, ["FAIL nothing would limit"]),
+        (STREAM | DRIVER, {"enforces_limits": False}, ["ok   active, and its driver limits"]),
     ],
-    ids=lambda value: str(value) * isinstance(value, dict),
 )
-def test_check_tells_whether_a_controller_is_active_limited_or_unguarded(rig, behaviour, expected):
-    mock_robot(rig, Behaviour(**{"tolerance": 0.2} | behaviour), **WIRING)
-    report = check(rig, **WIRING | {"per_joint.gripper.grips": True})
-    lines = [line for line in report.splitlines() if line[5:].startswith("arm: ")]
-    assert [line[: len(start)] for line, start in zip(lines, expected, strict=True)] == expected
+def test_check_holds_each_controller_to_the_nodes_contract(rig, wiring, behaviour, expected):
+    mock_robot(rig, Behaviour(**behaviour), **wiring)
+    subject = f"{wiring['controllers.arm.topic']}: "
+    lines = [line.replace(subject, "") for line in check(rig, **wiring).splitlines() if line[5:].startswith(subject)]
+    assert [line[: len(start)] for line, start in zip(lines[1:], expected, strict=True)] == expected
 
 
-def test_without_control_msgs_check_says_that_it_cannot_tell_an_inactive_controller(rig, request):
-    mock_robot(rig, Behaviour(inactive=np.inf), **WIRING)
+def test_without_control_msgs_check_names_the_line_that_the_controller_needs(rig, request):
+    mock_robot(rig, **WIRING)
     request.getfixturevalue("without_control_msgs")
-    report = check(rig, **WIRING)
-    assert "warn arm: control_msgs is not installed here, so whether it is active" in report
-    assert "no path tolerance" in report and "arm: active" not in report
+    assert "add `interpolate_from_desired_state: true`" in check(rig, **WIRING)
 
 
-def test_check_says_that_a_subscriber_with_no_state_may_be_inactive(rig):
+def test_check_says_that_a_subscriber_with_no_manager_may_be_inactive(rig):
     rig.listen(JointTrajectory, "arm/joint_trajectory")
-    report = check(rig, **WIRING)
-    assert "warn arm: it has no controller_state" in report and "path tolerance" not in report
+    assert "warn arm/joint_trajectory: no controller manager tells whether it is active" in check(rig, **WIRING)
 
 
 def test_check_fails_another_publisher_on_a_command_topic(rig):
@@ -132,9 +139,9 @@ def test_check_finds_a_missing_clock(rig):
     assert "FAIL /clock: simulated time stands still" in check(rig, seconds=0.1, use_sim_time=True)
 
 
-@pytest.mark.parametrize(("inference", "level"), [(0.1, "ok"), (0.5, "warn"), (0.8, "FAIL")])
+@pytest.mark.parametrize(("inference", "level"), [(0.1, "ok"), (0.5, "warn"), (3, "warn"), (11, "FAIL")])
 def test_latency_against_the_budget(inference, level):
-    assert findings.latency(make_arm(arm_spec(action_steps=12)), 0.02, inference, "eager").level == level
+    assert motion.latency(make_arm(arm_spec(action_steps=12)), 0.02, inference, "eager").level == level
 
 
 def test_the_check_command_fails_with_no_robot(rig, checkpoint, capsys):

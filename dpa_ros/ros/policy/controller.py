@@ -130,6 +130,7 @@ class ControllerMonitor:
         self._wanted = (*own, *more_parameters)
         self.parameters: dict[str, Any] = {}  # once answered; None for one that it does not have
         self.publishes_state = False
+        self.speed_scaling: float | None = None  # as it last reported; the node goes by its reference instead
         self._found_at: float | None = None
         self._searched_at = 0.0  # for its manager
         self._remote: _RemoteParameters | None = None
@@ -154,6 +155,7 @@ class ControllerMonitor:
         """The newest, once. None also if it does not cover `joints`."""
         if self._subscription is None or (message := take_message(self._subscription)) is None:
             return None
+        self.speed_scaling = getattr(message, "speed_scaling_factor", None)
         # Humble's first releases filled in only `desired`.
         point = message.reference if message.reference.positions else getattr(message, "desired", message.reference)
         names = list(message.joint_names)

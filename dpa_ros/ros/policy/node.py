@@ -11,7 +11,7 @@ from typing import Any
 
 from rclpy.lifecycle import LifecycleNode, TransitionCallbackReturn
 
-from dpa_ros.check.findings import units_problem
+from dpa_ros.check.motion import units_problem
 from dpa_ros.checkpoint.download import require_explicit_hub
 from dpa_ros.config.changes import capped_speeds
 from dpa_ros.config.config_file import read_config

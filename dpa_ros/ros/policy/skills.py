@@ -12,7 +12,7 @@ from functools import partial
 
 import numpy as np
 
-from dpa_ros.check.findings import units_problem
+from dpa_ros.check.motion import units_problem
 from dpa_ros.config.changes import check_shared
 from dpa_ros.config.fields import check_known, parse
 from dpa_ros.config.robot import RobotConfig, make_robot_config

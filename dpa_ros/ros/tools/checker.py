@@ -15,16 +15,13 @@ from rclpy.parameter import Parameter
 from rclpy.qos import DurabilityPolicy
 from std_msgs.msg import Float64MultiArray
 
-from dpa_ros.check import controllers, conventions, findings
-from dpa_ros.check.controllers import State
-from dpa_ros.check.demand import pace
+from dpa_ros.check import controllers, inputs, motion
 from dpa_ros.check.findings import FAIL, OK, Finding, Topic
 from dpa_ros.config.robot import RAW_CHUNK, RobotConfig
 from dpa_ros.config.settings import ControllerSettings
 from dpa_ros.control.actions import ActionSpace, Origin
 from dpa_ros.control.inference import ChunkRequest
-from dpa_ros.control.outputs.contracts import unmet_contract
-from dpa_ros.control.outputs.publisher import ControllerInfo, ControllerState
+from dpa_ros.control.outputs.publisher import ControllerInfo
 from dpa_ros.errors import InputError
 from dpa_ros.observe.buffer import ObservationBuffer
 from dpa_ros.policy import Policy
@@ -34,6 +31,7 @@ from dpa_ros.ros.policy.listener import Listener
 from dpa_ros.ros.policy.publishers import MESSAGE_TYPES
 from dpa_ros.ros.policy.skills import warm_up
 from dpa_ros.ros.topics import node_name, resolved
+from dpa_ros.ros.transport import small_buffer_cure
 from dpa_ros.util.clock import SECOND
 
 _TRIAL_CHUNKS = 3
@@ -46,7 +44,7 @@ class Checker(Node):
         super().__init__("dpa_check", parameter_overrides=[simulated], **options)
         self._robot, self._policy = robot, policy
         self._buffer = ObservationBuffer(robot)
-        self._ages: dict[int, int] = {}  # of each moment, when every input had reached it
+        self._ages: dict[int, int] = {}  # of each stamp, when every input had reached it
         self._listener = Listener(self, robot, self._buffer, self._time, self._note_age)
 
     def check(self, spin: Callable[[float], None], seconds: float) -> Iterator[Finding]:
@@ -67,10 +65,10 @@ class Checker(Node):
         for feed in self._listener.feeds:
             peers = self.get_publishers_info_by_topic(resolved(self, feed.topic))
             topic = self._topic(feed.topic, feed.message_type, peers, best_effort=not feed.reliable)
-            yield findings.input_topic(topic, sizes.get(feed.topic))
-        yield from findings.inputs(robot, buffer, rates, now)
-        yield from conventions.live_poses(robot, buffer)
-        yield from findings.limits(robot)
+            yield inputs.input_topic(topic, sizes.get(feed.topic), small_buffer_cure())
+        yield from inputs.timing(robot, buffer, rates, now)
+        yield from inputs.live_poses(robot, buffer)
+        yield from motion.limits(robot)
         yield from self._try_policy(now)
         yield from self._outputs()
 
@@ -90,34 +88,32 @@ class Checker(Node):
                 yield Finding(FAIL, "policy", f"{cause}; check the cameras' drivers, and try `dpa verify`")
                 return
             chunks.append(outcome.actions)
-        yield from findings.training_ranges(robot, outcome.observation)
+        yield from inputs.training_ranges(robot, outcome.observation)
         if robot.action_parts:
             measured = buffer.positions()
-            yield from conventions.actions(robot, measured, chunks)
-            targets = [ActionSpace(robot).decode(chunk, Origin(measured, measured)) for chunk in chunks]
-            if np.isfinite(targets).all():
-                yield findings.first_move(robot, measured, targets[0][0])
-                yield from pace(robot, targets)
+            yield from motion.actions(robot, measured, chunks)
+            waypoints = [ActionSpace(robot).decode(chunk, Origin(measured, measured)) for chunk in chunks]
+            if np.isfinite(waypoints).all():
+                yield motion.first_move(robot, measured, waypoints[0][0])
+                yield from motion.pace(robot, waypoints)
         age = max(statistics.median(self._ages.values() or [now - stamp]), 0) / SECOND
-        yield findings.latency(robot, age, statistics.median(seconds), self._policy.engine_name)
+        yield motion.latency(robot, age, statistics.median(seconds), self._policy.engine_name)
 
     def _outputs(self) -> Iterator[Finding]:
         if not self._robot.controllers:
-            yield findings.command_topic(self._command_topic(RAW_CHUNK, Float64MultiArray), None, None)
+            yield controllers.command_topic(self._command_topic(RAW_CHUNK, Float64MultiArray), None, None)
         for settings in self._robot.controllers:
             if settings.type == "gripper_action":
                 yield self._gripper(resolved(self, settings.topic))
                 continue
             wiring = replace(settings, joints=self._robot.joint_names.at(settings))
-            controller, info, report = self._ask(wiring)
+            controller, info, has_sent_state = self._ask(wiring)
             topic = self._command_topic(wiring.topic, MESSAGE_TYPES[wiring.type])
-            finding = findings.command_topic(topic, wiring, controller.parameters.get("joints") or None)
+            finding = controllers.command_topic(topic, wiring, controller.parameters.get("joints") or None)
             yield finding
-            if finding.level == OK and wiring.type == "trajectory" and self._robot.settings.controllers:
-                # A gripper that squeezes is always off its path.
-                grips = [self._robot.settings.joint(joint).grips for joint in settings.joints]
-                guarded = [joint for joint, is_gripper in zip(wiring.joints, grips, strict=True) if not is_gripper]
-                yield from controllers.trajectory_controller(_observed(controller, info, report, settings, guarded))
+            if finding.level == OK and self._robot.settings.controllers:
+                yield controllers.contract(topic.name, settings, info, has_sent_state)
+                yield from controllers.speed_scaling(topic.name, controller.speed_scaling)
             if finding.level == OK and wiring.pose:
                 frame_id = self._buffer.poses[wiring.pose].frame_id
                 its_frame = controller.parameters.get(controllers.BASE_PARAMETER) or ""
@@ -132,25 +128,25 @@ class Checker(Node):
         others = [name for name, types in get_action_names_and_types(self) if set(types) & set(known)]
         return controllers.gripper_server(action, served_types(self, action), known, others)
 
-    def _ask(self, wiring: ControllerSettings) -> tuple[ControllerMonitor, ControllerInfo, ControllerState | None]:
-        """Waits for its parameters, and for one report if it has a controller_state."""
-        of_joints = ["joints", *map(controllers.tolerance_parameter, wiring.joints)]
+    def _ask(self, wiring: ControllerSettings) -> tuple[ControllerMonitor, ControllerInfo, bool]:
+        """Waits for its answers and its manager's. The last value is whether a controller_state came."""
         controller = ControllerMonitor(
             self,
             wiring.topic,
             takes_trajectories=wiring.type == "trajectory",
-            more_parameters=[controllers.BASE_PARAMETER] if wiring.pose else of_joints,
+            more_parameters=[controllers.BASE_PARAMETER if wiring.pose else "joints"],
         )
-        info, report = ControllerInfo(), None
+        info, has_sent_state = ControllerInfo(), False
 
         def is_done() -> bool:
-            nonlocal info, report
+            nonlocal info, has_sent_state
             info = controller.poll()
-            report = controller.take_state(wiring.joints) or report
-            return info.listens and not info.has_silent_manager and (report is not None or not info.has_state)
+            has_sent_state |= controller.take_state(wiring.joints) is not None
+            awaits_state = info.has_state and not has_sent_state and info.is_active is not False
+            return info.listens and not info.has_silent_manager and not awaits_state
 
         self._spin_until(is_done, _REPLY_SECONDS)
-        return controller, info, report
+        return controller, info, has_sent_state
 
     def _command_topic(self, name: str, message_type: Any) -> Topic:
         peers = self.get_subscriptions_info_by_topic(resolved(self, name))
@@ -177,20 +173,3 @@ class Checker(Node):
     def _note_age(self) -> None:
         if (stamp := self._buffer.newest_stamp()) is not None:
             self._ages.setdefault(stamp, self._time() - stamp)
-
-
-def _observed(
-    controller: ControllerMonitor,
-    info: ControllerInfo,
-    report: ControllerState | None,
-    settings: ControllerSettings,
-    joints: Sequence[str],
-) -> controllers.Observed:
-    if not controller.publishes_state:
-        state = State.UNPUBLISHED
-    elif not info.has_state:
-        state = State.UNREADABLE
-    else:
-        state = State.SILENT if report is None else State.HEARD
-    tolerances = {joint: controller.parameters.get(controllers.tolerance_parameter(joint)) for joint in joints}
-    return controllers.Observed(controller.name, state, unmet_contract(settings, info), tolerances)
