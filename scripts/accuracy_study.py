@@ -31,7 +31,6 @@ from dpa_ros.model.diffusion_policy import DiffusionPolicy
 from dpa_ros.policy import Policy
 from dpa_ros.pusht.evaluate.evaluation import Evaluation
 from dpa_ros.pusht.evaluate.experiment import Experiment, Played
-from dpa_ros.pusht.evaluate.intervals import Estimate
 from dpa_ros.pusht.evaluate.play import Actor, Batched, OneByOne, Request
 from dpa_ros.pusht.evaluate.results import summarise
 from dpa_ros.pusht.evaluate.rollout import Observation, Rollout
@@ -40,6 +39,7 @@ from dpa_ros.pusht.train.demos import load_demos
 from dpa_ros.pusht.train.learner import Learner
 from dpa_ros.pusht.train.recipe import TrainSettings, pusht_spec
 from dpa_ros.spec import PRECISIONS, EncoderSpec, PolicySpec, SamplerSpec, UnetSpec
+from dpa_ros.util.intervals import Estimate
 from dpa_ros.util.text import Column, Row
 
 RATE_FACTOR = 0.3  # of the bundled policy's learning rate, which is for a UNet an eighth as wide

@@ -30,11 +30,11 @@ from scipy.spatial.transform import Rotation
 from dpa_ros import load_policy
 from dpa_ros.control.supervisor import Supervisor
 from dpa_ros.pusht.evaluate.delay_study import play_delayed
-from dpa_ros.pusht.evaluate.intervals import mean_score, score_difference
 from dpa_ros.pusht.sim.drawing import draw_image
 from dpa_ros.pusht.sim.pusht import PushT
 from dpa_ros.pusht.sim.score import MAX_STEPS
 from dpa_ros.util.clock import MILLISECOND
+from dpa_ros.util.intervals import mean_score, score_difference
 
 REFERENCES = ("absolute", "relative", "delta")
 DELAY = 200 * MILLISECOND

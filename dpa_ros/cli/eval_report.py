@@ -12,9 +12,9 @@ from dpa_ros.checkpoint import load_model
 from dpa_ros.pusht.evaluate.evaluation import Evaluation
 from dpa_ros.pusht.evaluate.experiment import Experiment
 from dpa_ros.pusht.evaluate.figures import save_grid, save_plot
-from dpa_ros.pusht.evaluate.intervals import Estimate
 from dpa_ros.pusht.evaluate.results import save_csv, save_json, summarise
 from dpa_ros.pusht.sim.score import summary_line
+from dpa_ros.util.intervals import Estimate
 from dpa_ros.util.text import Column, format_seconds, format_table
 
 

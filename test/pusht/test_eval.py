@@ -21,11 +21,11 @@ from dpa_ros.policy import Policy
 from dpa_ros.pusht.evaluate.evaluation import Evaluation, Journal
 from dpa_ros.pusht.evaluate.experiment import Experiment, Played
 from dpa_ros.pusht.evaluate.figures import best_and_worst, save_plot
-from dpa_ros.pusht.evaluate.intervals import mean_score, score_difference, success_difference, success_rate
 from dpa_ros.pusht.evaluate.play import chunk_noise, run_episodes
 from dpa_ros.pusht.evaluate.rollout import Rollout, Workers
 from dpa_ros.pusht.sim.score import EpisodeResult
 from dpa_ros.spec import ActionSpec, SamplerSpec, VectorInput
+from dpa_ros.util.intervals import mean_score, score_difference, success_difference, success_rate
 
 SPEC = small_pusht_spec(inputs=(VectorInput("obs", (1 / 256,) * 5, (-1.0,) * 5),), encoders=())
 MODEL = random_model(SPEC)

@@ -13,8 +13,8 @@ from dpa_ros.pusht.evaluate.experiment import Played
 from dpa_ros.pusht.evaluate.results import Summary
 from dpa_ros.pusht.sim.drawing import draw_picture
 from dpa_ros.pusht.sim.pusht import PushT
-from dpa_ros.pusht.sim.video import open_video
 from dpa_ros.util.files import save_figure
+from dpa_ros.util.video import open_video
 
 _PANELS = (("score", "mean score", 1), ("success", "success (%)", 100))
 _COLUMNS = 4

@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from dpa_ros.pusht.evaluate.evaluation import Scored
-from dpa_ros.pusht.evaluate.intervals import Estimate, mean_score, score_difference, success_difference, success_rate
 from dpa_ros.pusht.sim.score import CONTROL_PERIOD
 from dpa_ros.util.files import written_aside
+from dpa_ros.util.intervals import Estimate, mean_score, score_difference, success_difference, success_rate
 
 FORMAT_VERSION = 1
 Summary = dict[str, Any]

@@ -29,12 +29,12 @@ from dpa_ros.pusht.sim.geometry import FIELD_SIZE
 from dpa_ros.pusht.sim.inputs import block_positions
 from dpa_ros.pusht.sim.pusht import PushT
 from dpa_ros.pusht.sim.score import CONTROL_PERIOD, MAX_STEPS, EpisodeResult, summary_line
-from dpa_ros.pusht.sim.video import open_video
 from dpa_ros.ros.messages import image_message, joint_state_message, read_trajectory, time_message
 from dpa_ros.ros.parameters import Parameters
 from dpa_ros.ros.process import Spinner, logging_to, ros_session
 from dpa_ros.ros.topics import DIAGNOSTICS, DISCOVERY_SECONDS, check_no_other_robot, node_name, other_robot, resolved
 from dpa_ros.util.clock import SECOND, nanoseconds
+from dpa_ros.util.video import open_video
 
 logger = logging.getLogger(__name__)
 

@@ -5,7 +5,7 @@ from PIL import Image, ImageSequence
 
 from dpa_ros.errors import InputError
 from dpa_ros.pusht.sim.drawing import draw_picture
-from dpa_ros.pusht.sim.video import open_video
+from dpa_ros.util.video import open_video
 
 PICTURES = [draw_picture(np.array([x, 100, 300, x, x / 100]), size=128) for x in (100, 200, 200, 300)]
 
