@@ -14,14 +14,7 @@ from dpa_ros.pusht.evaluate.experiment import Experiment
 from dpa_ros.pusht.evaluate.figures import save_grid, save_plot
 from dpa_ros.pusht.evaluate.results import save_csv, save_json, summarise
 from dpa_ros.pusht.sim.score import summary_line
-from dpa_ros.util.intervals import Estimate
 from dpa_ros.util.text import Column, format_seconds, format_table
-
-
-def _interval(estimate: Estimate, style: str, unit: int = 1) -> str:
-    value, low, high = (format(unit * number, style) for number in estimate)
-    return f"{value} ({low} to {high})"
-
 
 _VARIANT = (
     Column("engine", "engine"),
@@ -32,14 +25,14 @@ _VARIANT = (
 _SCORES = (
     *_VARIANT,
     Column("episodes", "episodes"),
-    Column("score", "mean score", lambda estimate: _interval(estimate, ".3f")),
-    Column("success", "success, %", lambda estimate: _interval(estimate, ".1f", 100)),
+    Column("score", "mean score", lambda estimate: estimate.text(".3f")),
+    Column("success", "success, %", lambda estimate: estimate.text(".1f", 100)),
     Column("chunk_seconds", "per chunk", format_seconds),
 )
 _DIFFERENCES = (
     *_VARIANT,
-    Column("score_difference", "score difference", lambda estimate: _interval(estimate, "+.3f")),
-    Column("success_difference", "success difference, points", lambda estimate: _interval(estimate, "+.1f", 100)),
+    Column("score_difference", "score difference", lambda estimate: estimate.text("+.3f")),
+    Column("success_difference", "success difference, points", lambda estimate: estimate.text("+.1f", 100)),
 )
 _THROUGHPUT = (
     *_VARIANT,

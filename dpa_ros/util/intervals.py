@@ -18,6 +18,10 @@ class Estimate(NamedTuple):
     low: float
     high: float
 
+    def text(self, style: str, unit: int = 1) -> str:
+        value, low, high = (format(unit * number, style) for number in self)
+        return f"{value} ({low} to {high})"
+
 
 def mean_score(scores: Sequence[float]) -> Estimate:
     return _mean(scores, 0.0, 1.0)

@@ -13,16 +13,14 @@ import numpy as np
 from PIL import GifImagePlugin, Image
 
 from dpa_ros.errors import InputError
-from dpa_ros.pusht.sim.score import CONTROL_PERIOD
 from dpa_ros.util.files import MARK, VIDEO, writable_file, written_aside
 
 _GIF_COLOURS = 64
-_GIF_MILLISECONDS = round(1000 * CONTROL_PERIOD)
 
 
 @contextmanager
-def open_video(path: str | os.PathLike[str]) -> Iterator[Callable[[np.ndarray], None]]:
-    """Yields a function that adds a step's uint8 RGB picture. A path that cannot be written is refused at once.
+def open_video(path: str | os.PathLike[str], period: float = 0.1) -> Iterator[Callable[[np.ndarray], None]]:
+    """Yields a function that adds a uint8 RGB picture for `period` seconds. A bad path is refused at once.
 
     The file appears when the block ends, with the pictures so far if an exception or Ctrl-C ended it.
     """
@@ -31,7 +29,7 @@ def open_video(path: str | os.PathLike[str]) -> Iterator[Callable[[np.ndarray], 
     try:
         with written_aside(path) as aside:
             aside.touch()
-            encoder = _Gif(aside) if path.suffix.lower() == ".gif" else _Mp4(aside)
+            encoder = (_Gif if path.suffix.lower() == ".gif" else _Mp4)(aside, period)
             try:
                 yield encoder.add
             except BaseException as error:
@@ -50,7 +48,8 @@ class _NoPicturesError(Exception):
 
 
 class _Gif:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, period: float) -> None:
+        self._milliseconds = 10 * round(100 * period)  # a GIF counts in hundredths
         self._file: BinaryIO = path.open("wb")
         self._last: np.ndarray | None = None
 
@@ -68,7 +67,7 @@ class _Gif:
         patch = patch.quantize(_GIF_COLOURS)
         if self._last is None:
             self._file.writelines(GifImagePlugin.getheader(patch.copy(), info={"loop": 0})[0])
-        data = GifImagePlugin.getdata(patch, (left, top), duration=_GIF_MILLISECONDS, include_color_table=True)
+        data = GifImagePlugin.getdata(patch, (left, top), duration=self._milliseconds, include_color_table=True)
         self._file.writelines(data)
         self._last = picture.copy()
 
@@ -78,8 +77,8 @@ class _Gif:
 
 
 class _Mp4:
-    def __init__(self, path: Path) -> None:
-        self._path = path
+    def __init__(self, path: Path, period: float) -> None:
+        self._path, self._period = path, period
         self._writer: cv2.VideoWriter | None = None
 
     @property
@@ -89,7 +88,7 @@ class _Mp4:
     def add(self, picture: np.ndarray) -> None:
         if self._writer is None:
             size = picture.shape[1], picture.shape[0]
-            writer = cv2.VideoWriter(str(self._path), cv2.VideoWriter.fourcc(*"mp4v"), 1 / CONTROL_PERIOD, size)
+            writer = cv2.VideoWriter(str(self._path), cv2.VideoWriter.fourcc(*"mp4v"), 1 / self._period, size)
             if not writer.isOpened():
                 raise InputError("this build of OpenCV cannot write MP4; name a .gif file instead")
             self._writer = writer

@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import threading
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, wait
 from contextlib import ExitStack
 from functools import partial
@@ -46,6 +46,8 @@ class PolicyRunner:
         self._pending: Future[ChunkResult] | None = None
         self._is_quick = False  # the last chunk was
         self._started = threading.Semaphore(0)
+        # A simulation holds each chunk back until its own clock says that inference is over.
+        self.delay: Callable[[Future[ChunkResult]], Future[ChunkResult]] = lambda pending: pending
         with ExitStack() as stack:
             self._finished = node.create_guard_condition(self._on_finished)
             stack.callback(node.destroy_guard_condition, self._finished)
@@ -154,7 +156,7 @@ class PolicyRunner:
         if (request := self.supervisor.next_request()) is None:
             return
         policy = self._skills.policy(self.supervisor.robot.settings.skill)
-        pending = self._pending = self._worker.submit(partial(self._infer, request, policy))
+        pending = self._pending = self.delay(self._worker.submit(partial(self._infer, request, policy)))
         # Hands over the interpreter's lock, which the executor would keep while it rebuilds its wait set.
         self._started.acquire()
         # A turn of the executor costs about as much as a quick chunk, so such a one is waited for here.
