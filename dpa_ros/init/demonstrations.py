@@ -23,18 +23,22 @@ class ActionStatistics:
     step: np.ndarray  # between the values of an encoder; NaN if they lie on no grid
     speed: np.ndarray  # the highest, with a row for each episode
     acceleration: np.ndarray
+    lead: np.ndarray  # of an action over the reading of its name, likewise; 0 if there is none
 
     @classmethod
-    def of(cls, episodes: Iterable[np.ndarray], rate: float) -> ActionStatistics:
+    def of(cls, episodes: Iterable[tuple[np.ndarray, np.ndarray]], rate: float) -> ActionStatistics:
+        """Each episode is its actions, and the readings that go with them."""
         rows = []
-        for actions in episodes:
+        for actions, readings in episodes:
             span, is_sound = span_of(len(actions), 1 / rate), np.isfinite(actions)
-            rates = map(np.abs, speeds_and_accelerations(actions.astype(float), span, span / rate))
+            rates = map(
+                np.abs, (*speeds_and_accelerations(actions.astype(float), span, span / rate), actions - readings)
+            )
             peaks = [size.max(0, initial=0, where=np.isfinite(size)) for size in rates]
             ends = actions.min(0, initial=np.inf, where=is_sound), actions.max(0, initial=-np.inf, where=is_sound)
             rows.append([*ends, list(map(_step, actions.T)), *peaks])
-        low, high, step, speed, acceleration = np.swapaxes(np.array(rows, float), 0, 1)
-        return cls(low.min(0), high.max(0), np.fmin.reduce(step), speed, acceleration)
+        low, high, step, *highest = np.swapaxes(np.array(rows, float), 0, 1)
+        return cls(low.min(0), high.max(0), np.fmin.reduce(step), *highest)
 
 
 @dataclass(frozen=True)

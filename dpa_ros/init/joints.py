@@ -22,6 +22,7 @@ logger = logging.getLogger(__name__)
 
 _MOST_RADIANS = 1.1 * 2 * math.pi
 _FASTEST_ARM = 10.0  # radians a second; more is a wrap or a glitch, which no limit should let through
+_REACTION_SECONDS = 0.2  # for which a command runs on before it can brake
 _SLACK = 0.1  # of a URDF's range, by which a calibration may differ from it
 _TICK = 360 / 4095  # of a Feetech or Dynamixel encoder, in LeRobot's degrees
 _GRIPPER = re.compile(r"grip|finger|jaw|claw", re.IGNORECASE)
@@ -162,5 +163,12 @@ def _limits(
     limit = DECLARED["max_speed"].default
     if speed and limit_for(speed) > limit:
         yield "max_speed", (limit := limit_for(speed)), f"the demonstrations reach {speed:.2g}{but}"
-    if acceleration and limit_for(acceleration) > ACCELERATION_PER_SPEED * limit:
-        yield "max_acceleration", limit_for(acceleration), f"the demonstrations reach {acceleration:.3g}{but}"
+    braking = ACCELERATION_PER_SPEED * limit
+    if acceleration and limit_for(acceleration) > braking:
+        braking = limit_for(acceleration)
+        yield "max_acceleration", braking, f"the demonstrations reach {acceleration:.3g}{but}"
+    # The median, since an episode may start with the leader arm far from the follower.
+    lead = np.median(statistics.lead[is_sound, column]) / scale
+    needed = lead + _REACTION_SECONDS * speed + speed**2 / (1.4 * braking)
+    if not is_gripper and needed > DECLARED["max_tracking_error"].default:
+        yield "max_tracking_error", math.ceil(20 * needed) / 20, f"commands led by {lead:.2g}, plus room to brake"

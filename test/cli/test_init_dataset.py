@@ -86,7 +86,8 @@ def test_only_topics_are_left_to_type_and_the_demonstrations_fit_the_proposals(t
     assert (np.abs(np.diff(quick, 2, axis=0)).max(0) * RATE**2 <= robot.limits.acceleration).all()
     assert "per_joint.lift.max_speed" not in values and robot.limits.high.tolist() == [2, 3, 1.8]
     guessed = [line for line in text.splitlines() if line.startswith(" " * 8) and line.strip()[0] != "#"]
-    assert sum("# proposal" in line for line in guessed) == 8 == len(guessed) - 2  # but for the controller's
+    assert sum("# proposal" in line for line in guessed) == 9 == len(guessed) - 2  # but for the controller's
+    assert 0.2 * speeds[0] < robot.limits.tracking_error[0] < 0.3 * speeds[0] and robot.limits.tracking_error[1] == 0.3
 
 
 def as_lerobot_reads(ticks, calibrations, *, degrees):

@@ -64,9 +64,12 @@ def _with_episodes(shown: Demonstrations, info: DatasetInfo, spec: PolicySpec) -
     from dpa_ros.replay.lerobot.tables import Rows, list_episodes
 
     action = info.action_for(spec)
-    rows = Rows(info.root, [action])
-    listed = list_episodes(info)
+    features = [info.feature_for(item) for item in spec.vectors]
+    state = next((own for own in features if action.names and set(action.names) <= set(own.names)), action)
+    columns = [state.names.index(name) for name in action.names] or slice(None)
+    rows, listed = Rows(info.root, list(dict.fromkeys([action, state]))), list_episodes(info)
     with progress_bar(iterable=listed, unit="episode", delay=2) as episodes:
-        statistics = ActionStatistics.of((rows.vectors(episode)[action.key] for episode in episodes), info.rate)
+        pairs = ((own[action.key], own[state.key][:, columns]) for own in map(rows.vectors, episodes))
+        statistics = ActionStatistics.of(pairs, info.rate)
     tasks = dict.fromkeys(episode.task for episode in listed if episode.task)
     return replace(shown, statistics=statistics, tasks=tuple(tasks))
