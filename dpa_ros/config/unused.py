@@ -36,6 +36,8 @@ def check_all_bind(stated: NodeSettings, robot: RobotConfig) -> None:
 
 def _of_outputs(robot: RobotConfig) -> Iterator[Unused]:
     settings, types = robot.settings, {controller.type for controller in robot.controllers}
+    if settings.engine not in ("", "eager"):
+        yield "", "accelerated", f"`engine` insists on {settings.engine}"
     if not robot.action_parts:
         yield "", f"{_RATES} {_DISTANCES} action_scale speed", _RAW
     if not robot.is_limited:

@@ -8,21 +8,11 @@ from dpa_ros.config.settings import JOINT_POSITION
 from dpa_ros.init.config_text import DECLARED, ConfigText, as_yaml
 from dpa_ros.init.demonstrations import Demonstrations
 from dpa_ros.init.joints import grippers, write_per_joint
-from dpa_ros.init.poses import PoseGuess, StatedPoses, guess_poses
+from dpa_ros.init.poses import StatedPoses
 from dpa_ros.init.samplers import SamplerChoice
 from dpa_ros.spec import ActionSpec, PolicySpec, VectorInput
 
 _SHOWN_RANGES = 32
-_FORM_DOUBTS = {
-    "rotation_6d": "rotation_6d is a matrix's first two rows, as in UMI, robomimic and Stanford's code.",
-    "quaternion_xyzw": "The quaternion may be quaternion_wxyz.",
-    "rotation_vector": "The three angles may be Euler's, such as crisp_gym's euler_fixed_xyz.",
-}
-_REFERENCE_HINTS = {
-    None: "",
-    True: "Its positions lay on both sides of zero, as relative ones and deltas do. ",
-    False: "Its positions did not all lie around zero, which suggests absolute ones. ",
-}
 
 
 def config_template(
@@ -42,7 +32,6 @@ def config_template(
     )
     stated = StatedPoses(spec)
     of_joints = shown if shown and shown.joints and not (known or stated) else None
-    proposal = None if stated or of_joints else guess_poses(spec.action)
     text.put("version", DECLARED["version"].default)
     text.put("checkpoint", checkpoint)
     if spec.text:
@@ -74,15 +63,15 @@ def config_template(
         _write_joints(text, of_joints)
     else:
         _write_names(text, shown.action_names if shown else ())
-        _write_actions(text, spec, known, proposal)
+        _write_actions(text, spec, known)
     text.gap()
-    _write_inputs(text, spec, known, proposal, bool(stated), None if known else shown)
+    _write_inputs(text, spec, known, bool(stated), None if known else shown)
     text.gap()
     if stated:
         stated.write_outputs(text)
     else:
         if not known:
-            _write_controllers(text, proposal, of_joints)
+            _write_controllers(text, of_joints)
             text.gap()
         _write_limits(text, spec, known, of_joints, urdf)
     text.explain("urdf", urdf or "my_robot.urdf", active=bool(urdf))
@@ -132,31 +121,17 @@ def _write_names(text: ConfigText, names: tuple[str, ...], depth: int = 0) -> No
         text.note(f"The data set calls them {as_yaml(names)}.", depth)
 
 
-def _write_actions(text: ConfigText, spec: PolicySpec, known: Mapping[str, object], proposal: PoseGuess | None) -> None:
+def _write_actions(text: ConfigText, spec: PolicySpec, known: Mapping[str, object]) -> None:
     for name in ("action_space", "joints"):
         text.explain(name, known.get(name))
     text.explain("joint_state_topics", known.get("joint_state_topics", DECLARED["joint_state_topics"].default))
-    if proposal:
-        text.gap()
-        text.note(
-            f"{spec.action_dim} values may be joints, or poses as below. That is a guess from their number and range: "
-            f"hold it against the code that recorded the data. {_FORM_DOUBTS[proposal.form]} For poses, set "
-            f"action_space to end_effector_pose and joints to {as_yaml(proposal.fingers)}, take `arm` out of "
-            "`controllers`, and see docs/poses.md."
-        )
-        text.put("poses", active=False)
-        for hand in proposal.hands:
-            text.note(f"  {hand}: {{topic: /{hand}_pose_broadcaster/pose}}")
-        text.put("action_parts", proposal.parts, active=False)
-        text.note(_REFERENCE_HINTS[proposal.may_be_steps] + f"One of {DECLARED['action_reference'].allowed}.")
-        text.put("action_reference", "absolute" if proposal.may_be_steps is False else None, active=False)
+    text.note("If the actions are poses, see docs/poses.md and config/example_hand.yaml.")
 
 
 def _write_inputs(
     text: ConfigText,
     spec: PolicySpec,
     known: Mapping[str, object],
-    proposal: PoseGuess | None,
     is_stated: bool,
     shown: Demonstrations | None,
 ) -> None:
@@ -198,13 +173,9 @@ def _write_inputs(
         text.note(f"Name its joints, in the checkpoint's order, or else a Float64MultiArray topic.{same}", 2)
         text.put("joints", known.get(f"inputs.{vector.name}.joints"), 2)
         text.put("topic", "/my_vector", 2, active=False)
-        if proposal:
-            own = guess_poses(vector)
-            text.note("Or list its parts, in place of joints. With relative poses, set its `reference` too.", 2)
-            text.put("parts", own.parts if own and own.hands == proposal.hands else None, 2, active=False)
 
 
-def _write_controllers(text: ConfigText, proposal: PoseGuess | None, shown: Demonstrations | None) -> None:
+def _write_controllers(text: ConfigText, shown: Demonstrations | None) -> None:
     note, gripping = text.note, grippers(shown.joints if shown else ())
     note("Where commands go. Without this section, joint positions go to `action_chunk`, and others to `raw_chunk`.")
     text.put("controllers")
@@ -220,10 +191,6 @@ def _write_controllers(text: ConfigText, proposal: PoseGuess | None, shown: Demo
         text.put("joints", shown.base, 2)
     fingers = as_yaml(gripping) if gripping else "[gripper]"
     note(f"gripper: {{topic: /gripper_controller/commands, type: stream, joints: {fingers}}}", 1)
-    for hand in proposal.hands if proposal else ():
-        note(f"{hand}: {{type: pose, pose: {hand}, topic: /{hand}_controller/target_pose}}", 1)
-    for finger in proposal.fingers if proposal else ():
-        note(f"{finger}: {{type: gripper_action, topic: /{finger}_controller/gripper_cmd, joints: [{finger}]}}", 1)
 
 
 def _write_limits(

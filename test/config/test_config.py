@@ -202,6 +202,7 @@ SERVED = {"controllers.arm.topic": "a", "controllers.hand.topic": "b", "controll
         ({"inputs.state.topic": "state"}, "per_joint.elbow.input_scale", 2),
         ({"inputs.state.joints": ["shoulder", "elbow", "neck"]}, "per_joint.neck.max", 2),
         ({}, "stream_rate", 50),
+        ({"engine": "cpu"}, "accelerated", False),
         ({}, "inputs.state.rotate", 90),
         ({}, "inputs.state.mask", "mask.png"),
         ({}, "inputs.camera.reference", "relative"),

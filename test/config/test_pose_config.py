@@ -1,7 +1,5 @@
 """Configs with poses and parts, and what `dpa init` proposes."""
 
-import re
-
 import numpy as np
 import pytest
 from pose_robots import NO_FINGER, PARTS, make_hand, pose_spec
@@ -12,8 +10,6 @@ from dpa_ros.config.fields import parse
 from dpa_ros.config.robot import RobotConfig
 from dpa_ros.config.settings import NodeSettings
 from dpa_ros.errors import InputError
-from dpa_ros.init.poses import guess_poses
-from dpa_ros.init.template import config_template
 from dpa_ros.spec import ImageInput
 
 STROKE = {"per_joint.finger.min": 0, "per_joint.finger.max": 0.04}
@@ -132,33 +128,3 @@ def test_a_box_may_be_open_on_some_sides(tmp_path):
     (tmp_path / "a.yaml").write_text("poses: {hand: {min: [-.inf, -.INF, 0.05], max: [1, .inf, inf]}}")
     hand = parse(NodeSettings, read_config(tmp_path / "a.yaml")).poses["hand"]
     assert (hand.min, hand.max) == ((-np.inf, -np.inf, 0.05), (1, np.inf, np.inf))
-
-
-@pytest.mark.parametrize(
-    ("action", "form", "arms"),
-    [
-        (10, "rotation_6d", 1),
-        (18, "rotation_6d", 2),
-        (8, "quaternion_xyzw", 1),
-        (14, "rotation_vector", 2),
-        (([-2] * 8, [2] * 8), None, 0),  # seven joints and a gripper
-        (([-90] * 7, [90] * 7), None, 0),
-        (6, None, 0),
-    ],
-)
-def test_sizes_and_ranges_suggest_a_layout(action, form, arms):
-    proposal = guess_poses(pose_spec(action).action)
-    assert (proposal and proposal.form, len(proposal.hands) if proposal else 0) == (form, arms)
-
-
-def test_init_only_proposes_and_its_proposal_works_once_it_is_taken(tmp_path):
-    bounds = [0.3, -0.2, 0.1, *[-1] * 6, 0], [0.6, 0.2, 0.4, *[1] * 6, 0.08]
-    spec, path = pose_spec(bounds, state=bounds), tmp_path / "robot.yaml"
-    path.write_text(text := config_template("model", spec, {}))
-    assert not [name for name in read_config(path) if "parts" in name or "poses" in name or "reference" in name]
-    text = re.sub(r"(?ms)^      arm:.*?trajectory\"\n", "", text)
-    path.write_text(re.sub(r"# (poses:|  hand: |hand: |finger: |action_parts:|action_reference:|parts:)", r"\1", text))
-    stated = {"rate": 10, "action_space": "end_effector_pose", "joints": ["finger"]}
-    robot = RobotConfig(parse(NodeSettings, read_config(path) | stated), spec)
-    assert list(map(str, robot.action_parts)) == list(map(str, robot.input_parts["state"])) == PARTS
-    assert robot.settings.action_reference == "absolute"
