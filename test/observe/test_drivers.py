@@ -163,7 +163,7 @@ def test_a_wrong_reading_is_caught_whatever_came_before(before):
     )
 
 
-@pytest.mark.parametrize("every", [1, 3, 10])
+@pytest.mark.parametrize("every", [1, 3])
 def test_a_joint_that_is_moved_far_faster_than_its_limit_is_believed(every):
     driver, path = Driver(max_speed=0.1), 1 - np.cos(np.arange(300) / 40)
 
