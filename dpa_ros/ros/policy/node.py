@@ -51,12 +51,14 @@ def load(values: Mapping[str, object]) -> tuple[RobotConfig, Policy]:
 
 
 class PolicyNode(LifecycleNode):
-    def __init__(self, loader: Loader = load, arguments: Sequence[str] = (), **options: Any) -> None:
-        """`arguments` are those that ROS was started with."""
+    def __init__(
+        self, loader: Loader = load, arguments: Sequence[str] = (), values: Mapping[str, object] = {}, **options: Any
+    ) -> None:
+        """`arguments` are those that ROS was started with. Flat `values` serve where no config is named."""
         # A new skill or a joint's first limit has not been declared. `Parameters` refuses every unknown name.
         options |= {"automatically_declare_parameters_from_overrides": True, "allow_undeclared_parameters": True}
         super().__init__("policy_node", **options)
-        self._load = loader
+        self._load, self._preset = loader, values
         self._settings = Parameters(self, NodeSettings)
         self._config: dict[str, object] = {}
         name = self.get_fully_qualified_name()
@@ -126,7 +128,7 @@ class PolicyNode(LifecycleNode):
     def _values(self) -> dict[str, object]:
         given = self._settings.given
         config = parse(NodeSettings, given).config
-        self._config = read_config(config, self.get_fully_qualified_name()) if config else {}
+        self._config = read_config(config, self.get_fully_qualified_name()) if config else dict(self._preset)
         if "config" in self._config:
             raise InputError(f"{config} names another config; put all the parameters in one file")
         values = self._config | given | self._caps({})
