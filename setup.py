@@ -66,6 +66,7 @@ setup(
             "ros-trajectory-msgs",
         ],
         "cuda": CUDA,
+        "gym": ["gymnasium>=0.29"],
         "plot": ["matplotlib"],
         "dataset": DATASET,
         "tokenizers": ["tokenizers>=0.20"],
@@ -74,6 +75,7 @@ setup(
         "test": [
             *DATASET,
             "diffusers",
+            "gymnasium>=0.29",
             "matplotlib",
             "mcap-ros2-support",
             "onnx",

@@ -15,7 +15,7 @@ import time
 from collections.abc import Mapping
 
 from dpa_ros.cli import arguments
-from dpa_ros.cli.nodes import require_ros
+from dpa_ros.cli.nodes import loopback_variables, require_ros
 from dpa_ros.errors import DpaError
 from dpa_ros.spec import ALL_SAMPLERS, PRECISIONS
 from dpa_ros.util.signals import ending_as_ctrl_c
@@ -74,9 +74,8 @@ def _start(name: str, parameters: Mapping[str, object]) -> subprocess.Popen[byte
     for key, value in parameters.items():
         # ROS reads a value as YAML, and JSON's quoting keeps a path as text.
         command += ["-p", f"{key}:={json.dumps(value, ensure_ascii=False)}"]
-    is_humble = os.environ.get("ROS_DISTRO") == "humble"
-    local = {"ROS_LOCALHOST_ONLY": "1"} if is_humble else {"ROS_AUTOMATIC_DISCOVERY_RANGE": "LOCALHOST"}
-    return subprocess.Popen(command, env={"RCUTILS_CONSOLE_OUTPUT_FORMAT": "{message}", **os.environ, **local})
+    variables = {"RCUTILS_CONSOLE_OUTPUT_FORMAT": "{message}", **os.environ, **loopback_variables()}
+    return subprocess.Popen(command, env=variables)
 
 
 def _end(processes: list[subprocess.Popen[bytes]]) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import importlib
 import importlib.util
+import os
 import signal
 import sys
 from collections.abc import Sequence
@@ -19,6 +20,13 @@ from dpa_ros.util.signals import ENDING_SIGNALS
 def require_ros() -> None:
     if importlib.util.find_spec("rclpy") is None:
         raise DpaError("this needs ROS 2; source its setup.bash, or with no ROS install this package's `ros` extra")
+
+
+def loopback_variables() -> dict[str, str]:
+    """They keep ROS's traffic on this machine."""
+    if os.environ.get("ROS_DISTRO") == "humble":
+        return {"ROS_LOCALHOST_ONLY": "1"}
+    return {"ROS_AUTOMATIC_DISCOVERY_RANGE": "LOCALHOST", "ROS_STATIC_PEERS": ""}
 
 
 def prepare_node() -> None:

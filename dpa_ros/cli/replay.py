@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import argparse
 import itertools
-import json
 import logging
 import re
 from collections.abc import Mapping, Sequence
@@ -18,7 +17,7 @@ from typing import TYPE_CHECKING, Any
 
 from dpa_ros.cli import arguments
 from dpa_ros.errors import EngineUnavailableError, InputError
-from dpa_ros.util.files import PLOT, REPLAY_JSON, written_aside
+from dpa_ros.util.files import PLOT, REPLAY_JSON, save_report
 from dpa_ros.util.signals import ending_as_ctrl_c
 from dpa_ros.util.text import printable
 
@@ -86,9 +85,8 @@ def _report(comparison: Comparison, args: argparse.Namespace, files: Mapping[str
     title = printable(f"{args.checkpoint} on the {found['kind']} {args.source}")
     print(describe(comparison, found, title, hardware), flush=True)
     if "json" in files:
-        head = {"format_version": FORMAT_VERSION, "checkpoint": args.checkpoint, "source": args.source}
-        with written_aside(files["json"]) as aside:
-            aside.write_text(json.dumps({**head, "hardware": hardware, **found}, indent=2) + "\n")
+        head = {"checkpoint": args.checkpoint, "source": args.source, "hardware": hardware}
+        save_report(files["json"], FORMAT_VERSION, head | found)
     if "plot" in files:
         save_plot(files["plot"], comparison, title)
 

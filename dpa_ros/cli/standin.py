@@ -1,8 +1,11 @@
 """Play the robot of a config, to try it with no hardware.
 
-It publishes the config's cameras and joints, follows commands with a lag by the rules of ros2_control's controllers,
-and at Ctrl-C prints the largest step, speed and acceleration that it was commanded. Its pictures are a test pattern,
-so the motion means nothing.
+With --env, the robot is a Gymnasium environment. This one command then runs the policy node too, on a simulated clock
+and in a namespace of its own, plays seeded episodes, and prints how many succeed.
+
+Without --env, you start the policy node. The robot publishes the config's cameras and joints, follows commands with a
+lag by the rules of ros2_control's controllers, and at Ctrl-C prints the largest step, speed and acceleration that it
+was commanded. Its pictures are a test pattern, so the motion means nothing.
 
 It refuses to start, or ends, if another node publishes on its topics or has the name of one of its controllers.
 
@@ -13,11 +16,18 @@ in the frame base_link. A stream's uneven arrival counts towards the figures. It
 from __future__ import annotations
 
 import argparse
+import os
 from importlib.util import find_spec
+from pathlib import Path
 
 from dpa_ros.cli import arguments
-from dpa_ros.cli.nodes import require_ros
+from dpa_ros.cli.nodes import loopback_variables, prepare_node, require_ros
 from dpa_ros.errors import InputError
+from dpa_ros.util.files import STANDIN_JSON, VIDEO
+from dpa_ros.util.signals import ending_as_ctrl_c
+
+_WITH_ENV = ("episodes", "seed", "max_steps", "latency", "param", "task", "json", "video")
+_WITHOUT_ENV = ("lag", "camera_size", "camera_rate", "joint_rate", "dead_band", "blocked", "inactive")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -51,14 +61,37 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="the action that a gripper's server takes; a Franka's goals are slow, and wait for each other "
         "(default: %(default)s)",
     )
+    add = parser.add_argument_group("episodes in a simulator").add_argument
+    add("--env", metavar="ID", help="a Gymnasium id, or MODULE:CALLABLE or FILE.py:CALLABLE that makes an environment")
+    add("--episodes", type=int, default=10, metavar="N", help="how many to play (default: %(default)s)")
+    add("--seed", type=int, default=0, metavar="N", help="the first episode's seed (default: %(default)s)")
+    add("--max-steps", type=int, metavar="N", help="the longest episode (default: the environment's, or else 60 s)")
+    add("--latency", type=float, default=0, metavar="S", help="the simulated time that inference takes (default: 0)")
+    add("-p", "--param", action="append", default=[], metavar="NAME:=VALUE", help="a parameter, over the config's")
+    add("--task", help=f"{arguments.TASK} (default: the config's, or else the environment's)")
+    add("--json", type=Path, metavar="FILE", help="save the summary and each episode")
+    add("--video", type=Path, metavar="FILE", help="show the first 10 episodes (.gif, .mp4)")
+    parser.set_defaults(default_of=parser.get_default)
 
 
 def run(args: argparse.Namespace) -> int:
+    has_env = args.env is not None
+    for name in _WITHOUT_ENV if has_env else _WITH_ENV:
+        if getattr(args, name) != args.default_of(name):
+            raise InputError(f"--{name.replace('_', '-')} does nothing {'with' if has_env else 'without'} --env")
+    if args.episodes < 1 or args.seed < 0 or (args.max_steps is not None and args.max_steps < 1):
+        raise InputError("--episodes and --max-steps must be 1 or more, and --seed 0 or more")
+    if not 0 <= args.latency <= 10:
+        raise InputError("--latency is in seconds, and must be from 0 to 10")
     rates_fit = all(0.1 <= rate <= 10_000 for rate in (args.camera_rate, args.joint_rate))
     if not (0 <= args.lag <= 10 and rates_fit and all(1 <= side <= 4096 for side in args.camera_size)):
         raise InputError("--lag must be from 0 to 10, each rate from 0.1 to 10000, and each side from 1 to 4096")
     if not (0 <= args.scaling <= 1 and 0 <= args.loss <= 1 and args.inactive >= 0 and args.dead_band >= 0):
         raise InputError("--scaling and --loss must be from 0 to 1, and --inactive and --dead-band 0 or more")
+    files = arguments.output_files(args, json=STANDIN_JSON, video=VIDEO)
+    if has_env:
+        os.environ.update(loopback_variables())
+        prepare_node()
     require_ros()
     from dpa_ros.checkpoint import load_model
     from dpa_ros.config.config_file import read_config
@@ -68,12 +101,6 @@ def run(args: argparse.Namespace) -> int:
     from dpa_ros.mock.trajectory_controller import Rules
     from dpa_ros.ros.mock import node as mock_node
 
-    values = read_config(args.config)
-    robot = make_robot_config(values, load_model(args.checkpoint or parse(NodeSettings, values).checkpoint).spec)
-    if unknown := set(args.blocked) - set(known := [*robot.settings.joints, *robot.commanded_poses]):
-        raise InputError(f"--blocked names {', '.join(sorted(unknown))}, but the config has {', '.join(known)}")
-    width, height = args.camera_size
-    rates = {"camera_rate": args.camera_rate, "joint_rate": args.joint_rate}
     behaviour = mock_node.Behaviour(
         Rules(args.rules),
         # With no controller_state either, the node would wait for this setting.
@@ -86,6 +113,17 @@ def run(args: argparse.Namespace) -> int:
         blocked=args.blocked,
         gripper=args.gripper,
     )
+    if has_env:
+        from dpa_ros.cli.standin_episodes import play_and_report
+
+        with ending_as_ctrl_c():
+            return play_and_report(args, behaviour, files)
+    values = read_config(args.config)
+    robot = make_robot_config(values, load_model(args.checkpoint or parse(NodeSettings, values).checkpoint).spec)
+    if unknown := set(args.blocked) - set(known := [*robot.settings.joints, *robot.commanded_poses]):
+        raise InputError(f"--blocked names {', '.join(sorted(unknown))}, but the config has {', '.join(known)}")
+    width, height = args.camera_size
+    rates = {"camera_rate": args.camera_rate, "joint_rate": args.joint_rate}
     return mock_node.run(
         lambda: mock_node.MockRobotNode(
             robot, lag=args.lag, camera_size=(height, width), behaviour=behaviour, cameras_apart=True, **rates

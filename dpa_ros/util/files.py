@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import json
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -31,6 +32,7 @@ _REPORT = r'\A\s*\{\s*"format_version":.*'
 BENCHMARK_JSON = FileKind("benchmark's report", _REPORT + '"benchmark":')
 EVALUATION_JSON = FileKind("report of dpa eval", _REPORT + '"noise_seed":')
 REPLAY_JSON = FileKind("report of dpa replay", _REPORT + '"variants":')
+STANDIN_JSON = FileKind("report of dpa standin", _REPORT + '"environment":.*"latency":')
 EPISODES_CSV = FileKind(
     "table of dpa eval", r"\Aengine,sampler,sampler_steps,seed,score,success,steps(,precision)?\r?\n"
 )
@@ -80,6 +82,11 @@ def written_aside(path: Path) -> Iterator[Path]:
         aside.replace(path)
     finally:
         aside.unlink(missing_ok=True)
+
+
+def save_report(path: Path, version: int, content: Mapping[str, object]) -> None:
+    with written_aside(path) as aside:
+        aside.write_text(json.dumps({"format_version": version, **content}, indent=2) + "\n", encoding="utf-8")
 
 
 def save_figure(figure: Any, path: Path) -> None:

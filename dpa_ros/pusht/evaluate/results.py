@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import csv
-import json
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
@@ -11,7 +10,7 @@ from typing import Any
 
 from dpa_ros.pusht.evaluate.evaluation import Scored
 from dpa_ros.pusht.sim.score import CONTROL_PERIOD
-from dpa_ros.util.files import written_aside
+from dpa_ros.util.files import save_report, written_aside
 from dpa_ros.util.intervals import Estimate, mean_score, score_difference, success_difference, success_rate
 
 FORMAT_VERSION = 1
@@ -55,9 +54,7 @@ def save_json(path: Path, variants: Sequence[Scored], facts: Mapping[str, object
         {name: value._asdict() if isinstance(value, Estimate) else value for name, value in summary.items()}
         for summary in summarise(variants)
     ]
-    content = {"format_version": FORMAT_VERSION, **facts, "summary": summaries, "episodes": _episode_rows(variants)}
-    with written_aside(path) as aside:
-        aside.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
+    save_report(path, FORMAT_VERSION, {**facts, "summary": summaries, "episodes": _episode_rows(variants)})
 
 
 def _names(scored: Scored) -> dict[str, Any]:
