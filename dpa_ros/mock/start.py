@@ -43,7 +43,7 @@ def middle(statistics: ActionSpec | VectorInput) -> np.ndarray:
     """Of the training data, in the checkpoint's units."""
     if statistics.low is not None and statistics.high is not None:
         return (np.array(statistics.low) + statistics.high) / 2
-    offset, scale = np.array(statistics.offset), np.array(statistics.scale)
+    offset, scale = np.array([statistics.offset, statistics.scale], np.float64)
     if isinstance(statistics, ActionSpec):
         return offset
     return np.divide(-offset, scale, out=np.zeros_like(offset), where=scale != 0)
