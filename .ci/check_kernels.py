@@ -24,8 +24,10 @@ def faults(report: str) -> list[str]:
     """ptxas gives its warnings of lost speed, such as an ignored `setmaxnreg`, as numbered "info"."""
     lines = report.splitlines()
     complaints = [line for line in lines if re.search(r"\bwarning\b|\berror\b|\(C\d+\)|Performance Loss", line)]
-    spills = re.findall(r"Function properties for (\S+)\s.*?(\d+) bytes spill stores", report)
-    return complaints + [f"{kernel} spills {size} bytes" for kernel, size in spills if int(size) > MAX_SPILL_BYTES]
+    # A kernel's tile shapes never run together, and share one frame. It may hold more than spills.
+    sizes = re.findall(r"Function properties for (\S+)\s+(\d+) bytes stack frame, (\d+) bytes spill stores", report)
+    spills = {kernel: min(int(frame), int(stores)) for kernel, frame, stores in sizes}
+    return complaints + [f"{kernel} spills {size} bytes" for kernel, size in spills.items() if size > MAX_SPILL_BYTES]
 
 
 def check(source: Path, architecture: int) -> list[str]:

@@ -12,7 +12,7 @@ from machine import need_engine
 
 from dpa_ros.engine.build import Recipe, build_library
 from dpa_ros.engine.cuda.engine import CudaEngine
-from dpa_ros.engine.cuda.library import SOURCES, Kernels, instruction_set_of
+from dpa_ros.engine.cuda.library import SOURCES, Kernels
 from dpa_ros.engine.cuda.pipeline import Pipeline
 
 EMULATOR = Path(__file__).parent / "emulator"
@@ -65,6 +65,4 @@ class UnrecordedEngine:
 def engine_on(kernels, loop, model, schedule, timed=False, precision="fp16"):
     if kernels.device.type == "cpu":
         return UnrecordedEngine(Pipeline(model, schedule, kernels, loop, timed=timed, precision=precision))
-    if instruction_set_of(kernels.device) < loop.oldest_architecture:
-        pytest.skip(f"{loop.name} needs a newer GPU")
     return CudaEngine(loop, model, schedule, kernels.device, kernels=kernels, timed=timed, precision=precision)

@@ -4,14 +4,10 @@ import pytest
 import torch
 
 from dpa_ros.engine.cpu.library import find_compiler, native_instruction_set
-from dpa_ros.engine.cuda.library import architecture_of, instruction_set_of
+from dpa_ros.engine.cuda.library import OLDEST_ARCHITECTURE, architecture_of
 from dpa_ros.engine.cuda.toolkit import find_nvcc
-from dpa_ros.engine.cuda.unet.persistent_loop import PersistentLoop
-from dpa_ros.engine.cuda.unet.staged_loop import StagedLoop
 from dpa_ros.engine.select import resolve_device
 from dpa_ros.errors import EngineUnavailableError
-
-_OLDEST_ARCHITECTURES = {loop.name: loop.oldest_architecture for loop in (PersistentLoop, StagedLoop)}
 
 
 def need_engine(name):
@@ -22,9 +18,9 @@ def need_engine(name):
             find_compiler()
         elif name == "torch-graph":
             architecture_of(resolve_device("auto"))
-        elif name in _OLDEST_ARCHITECTURES:
+        elif name in ("cuda-persistent", "cuda-graph"):
             architecture = architecture_of(resolve_device("auto"))
-            if instruction_set_of(resolve_device("auto")) < _OLDEST_ARCHITECTURES[name]:
+            if architecture < OLDEST_ARCHITECTURE:
                 pytest.skip(f"{name} needs a newer GPU")
             find_nvcc(architecture)
     except EngineUnavailableError as error:

@@ -9,8 +9,6 @@
 
 #define DEVICE __device__ __forceinline__
 
-// ---- sm_80 and later ----
-
 DEVICE char* shared_memory() {
   extern __shared__ __align__(128) char bytes[];
   return bytes;
@@ -96,19 +94,6 @@ DEVICE uint4 load_streaming(const uint4* from) {
 
 DEVICE uint32_t shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 
-// Starts a copy to shared memory, which takes no register while it is on its way. A thread closes its copies into
-// groups, and can wait until only its newest PENDING groups are unfinished.
-DEVICE void copy_16_bytes(void* to, const void* from) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(to)), "l"(from) : "memory");
-}
-
-DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
-
-template <int PENDING>
-DEVICE void await_copies() {
-  asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
-}
-
 // Asks for one 128-byte line to be brought from DRAM to L2, and does not wait for it.
 DEVICE void prefetch_line(const void* line) { asm volatile("prefetch.global.L2 [%0];" ::"l"(line)); }
 
@@ -123,20 +108,59 @@ DEVICE void atomic_max(uint64_t* value, uint64_t least) {
   asm volatile("red.global.max.u64 [%0], %1;" ::"l"(value), "l"(least));
 }
 
-// ---- sm_90 and later: the Tensor Memory Accelerator (TMA) moves bytes while the threads do something else ----
-
-#if !defined(__CUDA_ARCH__) || __CUDA_ARCH__ >= 900
-#define HAS_TMA
+// The two halves of a barrier among `threads` threads: some announce themselves and go on, the others wait.
+DEVICE void named_barrier_arrive(int threads) { asm volatile("bar.arrive 1, %0;" ::"r"(threads) : "memory"); }
+DEVICE void named_barrier_sync(int threads) { asm volatile("bar.sync 1, %0;" ::"r"(threads) : "memory"); }
 
 // A barrier in shared memory, which completes a phase each time `count` threads have arrived.
 DEVICE void mbarrier_init(uint64_t* barrier, int count) {
-  asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(barrier)), "r"(count) : "memory");
-  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");  // the TMA must see it too
+  asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(shared_address(barrier)), "r"(count) : "memory");
 }
 
 DEVICE void mbarrier_arrive(uint64_t* barrier) {
-  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(barrier)) : "memory");
+  asm volatile("{.reg .b64 state; mbarrier.arrive.shared.b64 state, [%0];}" ::"r"(shared_address(barrier)) : "memory");
 }
+
+// Marks a copy's bytes as the first to leave L2, so that the stream of weights does not push out what is read again.
+DEVICE uint64_t evict_first() {
+  uint64_t policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+  return policy;
+}
+
+#if __CUDA_ARCH__ < 900
+// ---- before sm_90 ----
+
+// A lone warp cannot start copies as fast as they land, so two are needed to keep the memory busy.
+constexpr int COPY_ARRIVALS = 32, COPYING_WARPS = 2;
+
+// A warp starts a copy to shared memory, of a multiple of 4 KB. It takes no register while it is on its way, and
+// counts as COPY_ARRIVALS at the barrier once it has landed.
+DEVICE void start_copy(char* to, const char* from, int bytes, uint64_t* barrier) {
+  uint32_t address = shared_address(to) + threadIdx.x % 32 * 16;
+  from += threadIdx.x % 32 * 16;
+#pragma unroll 1
+  for (const uint32_t end = address + bytes; address != end; address += 4096, from += 4096)
+#pragma unroll
+    for (int at = 0; at < 4096; at += 512)
+      asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(address + at), "l"(from + at),
+                   "l"(evict_first())
+                   : "memory");
+  asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(shared_address(barrier)) : "memory");
+}
+
+DEVICE void fence_before_copies() {}
+#define MBARRIER_WAIT "mbarrier.test_wait"
+
+// A block of 12 warps has 168 registers a thread, of which addresses and counters leave this many.
+constexpr int OPERAND_REGISTERS = 112;
+DEVICE void claim_registers() {}
+DEVICE void release_registers() {}
+
+#else
+// ---- from sm_90 on, the Tensor Memory Accelerator (TMA) does a whole copy from one instruction ----
+
+constexpr int COPY_ARRIVALS = 1, COPYING_WARPS = 1;
 
 // On sm_120 a copy to a cluster's memory is a call into the driver, and with a call in the kernel the compiler
 // moves no registers between warps. Before CUDA 12.8, which sm_120 needs anyway, there is only that form.
@@ -146,42 +170,35 @@ DEVICE void mbarrier_arrive(uint64_t* barrier) {
 #define BULK_COPY "cp.async.bulk.shared::cluster.global"
 #endif
 
-// Starts a copy to shared memory; the barrier's phase flips when the last byte has landed. The bytes are marked
-// as the first to leave L2, so that the stream of weights does not push out what is read again.
-DEVICE void bulk_copy(void* to, const void* from, uint32_t bytes, uint64_t* barrier) {
+DEVICE void start_copy(char* to, const char* from, int bytes, uint64_t* barrier) {
   asm volatile(
-      "{.reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy, 1.0;"
-      "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%3], %2;" BULK_COPY
-      ".mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], policy;}"
+      "{.reg .pred one; elect.sync _|one, 0xffffffff;"
+      "@one mbarrier.arrive.expect_tx.shared.b64 _, [%3], %2;"
+      "setp.ne.and.u32 one, %2, 0, one;"
+      "@one " BULK_COPY ".mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;}"
       :
-      : "r"(shared_address(to)), "l"(from), "r"(bytes), "r"(shared_address(barrier))
+      : "r"(shared_address(to)), "l"(from), "r"(bytes), "r"(shared_address(barrier)), "l"(evict_first())
       : "memory");
 }
 
-DEVICE bool mbarrier_try_wait(uint64_t* barrier, uint32_t phase) {
+// The TMA is not ordered behind ordinary writes to shared memory without this.
+DEVICE void fence_before_copies() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+#define MBARRIER_WAIT "mbarrier.try_wait"  // which may sleep until the phase is over
+
+// Four warps of 12 hand some of their registers to the other eight.
+constexpr int OPERAND_REGISTERS = 176;
+DEVICE void claim_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 224;"); }
+DEVICE void release_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 56;"); }
+#endif
+
+DEVICE bool mbarrier_has_passed(uint64_t* barrier, uint32_t phase) {
   uint32_t passed;
-  asm volatile("{.reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p;}"
+  asm volatile("{.reg .pred p;" MBARRIER_WAIT ".parity.shared.b64 p, [%1], %2; selp.u32 %0, 1, 0, p;}"
                : "=r"(passed)
                : "r"(shared_address(barrier)), "r"(phase)
                : "memory");
   return passed;
 }
-
-// The two halves of a barrier among `threads` threads: some announce themselves and go on, the others wait.
-DEVICE void named_barrier_arrive(int threads) { asm volatile("bar.arrive 1, %0;" ::"r"(threads) : "memory"); }
-DEVICE void named_barrier_sync(int threads) { asm volatile("bar.sync 1, %0;" ::"r"(threads) : "memory"); }
-
-// Moves registers between groups of four warps.
-template <int COUNT>
-DEVICE void claim_registers() {
-  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT));
-}
-
-template <int COUNT>
-DEVICE void release_registers() {
-  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT));
-}
-#endif
 
 // ---- the host's side ----
 

@@ -20,8 +20,7 @@ from dpa_ros.engine.cuda.graphs import capture, rehearse
 from dpa_ros.engine.cuda.library import Kernels
 from dpa_ros.engine.cuda.pipeline import LoopType
 from dpa_ros.engine.cuda.small_gpu import new_stream
-from dpa_ros.engine.cuda.unet.persistent_loop import PersistentLoop
-from dpa_ros.engine.cuda.unet.staged_loop import StagedLoop
+from dpa_ros.engine.cuda.unet.loops import PersistentLoop, StagedLoop
 from dpa_ros.engine.interpreter import film_vectors, run_stage
 from dpa_ros.engine.plan import Norm, Plan, Stage, make_plan
 from dpa_ros.errors import EngineBrokenError, EngineUnavailableError

@@ -7,7 +7,8 @@ from torch import Tensor
 
 from dpa_ros.bench.references import mean_relative_error
 from dpa_ros.engine.cuda.pipeline import Pipeline
-from dpa_ros.engine.cuda.unet.packing import PADDING, channel_order
+from dpa_ros.engine.cuda.unet.packing import channel_order
+from dpa_ros.engine.cuda.unet.tiling import PADDING
 from dpa_ros.engine.interpreter import run_stage
 from dpa_ros.engine.plan import SAMPLE, Plan
 
@@ -17,9 +18,9 @@ def read_tensors(plan: Plan, pipeline: Pipeline, sample: Tensor) -> dict[int, Te
     tensors = {SAMPLE: sample.T}
     for index, shape in list(enumerate(plan.shapes))[1:]:
         # The last stage stores its result as the next sample.
-        stored = pipeline.stages.tensors[SAMPLE if index == plan.stages[-1].output else index].cpu().float()
+        stored = pipeline.stages.values[SAMPLE if index == plan.stages[-1].output else index].cpu().float()
         order = channel_order(shape)
-        tensors[index] = stored.transpose(1, 2).flatten(0, 1)[: len(order), : shape.length][order != PADDING]
+        tensors[index] = stored.permute(0, 2, 4, 1, 3).reshape(len(order), -1)[:, : shape.length][order != PADDING]
     return tensors
 
 

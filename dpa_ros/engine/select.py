@@ -12,8 +12,7 @@ import torch
 
 from dpa_ros.engine.cpu.engine import CpuEngine
 from dpa_ros.engine.cuda.engine import CudaEngine, TorchGraphEngine
-from dpa_ros.engine.cuda.unet.persistent_loop import PersistentLoop
-from dpa_ros.engine.cuda.unet.staged_loop import StagedLoop
+from dpa_ros.engine.cuda.unet.loops import PersistentLoop, StagedLoop
 from dpa_ros.engine.devices import resolve_device
 from dpa_ros.engine.eager import EagerEngine
 from dpa_ros.errors import EngineBrokenError, EngineUnavailableError, InputError
@@ -55,7 +54,7 @@ class EngineKind(NamedTuple):
     is_cpu_only: bool = False  # then it takes `threads` too
 
 
-# Fastest first.
+# Fastest first, as a rule.
 ENGINES = {
     PersistentLoop.name: EngineKind(partial(CudaEngine, PersistentLoop), has_int8=True),
     StagedLoop.name: EngineKind(partial(CudaEngine, StagedLoop), has_int8=True),
@@ -98,6 +97,15 @@ def make_engine(
     return kind.make(model, schedule, device, **options, **({"precision": precision} if kind.has_int8 else {}))
 
 
+def _unless_outrun(engine: Engine) -> Engine:
+    """`cuda-persistent` saves the launches, but a few multiprocessors on very fast memory read quicker without it."""
+    if isinstance(engine, CudaEngine) and engine.name == PersistentLoop.name:
+        persistent, staged = engine.time_loops(PersistentLoop, StagedLoop)
+        if persistent > 1.03 * staged:  # beyond the noise of the timing
+            raise EngineUnavailableError(f"it is {persistent / staged - 1:.0%} slower for this policy on this GPU")
+    return engine
+
+
 def fastest_engine(
     model: DiffusionPolicy,
     schedule: Schedule,
@@ -118,7 +126,7 @@ def fastest_engine(
     for name in ENGINES:
         try:
             offered = precision if ENGINES[name].has_int8 else "fp16"
-            return make_engine(name, model, schedule, device, threads, offered), reasons()
+            return _unless_outrun(make_engine(name, model, schedule, device, threads, offered)), reasons()
         except EngineUnavailableError as error:
             why = one_line(error)
             if isinstance(error, EngineBrokenError):

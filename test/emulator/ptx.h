@@ -20,7 +20,6 @@
 #include <vector>
 
 #define DEVICE inline
-#define HAS_TMA
 #define __global__
 #define __grid_constant__
 #define __launch_bounds__(...)
@@ -67,9 +66,6 @@ struct Fiber {
   Barrier* awaited = nullptr;
   unsigned generation = 0, arrived_in = 0;
   bool started = false, done = false;
-  std::vector<Copy> copies;
-  std::vector<size_t> groups;  // where each ends among the copies
-  size_t landed = 0;
 };
 struct Block {
   dim3 index;
@@ -188,6 +184,7 @@ inline uint32_t __byte_perm(uint32_t low, uint32_t high, uint32_t selector) {
   for (int i = 0; i < 4; i++) result |= uint8_t((uint64_t(high) << 32 | low) >> 8 * (selector >> 4 * i & 7)) << 8 * i;
   return result;
 }
+inline int __ffs(int bits) { return __builtin_ffs(bits); }
 inline float __uint_as_float(uint32_t bits) { return __builtin_bit_cast(float, bits); }
 inline uint32_t __float_as_uint(float value) { return __builtin_bit_cast(uint32_t, value); }
 
@@ -247,18 +244,6 @@ void load_relaxed(uint2 (&words)[COUNT], const uint2* from) {
 inline void store_relaxed(uint2* to, uint2 word) { *to = word; }
 inline float4 load_read_only(const float4* from) { return *from; }
 inline uint4 load_streaming(const uint4* from) { return *from; }
-inline void copy_16_bytes(void* to, const void* from) {
-  memset(to, -1, 16);
-  emulator::fiber->copies.push_back({to, from, 16});
-}
-inline void commit_copies() { emulator::fiber->groups.push_back(emulator::fiber->copies.size()); }
-template <int PENDING>
-void await_copies() {
-  emulator::Fiber& fiber = *emulator::fiber;
-  if (fiber.groups.size() <= PENDING) return;
-  for (; fiber.landed < fiber.groups.end()[-1 - PENDING]; fiber.landed++)
-    memcpy(fiber.copies[fiber.landed].to, fiber.copies[fiber.landed].from, 16);
-}
 inline void prefetch_line(const void*) {}
 inline void atomic_max(uint64_t* value, uint64_t least) { *value = max(*value, least); }
 inline uint64_t nanoseconds() {
@@ -275,11 +260,14 @@ inline void mbarrier_arrive(uint64_t* barrier) {
   PhaseBarrier& state = *(PhaseBarrier*)barrier;
   if (++state.arrived == state.count) state.arrived = 0, state.phase ^= 1;
 }
-inline void bulk_copy(void* to, const void* from, uint32_t bytes, uint64_t* barrier) {
+constexpr int COPY_ARRIVALS = 1, COPYING_WARPS = 2;
+inline void fence_before_copies() {}
+inline void start_copy(char* to, const char* from, uint32_t bytes, uint64_t* barrier) {
+  if (threadIdx.x % 32) return;
   memset(to, -1, bytes);
   emulator::block->copies[barrier] = {to, from, bytes};
 }
-inline bool mbarrier_try_wait(uint64_t* barrier, uint32_t phase) {
+inline bool mbarrier_has_passed(uint64_t* barrier, uint32_t phase) {
   if (((PhaseBarrier*)barrier)->phase != phase) return true;
   if (auto copy = emulator::block->copies.extract(barrier))
     memcpy(copy.mapped().to, copy.mapped().from, copy.mapped().bytes), mbarrier_arrive(barrier);
@@ -292,12 +280,9 @@ inline void named_barrier_arrive(unsigned threads) {
 }
 inline void __trap() { abort(); }
 inline void named_barrier_sync(unsigned threads) { emulator::meet(emulator::block->named_barrier, threads); }
-template <int COUNT>
-void claim_registers() {}
-template <int COUNT>
-void release_registers() {}
-
-constexpr int cudaErrorInvalidValue = 1;
+constexpr int OPERAND_REGISTERS = 144;
+inline void claim_registers() {}
+inline void release_registers() {}
 
 template <class Arguments>
 int launch(void (*kernel)(Arguments), dim3 blocks, int threads, int shared_bytes, void*, const Arguments& arguments,

@@ -24,7 +24,7 @@ from dpa_ros.engine.cuda.engine import TorchGraphEngine
 from dpa_ros.engine.cuda.folded_sampler import FoldedSampler
 from dpa_ros.engine.cuda.half import InHalf, UnetInHalf
 from dpa_ros.engine.cuda.torch_pipeline import TorchPipeline
-from dpa_ros.engine.cuda.unet.staged_loop import StagedLoop
+from dpa_ros.engine.cuda.unet.loops import StagedLoop
 from dpa_ros.engine.eager import EagerEngine
 from dpa_ros.errors import EngineUnavailableError
 from dpa_ros.model.guide import make_guide

@@ -111,7 +111,7 @@ def test_each_struct_has_the_same_size_and_field_names_offsets_and_types_in_cpp(
 
 
 WRONG_FIELDS = {
-    "size of": lambda fields: fields[:-2],
+    "size of": lambda fields: fields[:-6],
     "offset of": lambda fields: [fields[1], fields[0], *fields[2:]],
     "type of": lambda fields: [*fields[:-1], (fields[-1][0], ctypes.c_float)],
     "no member named": lambda fields: [*fields[:-1], ("renamed", fields[-1][1])],

@@ -13,7 +13,7 @@ from umi_writer import PLAIN, RESNET, write_umi
 from dpa_ros.checkpoint import load_model
 from dpa_ros.engine.cuda.half import VitInHalf
 from dpa_ros.engine.cuda.torch_pipeline import TorchPipeline
-from dpa_ros.engine.cuda.unet.staged_loop import StagedLoop
+from dpa_ros.engine.cuda.unet.loops import StagedLoop
 from dpa_ros.engine.plan import make_plan
 from dpa_ros.engine.select import ENGINES, resolve_device
 from dpa_ros.model.schedule import make_schedule

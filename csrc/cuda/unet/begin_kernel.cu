@@ -10,8 +10,8 @@ struct BeginLaunch {
 __global__ void begin_kernel(const __grid_constant__ BeginLaunch launch) {
   const Sampler& sampler = launch.sampler;
   const int octet = blockIdx.x, lane = lane_index();  // a warp writes a patch
-  const int channel = 8 * octet + 4 * (lane % 2) + lane / 8,
-            row = 4 * (blockIdx.y * WARPS + warp_index()) + lane % 8 / 2;
+  const int channel = 8 * octet + 4 * half_in_patch() + lane / 8;
+  const int row = 4 * (blockIdx.y * WARPS + warp_index()) + row_in_patch();
   float x = 0;
   if (row < sampler.horizon && channel < sampler.channels) {
     SampleValue value;
@@ -19,8 +19,8 @@ __global__ void begin_kernel(const __grid_constant__ BeginLaunch launch) {
     x = value.store(sampler, sampler.noise[value.at], 0);
   }
   uint2 word = gather_word(x, tag_of(0));
-  if (row < sampler.horizon && lane < 8)
-    store_relaxed(launch.input + word_index(octet, row, sampler.horizon) + lane % 2, word);
+  if (row < 4 * patches(sampler.horizon) && lane < 8)
+    store_relaxed(launch.input + word_index(octet, half_in_patch(), row, sampler.horizon), word);
 }
 
 DPA_EXPORT int dpa_begin(const BeginLaunch* arguments, void* stream) {

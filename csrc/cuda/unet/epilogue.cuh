@@ -1,125 +1,103 @@
 // A stage's epilogue: adds up the warps' products into the convolution's output, and publishes it.
 //
-// The tensor cores multiplied every input row by every tap, with no shifting. A table from engine/cuda/unet/subtiles.py
-// says which of those products each output needs, and that table is all that tells a plain, a strided and a
-// transposed convolution apart.
-//
-// A lane makes one word, so 8 lanes make a patch. Where a job has few patches, 2 or 4 lanes share each word's sum.
+// The mainloop knows only convolutions of stride 1. A strided one keeps every second row of that. A transposed one is
+// a convolution with twice the octets, of which one makes the even rows and the next the odd ones.
 #pragma once
-#include "exchange.cuh"
 #include "../math.cuh"
+#include "exchange.cuh"
 #include "sampler.cuh"
 
-// Products lie in shared memory as [octet][fragment][row][warp][8], after a row of zeros for taps that fall outside.
-// Eight floats of padding put neighbouring rows in different banks.
+// Products are fp32 [octet][row][warp][8], and a shortcut's octets follow the output's. The padding, after each row
+// and each quarter of the window, puts the rows that are written or read together in different banks.
 constexpr int PRODUCT_PITCH = WARPS * 8 + 8;
-constexpr int SHORTCUT_BIAS_LANE = 16;  // the lanes before it hold the tile's biases, and the rest its shortcut's
 
-DPA_INLINE int product_index(int octet, int fragment, int row, int window_rows) {
-  return ((octet * MAX_FRAGMENTS + fragment) * window_rows + row + 1) * PRODUCT_PITCH;
-}
-
-DEVICE void clear_zero_row(float* products) {
-  if (threadIdx.x < PRODUCT_PITCH) products[threadIdx.x] = 0;
+DEVICE int product_index(int octet, int row, int window_rows) {
+  const int quarter = row >> (window_rows >= 64 ? 4 : window_rows >= 32 ? 3 : 2);
+  return (octet * window_rows + row) * PRODUCT_PITCH + 32 * octet + 8 * quarter;
 }
 
 // One epilogue warp's share of a job. All that it can work out and load before the products are there, it
-// does, because every instruction after that delays the next stage. The last stage is compiled apart, so that the
-// sampler's step takes no registers from the others.
+// does, because every instruction after that delays the next stage.
+//
+// A lane makes one word at a time, and keeps to its channels from row to row. The last stage is compiled apart: there
+// a lane takes one value through the sampler's step, and the tile is one patch.
 template <int EPILOGUE_WARPS, bool IS_LAST>
 class Epilogue {
   const Sampler& sampler;
-  const Stage& stage;
   const float* products;
-  Job job;
-  int step, index, subtiles, word_lanes;
-  Subtile subtile;
-  float2 affines;
-
-  // Of the subtile at hand.
-  const float4* taps[MAX_TAPS];
+  uint32_t tag;
+  int row, end_row, row_step, rows, product_row, product_step, window_rows;
   float4 scale, bias;
-  bool exists;
+  const float* from;
   uint2 *word_to, *moments_to;
   SampleStep sample;
 
  public:
-  DEVICE Epilogue(const Sampler& sampler, const Stage& stage, const float* products, Job job, int step, int warp)
-      : sampler(sampler), stage(stage), products(products), job(job), step(step), index(warp) {
-    subtiles = stage.subtile_count, word_lanes = stage.word_lanes;
-    load_subtile();
-    affines = stage.affines[32 * job.n_tile + lane_index()];
-  }
+  DEVICE Epilogue(const Sampler& sampler, const Stage& stage, const float* all_products, Job job, int warp)
+      : sampler(sampler), tag(tag_of(job.step + IS_LAST)), rows(stage.output_rows), window_rows(stage.window_rows) {
+    // The warps' patches lie side by side across the tile, and then across its shortcut.
+    const int patch = IS_LAST ? warp : 4 * warp + lane_index() / 8, half = half_in_patch();
+    const int across = stage.tile_octets << stage.multiplies_shortcut, across_shift = __ffs(across) - 1;
+    const int tile_row = 4 * (patch >> across_shift) + row_in_patch(), tile_octet = patch & (stage.tile_octets - 1);
+    const bool is_shortcut = patch & (across - stage.tile_octets);
+    const int octet = job.n_tile * stage.tile_octets + tile_octet, first_row = job.m_tile * stage.tile_rows;
+    row = first_row + tile_row, row_step = 4 * (4 * EPILOGUE_WARPS >> across_shift);
+    end_row = octet < stage.output_octets ? min(first_row + stage.tile_rows, 4 * patches(rows)) : 0;
 
-  DEVICE void prepare() {
-    const int rows = stage.output_rows, first_row = job.m_tile * stage.tile_rows, row = first_row + subtile.row;
-    const int word = word_index(job.n_tile * stage.tile_octets, first_row, rows) + subtile.word;
-#pragma unroll
-    for (int tap = 0; tap < MAX_TAPS; tap++) taps[tap] = reinterpret_cast<const float4*>(products + subtile.taps[tap]);
-    auto of_word = [&](float own) {
-      auto channel = [&](int which) { return __shfl_sync(ALL_LANES, own, subtile.bias_lane + which); };
-      return float4{channel(0), channel(1), channel(2), channel(3)};
-    };
-    if (!IS_LAST) scale = of_word(affines.x);  // the last stage is never int8
-    bias = of_word(affines.y);
-    exists = row < rows;
-    const bool stores = exists && lane_index() * word_lanes < 32, is_shortcut = subtile.bias_lane >= SHORTCUT_BIAS_LANE;
-    word_to = stores ? stage.output + word : nullptr;
-    moments_to = stores && word % 8 == 0 && stage.moments && !is_shortcut ? stage.moments + (word >> 3) : nullptr;
+    const int phases = stage.is_transposed;
+    const int product_octet = (is_shortcut ? stage.product_octets : 0) + (tile_octet << phases) + (tile_row & phases);
+    products = all_products + product_index(product_octet, 0, window_rows) + 4 * half;
+    product_row = (is_shortcut ? stage.shortcut_margin : stage.margin) + (tile_row * stage.stride >> phases);
+    product_step = row_step * stage.stride >> phases;
+    const float4* affine = stage.affines + 8 * octet + 4 * is_shortcut + half;
+    scale = load_read_only(affine), bias = load_read_only(affine + 2);
 
-    if (IS_LAST) {  // there 4 lanes share a word, and each takes one channel through the sampler's step
-      const int channel = 8 * job.n_tile * stage.tile_octets + subtile.bias_lane + lane_index() / 8;
-      sample.skip();
-      if (index < subtiles && exists && channel < sampler.channels) sample.load(sampler, step, row, channel);
+    const int word = word_index(octet, half, row, rows);
+    word_to = (is_shortcut ? stage.shortcut : stage.output) + word;
+    moments_to = word % 8 == 0 && stage.moments && !is_shortcut ? stage.moments + word / 8 : nullptr;
+    if (IS_LAST) {
+      const int channel = 8 * octet + 4 * half + lane_index() / 8;
+      products += lane_index() / 8;
+      if (row < min(end_row, rows) && channel < sampler.channels) sample.load(sampler, job.step, row, channel);
     }
+    find_products();
   }
 
-  // Call `prepare` first.
   DEVICE void run() {
-    while (index < subtiles) {
-      const float4 sum = sum_products();
-      if (IS_LAST)
-        publish_sample(sum + bias);
-      else
-        publish({fmaf(sum.x, scale.x, bias.x), fmaf(sum.y, scale.y, bias.y), fmaf(sum.z, scale.z, bias.z),
-                 fmaf(sum.w, scale.w, bias.w)});
-      if ((index += EPILOGUE_WARPS) < subtiles) load_subtile(), prepare();
+    if (IS_LAST) return publish_sample();
+    publish();
+    while (__any_sync(ALL_LANES, (row += row_step) < end_row)) {
+      product_row += product_step, word_to += 2 * row_step, moments_to += moments_to ? row_step / 4 : 0;
+      find_products(), publish();
     }
   }
 
  private:
-  DEVICE void load_subtile() { subtile = stage.subtiles[32 * min(index, subtiles - 1) + lane_index()]; }
+  // Rows that pad the tensor or lie past the tile get any products that there are.
+  DEVICE void find_products() { from = products + product_index(0, min(product_row, window_rows - 1), window_rows); }
 
-  // A lane adds up 8 / word_lanes warps, and the table has pointed it at the first. A warp has two float4s.
   // The order is fixed, so the bits never change.
-  DEVICE float4 sum_products() const {
-    auto two_warps = [&](int first) {
-      auto tap = [&](int which) { return taps[which][2 * first] + taps[which][2 * first + 2]; };
-      static_assert(MAX_TAPS == 5);
-      return (tap(0) + tap(1)) + (tap(2) + tap(3)) + tap(4);
-    };
-    float4 sum = two_warps(0);
-    if (word_lanes == 4) {
-      sum = sum + from_lane_across(sum, 8);
-    } else {
-      sum = sum + two_warps(2);
-      if (word_lanes == 1) return sum + two_warps(4) + two_warps(6);
-    }
-    return sum + from_lane_across(sum, 16);
+  template <class Value>
+  DEVICE Value sum_of_warps() const {
+    auto warp = [&](int which) { return *reinterpret_cast<const Value*>(from + 8 * which); };
+    static_assert(WARPS == 8);
+    return ((warp(0) + warp(1)) + (warp(2) + warp(3))) + ((warp(4) + warp(5)) + (warp(6) + warp(7)));
   }
 
-  DEVICE void publish(float4 v) const {
-    const uint32_t tag = tag_of(step);
-    if (word_to) store_relaxed(word_to, pack_word(v, tag));
-    const float sum = warp_sum<8>(exists ? (v.x + v.y) + (v.z + v.w) : 0);
-    const float squares = warp_sum<8>(exists ? (v.x * v.x + v.y * v.y) + (v.z * v.z + v.w * v.w) : 0);
-    if (moments_to) store_relaxed(moments_to, tag_floats({sum, squares}, tag));
+  DEVICE void publish() const {
+    const float4 sum = sum_of_warps<float4>();
+    const float4 v = {fmaf(sum.x, scale.x, bias.x), fmaf(sum.y, scale.y, bias.y), fmaf(sum.z, scale.z, bias.z),
+                      fmaf(sum.w, scale.w, bias.w)};
+    if (row < end_row) store_relaxed(word_to, pack_word(v, tag));
+    const float total = warp_sum<8>(row < rows ? (v.x + v.y) + (v.z + v.w) : 0);
+    const float squares = warp_sum<8>(row < rows ? (v.x * v.x + v.y * v.y) + (v.z * v.z + v.w * v.w) : 0);
+    if (row < end_row && moments_to) store_relaxed(moments_to, tag_floats({total, squares}, tag));
   }
 
-  DEVICE void publish_sample(float4 v) const {
-    const int lane = lane_index();
-    const float y = lane < 16 ? (lane < 8 ? v.x : v.y) : (lane < 24 ? v.z : v.w);
-    const uint2 word = gather_word(sample.is_loaded() ? sample.apply(sampler, y) : 0, tag_of(step + 1));
-    if (word_to) store_relaxed(word_to, word);
+  DEVICE void publish_sample() const {
+    const int lane = lane_index();  // the last stage is never int8, so it has no scale
+    const float y = sum_of_warps<float>() + (lane < 16 ? (lane < 8 ? bias.x : bias.y) : (lane < 24 ? bias.z : bias.w));
+    const uint2 word = gather_word(sample.is_loaded() ? sample.apply(sampler, y) : 0, tag);
+    if (row < end_row && lane < 8) store_relaxed(word_to, word);
   }
 };

@@ -1,144 +1,194 @@
 // The `cuda-persistent` engine's kernel: one launch runs every stage of every denoising step.
 //
-// Each multiprocessor holds one block, which walks its own list of jobs. Blocks meet only through the tags of
-// exchange.cuh. A job is too short to hide its own latencies, so a block's warps specialise and overlap:
+// Each multiprocessor holds one block, and a stage's jobs are dealt round to the blocks. Blocks meet only through the
+// tags of exchange.cuh. A job is too short to hide its own latencies, so a block's warps specialise and overlap:
 //
-//   1 producer        keeps the ring of weights full, across the stages' boundaries
+//   1 or 2 producers  keep the ring full of weights, across the stages' boundaries
 //   8 consumers       move a job's weights to registers, wait for its input, and multiply; or run a shared prologue
-//   3 epilogue warps  add up the products and publish them, while the consumers get ready for the next job
+//   2 epilogue warps  add up the products and publish them, while the consumers get ready for the next job
 #include "convolution.cuh"
-#include "shared_prologue.cuh"
-#include "weight_ring.cuh"
+#include "ring.cuh"
 
-constexpr int EPILOGUE_WARPS = 3, BLOCK_THREADS = THREADS + 32 * (EPILOGUE_WARPS + 1);
-
-struct Program {
-  int first_job, jobs, first_weight_tile, weight_tiles;
-};
+constexpr int EPILOGUE_WARPS = 2, EPILOGUE_THREADS = 32 * EPILOGUE_WARPS;
+constexpr int BLOCK_THREADS = THREADS + 4 * 32;  // registers are handed over between fours of warps
 
 struct PersistentLaunch {
   Chunk chunk;
   const Stage* stages;
-  const SharedPrologue* prologues;
-  const Program* programs;  // one a block
-  const Job* jobs;
-  const WeightTileSpan* weight_tiles;
-  const char* weights;
-  int blocks, prologue_count, slots;
-  // Offsets into shared memory, which starts with the ring.
-  int products_at, jobs_at, barriers_at, stages_at, prologues_at, weight_tiles_at, shared_bytes;
+  int stage_count, blocks, ring_begin, shared_bytes;
 };
 
-#ifdef HAS_TMA
-
-struct Barriers {
+// What comes before the ring in shared memory. The stages follow it.
+struct alignas(16) Barriers {
   RingBarriers ring;
-  uint64_t products_read;
+  uint64_t job_done;  // its products have been written and read
 };
 
-template <class Item>
-DEVICE Item* shared_at(int offset) {
-  return reinterpret_cast<Item*>(shared_memory() + offset);
-}
+DEVICE uint64_t* job_done() { return &reinterpret_cast<Barriers*>(shared_memory())->job_done; }
+DEVICE Stage* shared_stages() { return reinterpret_cast<Stage*>(shared_memory() + sizeof(Barriers)); }
 
-template <class Item>
-DEVICE void copy_to_shared(int offset, const Item* from, int count) {
-  for (int i = threadIdx.x; i < count * int(sizeof(Item) / sizeof(int)); i += BLOCK_THREADS)
-    shared_at<int>(offset)[i] = reinterpret_cast<const int*>(from)[i];
-}
+// A block's jobs, in order. Each role walks through them by itself.
+struct Jobs {
+  const PersistentLaunch& launch;
+  int step = 0, number = -1, index = 0, count = 0;
 
-DEVICE void run_consumer(const PersistentLaunch& launch, int jobs) {
-  const Chunk& chunk = launch.chunk;
-  Barriers& barriers = *shared_at<Barriers>(launch.barriers_at);
-  RingReader weights = {barriers.ring, launch.slots};
-  float* products = shared_at<float>(launch.products_at);
-  uint32_t phase = 1;
-  for (int step = 0; step < chunk.sampler.step_count; step++)
-    for (int index = 0; index < jobs; index++) {
-      const Job job = shared_at<Job>(launch.jobs_at)[index];
-      if (job.prologue >= 0) {
-        activate_part(chunk, shared_at<SharedPrologue>(launch.prologues_at)[job.prologue], job.n_tile, job.m_tile,
-                      step);
-        continue;
+  DEVICE bool next() {
+    for (index += launch.blocks; index >= count;) {
+      if (++number == launch.stage_count) {
+        if (++step == launch.chunk.sampler.step_count) return false;
+        number = 0;
       }
-      const Stage& stage = shared_at<Stage>(launch.stages_at)[job.stage];
-      const Timeline timeline = {chunk, job.stage, step};
-      // The last job's products must be read before they are overwritten. This job's input cannot be much earlier
-      // than that, and polling for it too soon slows the stores that it is waiting for.
-      auto await_epilogue = [&] { await_phase(&barriers.products_read, phase); };
-      weights.is_int8 = stage.is_int8;
-      switch (stage.tile_shape) {
-#define RUN(SHAPE, ...)                                                                              \
-  case SHAPE: {                                                                                      \
-    Convolution<__VA_ARGS__, RingReader> convolution = {chunk, stage, job, step, weights, timeline}; \
-    convolution.mainloop(await_epilogue);                                                            \
-    convolution.store_products(products);                                                            \
-    break;                                                                                           \
-  }
-        FOR_EACH_TILE_SHAPE(RUN)
-      }
-      named_barrier_arrive(THREADS + 32 * EPILOGUE_WARPS);
-      timeline.mark(MULTIPLIED);
-      weights.end_job();
-      phase ^= 1;
+      count = stage().n_tiles * stage().m_tiles, index = blockIdx.x - stage().first_block;
+      if (index < 0) index += launch.blocks;
     }
+    return true;
+  }
+
+  DEVICE const Stage& stage() const { return shared_stages()[number]; }
+
+  DEVICE Job job() const {
+    const int m_tiles = stage().m_tiles, n_tile = m_tiles == 1 ? index : unsigned(index) / m_tiles;
+    return {step, n_tile, index - n_tile * m_tiles, index < launch.blocks};
+  }
+};
+
+DEVICE void run_producer(const PersistentLaunch& launch, Producer producer) {
+  for (Jobs jobs = {launch}; jobs.next();) {
+    const Stage& stage = jobs.stage();
+    if (stage.tile_shape == SHARED_PROLOGUE) continue;
+    const int bytes = stage.packet_bytes, stride = stage.n_tiles * bytes, in_flight = stage.packets_in_flight;
+    const char* from = stage.weights + jobs.job().n_tile * bytes;
+#pragma unroll 1
+    for (int left = stage.packets; left; left--, from += stride) producer.fill(bytes, from, bytes, in_flight);
+    producer.fill(stage.product_bytes, from, 0, MAX_SLOTS);
+  }
+}
+
+// A consumer's end of the ring.
+template <int FRAGMENTS, int TILES>
+struct RingWeights {
+  static constexpr bool INPUT_MAY_BE_LATE = true;
+  Ring& ring;
+  WeightLayout<FRAGMENTS> layout;
+  int bytes;
+  bool is_int8;
+
+  DEVICE RingWeights(Ring& ring, const Stage& stage)
+      : ring(ring), layout(stage), bytes(stage.packet_bytes), is_int8(stage.is_int8) {}
+
+  // Weights do not depend on the input, so as many tiles as there is room for move to registers while it is on its way.
+  static constexpr int early_tiles(int registers_in_use) {
+    const int room = (OPERAND_REGISTERS - registers_in_use) / (4 * FRAGMENTS);
+    return room >= TILES ? TILES : room > 0 ? room / 2 * 2 : 0;
+  }
+
+  template <class Use>
+  DEVICE void take(int index, Use use) {
+    if (is_int8) return read<true>().template unpack<TILES>(index, use);
+    use(index, read<false>());
+    if (TILES > 1) use(index + 1, read<false>());
+  }
+
+  template <bool INT8>
+  DEVICE WeightTile<FRAGMENTS> read() {
+    const Slot slot = ring.take(bytes);
+    Ring::await_full(slot.number);
+    const auto tile = layout.template read<INT8>(slot.memory, [](const uint4* from) { return *from; });
+    uint32_t loaded = 0;
+#pragma unroll
+    for (const uint4& fragment : tile.fragments) loaded |= fragment.x;
+    ring.release(slot, loaded);
+    return tile;
+  }
+};
+
+template <class Shape>
+DEVICE void run_convolution(const Chunk& chunk, const Stage& stage, Job job, Ring& ring, uint32_t phase) {
+  const int product_bytes = stage.product_bytes;
+  Shape convolution = {chunk, stage, job, {ring, stage}};
+  // A stage's input cannot come before this block has published its own part, and polling too soon slows that down.
+  convolution.mainloop([&] {
+    if (job.is_first) await_phase(job_done(), phase);
+  });
+  const Slot slot = ring.take(product_bytes);
+  Ring::await_full(slot.number);
+  if (!job.is_first) await_phase(job_done(), phase);  // the named barrier serves one job at a time
+  convolution.store_products(reinterpret_cast<float*>(slot.memory));
+}
+
+DEVICE void run_consumer(const PersistentLaunch& launch, Ring ring) {
+  uint32_t phase = 1;
+  for (Jobs jobs = {launch}; jobs.next();) {
+    const Stage& stage = jobs.stage();
+    const Job job = jobs.job();
+    switch (stage.tile_shape) {
+#define RUN(SHAPE, ...)                                                                            \
+  case SHAPE:                                                                                      \
+    run_convolution<Convolution<RingWeights, __VA_ARGS__>>(launch.chunk, stage, job, ring, phase); \
+    break;
+      FOR_EACH_TILE_SHAPE(RUN)
+      default:
+        run_shared_prologue(launch.chunk, stage, job);
+        continue;
+    }
+    named_barrier_arrive(THREADS + EPILOGUE_THREADS);
+    mbarrier_arrive(job_done());
+    mark(launch.chunk, stage, job, MULTIPLIED);
+    phase ^= 1;
+  }
 }
 
 template <bool IS_LAST>
-DEVICE void run_epilogue(const PersistentLaunch& launch, const Stage& stage, Job job, int step, int warp) {
-  Epilogue<EPILOGUE_WARPS, IS_LAST> epilogue(launch.chunk.sampler, stage, shared_at<float>(launch.products_at), job,
-                                             step, warp);
-  epilogue.prepare();
-  named_barrier_sync(THREADS + 32 * EPILOGUE_WARPS);
+DEVICE void run_epilogue(const Sampler& sampler, const Stage& stage, Job job, Slot slot, int warp) {
+  Epilogue<EPILOGUE_WARPS, IS_LAST> epilogue(sampler, stage, reinterpret_cast<const float*>(slot.memory), job, warp);
+  named_barrier_sync(THREADS + EPILOGUE_THREADS);
   epilogue.run();
 }
 
-DEVICE void run_epilogue_warp(const PersistentLaunch& launch, int jobs, int warp) {
-  for (int step = 0; step < launch.chunk.sampler.step_count; step++)
-    for (int index = 0; index < jobs; index++) {
-      const Job job = shared_at<Job>(launch.jobs_at)[index];
-      if (job.prologue >= 0) continue;
-      const Stage& stage = shared_at<Stage>(launch.stages_at)[job.stage];
-      if (stage.is_last)
-        run_epilogue<true>(launch, stage, job, step, warp);
-      else
-        run_epilogue<false>(launch, stage, job, step, warp);
-      mbarrier_arrive(&shared_at<Barriers>(launch.barriers_at)->products_read);
-      Timeline{launch.chunk, job.stage, step}.mark(PUBLISHED);
-    }
-}
-
-__global__ void __launch_bounds__(BLOCK_THREADS, 1) persistent_kernel(const __grid_constant__ PersistentLaunch launch) {
-  const Program program = launch.programs[blockIdx.x];
-  if (!program.jobs) return;
-  // The tables are read at every job, and a trip to L2 for each would cost as much as the job.
-  copy_to_shared(launch.stages_at, launch.stages, launch.chunk.stage_count);
-  copy_to_shared(launch.prologues_at, launch.prologues, launch.prologue_count);
-  copy_to_shared(launch.jobs_at, launch.jobs + program.first_job, program.jobs);
-  copy_to_shared(launch.weight_tiles_at, launch.weight_tiles + program.first_weight_tile, program.weight_tiles);
-  clear_zero_row(shared_at<float>(launch.products_at));
-  Barriers& barriers = *shared_at<Barriers>(launch.barriers_at);
-  if (threadIdx.x == 0) barriers.ring.init(), mbarrier_init(&barriers.products_read, 32 * EPILOGUE_WARPS);
-  __syncthreads();
-
-  // All warps start with 168 registers a thread. The consumers need more, and the others can spare them.
-  const int warp = uniform_warp_index();
-  if (warp < WARPS) {
-    claim_registers<224>();
-    run_consumer(launch, program.jobs);
-  } else {
-    release_registers<56>();
-    if (warp < WARPS + EPILOGUE_WARPS)
-      run_epilogue_warp(launch, program.jobs, warp - WARPS);
+DEVICE void run_epilogue_warp(const PersistentLaunch& launch, Ring ring, int warp) {
+  uint32_t phase = 0;
+  for (Jobs jobs = {launch}; jobs.next();) {
+    const Stage& stage = jobs.stage();
+    const Job job = jobs.job();
+    if (stage.tile_shape == SHARED_PROLOGUE) continue;
+#pragma unroll 1
+    for (int left = stage.packets, bytes = stage.packet_bytes; left; left--) ring.take(bytes);
+    const Slot slot = ring.take(stage.product_bytes);
+    if (stage.is_last)
+      run_epilogue<true>(launch.chunk.sampler, stage, job, slot, warp);
     else
-      run_producer(launch.chunk.sampler.step_count, barriers.ring, launch.slots, launch.weights,
-                   shared_at<WeightTileSpan>(launch.weight_tiles_at), program.weight_tiles);
+      run_epilogue<false>(launch.chunk.sampler, stage, job, slot, warp);
+    mbarrier_arrive(job_done());
+    mark(launch.chunk, stage, job, PUBLISHED);
+    // The named barrier has ordered the consumers' writes already, but racecheck follows only mbarriers.
+    await_phase(job_done(), phase), phase ^= 1;
+    fence_before_copies();
+    // The barrier counts as many arrivals as there are consumers.
+#pragma unroll
+    for (int i = 0; i < WARPS / EPILOGUE_WARPS; i++) ring.release(slot);
   }
 }
 
-#else
-__global__ void persistent_kernel(const __grid_constant__ PersistentLaunch launch) { __trap(); }
-#endif
+__global__ void __launch_bounds__(BLOCK_THREADS, 1) persistent_kernel(const __grid_constant__ PersistentLaunch launch) {
+  // The stages are read at every job, and a trip to L2 for each would cost as much as the job.
+  for (int i = threadIdx.x; i < launch.stage_count * int(sizeof(Stage) / sizeof(int)); i += BLOCK_THREADS)
+    reinterpret_cast<int*>(shared_stages())[i] = reinterpret_cast<const int*>(launch.stages)[i];
+  if (threadIdx.x == 0) mbarrier_init(job_done(), THREADS + EPILOGUE_THREADS), Ring::barriers().init();
+  __syncthreads();
+
+  const Ring ring = {launch.ring_begin, launch.shared_bytes};
+  const int warp = uniform_warp_index();
+  if (warp < WARPS) {
+    claim_registers();
+    run_consumer(launch, ring);
+  } else {
+    release_registers();
+    if (warp < WARPS + EPILOGUE_WARPS)
+      run_epilogue_warp(launch, ring, warp - WARPS);
+    else if (warp - WARPS - EPILOGUE_WARPS < COPYING_WARPS)
+      run_producer(launch, {ring, warp - WARPS - EPILOGUE_WARPS});
+  }
+}
 
 DPA_EXPORT int dpa_persistent(const PersistentLaunch* arguments, void* stream) {
   return launch(persistent_kernel, dim3(arguments->blocks), BLOCK_THREADS, arguments->shared_bytes, stream, *arguments,

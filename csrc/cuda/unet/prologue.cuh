@@ -1,6 +1,6 @@
 // A stage's prologue: GroupNorm, Mish, FiLM and the residual, applied to the input on its way to the tensor core.
 //
-// Lane 4g + q loads row g of octet q, which is where the tensor core wants it, so activations go from L2 to
+// Each lane loads the very values that the tensor core wants from it, so activations go from L2 to
 // registers and never through shared memory. A lane that lies outside the tensor loads the nearest value inside
 // and drops it later: a job is a few hundred instructions, and a branch around each load would double them.
 #pragma once
@@ -29,6 +29,10 @@ struct GroupMoments {
   DEVICE GroupMoments(const Source& source, const KSlice& slice, int rows, uint32_t tag)
       : size(source.group_octets * patches(rows)), left(size - lane_index()) {
     from = source.moments + slice.group * size + lane_index();
+    clear(tag);
+  }
+
+  DEVICE void clear(uint32_t tag) {
 #pragma unroll
     for (auto& partial : partials) partial[0] = {tag, 0};  // lanes past the end keep this: a tagged zero, or 1e-45
   }
@@ -45,64 +49,61 @@ struct GroupMoments {
 #pragma unroll
     for (auto& partial : partials) add(partial[0]);
 #pragma unroll 1
-    for (int first = 32 * LOADS; first < size; first += 32) {  // only very large groups get here
-      uint2 partial[1][1] = {{{tag, 0}}};
-      auto request_partial = [&] {
-        if (first < left) load_relaxed(partial[0], from + first);
-      };
-      request_partial();
-      poll(chunk, [&] { return staleness(partial, tag); }, request_partial);
-      add(partial[0][0]);
+    for (int first = 32 * LOADS; first < size; first += 32 * LOADS) {  // only very large groups get here
+      GroupMoments more = *this;
+      more.from += first, more.left -= first, more.clear(tag), more.request();
+      poll(chunk, [&] { return staleness(more.partials, tag); }, [&] { more.request(); });
+#pragma unroll
+      for (auto& partial : more.partials) add(partial[0]);
     }
     return standardiser(warp_sum(sum), warp_sum(squares), inverse_size);
   }
 };
 
-// One lane's share of the input to one iteration of the mainloop: UNROLL k-steps, by ROWS rows.
-template <int ROWS, int UNROLL, bool PLAIN = false>
+// One lane's share of the input to one iteration of the mainloop: UNROLL k-steps of a window of ROWS rows.
+//
+// The window is dealt to the COLUMNS of the tensor core's right operand, BANDS neighbouring rows to each. Lane 4g + q
+// has word q of column g. With 8 columns a k-step is 16 channels. With 4, the operand's other four take 16 more.
+template <int ROWS, int COLUMNS, int UNROLL, bool PLAIN>
 struct InputFragments {
-  // With 4 rows, half the lanes would idle. They take the second half of each octet instead.
-  static constexpr int WORDS = ROWS == 4 ? 1 : 2;
-  // A lane's rows lie 8 apart, one in each band. Item `k_step * BANDS + band` is one load.
-  static constexpr int BANDS = ROWS == 4 ? 1 : ROWS / 8, ITEMS = UNROLL * BANDS;
+  static constexpr int BANDS = ROWS / COLUMNS, STEP_OCTETS = 16 / COLUMNS;
+  static constexpr int LOAD_ROWS = BANDS == 1 ? 1 : 2, LOADS = BANDS / LOAD_ROWS;  // in each k-step
+  static constexpr int REGISTERS = UNROLL * (PLAIN ? 4 * BANDS : 6 * BANDS + 16);  // with the operands
+  using Words = uint2[UNROLL * LOADS][LOAD_ROWS];
 
   struct Affine {
     float4 scale, shift;
   };
 
-  // The convolution's input. Rows past either end are its zero padding.
-  struct Operands {
-    uint2 words[ITEMS][WORDS];
+  int first_octet, end_octet, first_row, rows;
+  int index[UNROLL * LOADS];
+  Words values, residual;
+  Affine norm[UNROLL], film[UNROLL];
 
-    // The first or the second four channels of this lane's octet. A band past the last is zero.
-    DEVICE uint2 get(int k_step, int band, int word) const {
-      return band < BANDS ? words[k_step * BANDS + band][word] : uint2{0, 0};
-    }
-  };
-
-  int first_octet, first_row;
-  int index[ITEMS];
-  bool inside[ITEMS];
-  uint2 values[ITEMS][WORDS], residual[ITEMS][WORDS];
-  Affine norm[UNROLL][WORDS], film[UNROLL][WORDS];
-
-  DEVICE int octet(int item) const { return first_octet + 4 * (item / BANDS); }
-  DEVICE int row(int item) const { return first_row + 8 * (item % BANDS); }
+  static DEVICE int half() { return lane_index() % 2; }
+  DEVICE int octet(int k_step) const { return first_octet + STEP_OCTETS * k_step; }
 
   // Starts every load, and waits for none.
-  DEVICE void start(const Source& source, const KSlice& slice, int k_step, int window_row, int rows, int step) {
-    const int lane = lane_index(), first_word = ROWS == 4 ? lane / 16 : 0;
-    first_octet = slice.first_octet + 4 * k_step + lane % 4;
-    first_row = window_row + lane / 4 % ROWS;
-    if (!PLAIN && source.moments)
-      request_constants(source, step, 4 * first_octet + first_word);
-    else
-      memset(norm, 0, sizeof norm), memset(film, 0, sizeof film);
+  DEVICE void start(const Source& source, const KSlice& slice, int k_step, int window_row, int input_rows, int step) {
+    const int column = lane_index() / 4;
+    first_octet = slice.first_octet + STEP_OCTETS * k_step + 2 * (column / COLUMNS) + lane_index() / 2 % 2;
+    first_row = window_row + column % COLUMNS * BANDS, end_octet = slice.end_octet, rows = input_rows;
 #pragma unroll
-    for (int item = 0; item < ITEMS; item++) {
-      inside[item] = octet(item) < slice.end_octet && unsigned(row(item)) < unsigned(rows);
-      index[item] =
-          word_index(min(octet(item), source.octets - 1), max(min(row(item), rows - 1), 0), rows) + first_word;
+    for (int i = 0; i < UNROLL; i++) {
+      const int nearest = min(octet(i), source.octets - 1);
+#pragma unroll
+      for (int load = 0; load < LOADS; load++) {
+        const int row = max(min(first_row + LOAD_ROWS * load, rows - 1), 0) & -LOAD_ROWS;
+        index[i * LOADS + load] = word_index(nearest, half(), row, rows);
+      }
+      if (!PLAIN && source.moments) {
+        const float4* norms = source.norm + 4 * nearest + half();
+        const float4* films = source.film + size_t(step) * source.film_stride + 4 * nearest + half();
+        norm[i] = {load_read_only(norms), load_read_only(norms + 2)};
+        film[i] = {load_read_only(films), load_read_only(films + 2)};
+      } else {
+        norm[i] = film[i] = {};
+      }
     }
     if (!PLAIN && source.residual)
       request(residual, source.residual);
@@ -111,9 +112,9 @@ struct InputFragments {
     request(values, source.values);
   }
 
-  DEVICE void request(uint2 (&words)[ITEMS][WORDS], const uint2* tensor) const {
+  DEVICE void request(Words& words, const uint2* tensor) const {
 #pragma unroll
-    for (int item = 0; item < ITEMS; item++) load_relaxed(words[item], tensor + index[item]);
+    for (int load = 0; load < UNROLL * LOADS; load++) load_relaxed(words[load], tensor + index[load]);
   }
 
   // Returns once all that was requested is this step's.
@@ -123,56 +124,51 @@ struct InputFragments {
     if (!PLAIN && residual_from)
       poll(chunk, [&] { return staleness(residual, tag); }, [&] { request(residual, residual_from); });
     poll(
-        chunk, [&] { return staleness(values, tag) | staleness(moments.partials, tag); },
+        chunk, [&] { return staleness(values, tag) | (PLAIN ? 0 : staleness(moments.partials, tag)); },
         [&] {
           request(values, values_from);
           if (needs_moments) moments.request();
         });
   }
 
-  DEVICE float4 activated_word(int item, int word, Standardiser standardise) const {
-    const float4 x = widen(values[item][word]), r = widen(residual[item][word]);
-    const Affine n = norm[item / BANDS][word], f = film[item / BANDS][word];
+  DEVICE float4 activated(int k_step, int band, Standardiser standardise) const {
+    const float4 x = widen(word(values, k_step, band)), r = widen(word(residual, k_step, band));
+    const Affine n = norm[k_step], f = film[k_step];
     return {fmaf(mish(fmaf(standardise(x.x), n.scale.x, n.shift.x)), f.scale.x, f.shift.x + r.x),
             fmaf(mish(fmaf(standardise(x.y), n.scale.y, n.shift.y)), f.scale.y, f.shift.y + r.y),
             fmaf(mish(fmaf(standardise(x.z), n.scale.z, n.shift.z)), f.scale.z, f.shift.z + r.z),
             fmaf(mish(fmaf(standardise(x.w), n.scale.w, n.shift.w)), f.scale.w, f.shift.w + r.w)};
   }
 
-  DEVICE Operands activated(Standardiser standardise) const {
-    Operands result;
+  // The convolution's input. Rows past either end are its zero padding.
+  template <bool HAS_NORM>
+  DEVICE void get(uint2 (&operands)[UNROLL][BANDS], Standardiser standardise) const {
 #pragma unroll
-    for (int item = 0; item < ITEMS; item++)
+    for (int k_step = 0; k_step < UNROLL; k_step++)
 #pragma unroll
-      for (int word = 0; word < WORDS; word++) {
-        const float4 x = activated_word(item, word, standardise);
-        uint2 packed = {pack_halves(x.x, x.y), pack_halves(x.z, x.w)};
-        result.words[item][word] = inside[item] ? packed : uint2{0, 0};
+      for (int band = 0; band < BANDS; band++) {
+        uint2 operand = word(values, k_step, band);
+        if constexpr (HAS_NORM) {
+          const float4 x = activated(k_step, band, standardise);
+          operand = {pack_halves(x.x, x.y), pack_halves(x.z, x.w)};
+        }
+        const bool inside = octet(k_step) < end_octet && unsigned(first_row + band) < unsigned(rows);
+        operands[k_step][band] = inside ? operand : uint2{0, 0};
       }
-    return result;
   }
 
-  // The same for a source with no GroupNorm.
-  DEVICE Operands plain() const {
-    Operands result;
-#pragma unroll
-    for (int item = 0; item < ITEMS; item++)
-#pragma unroll
-      for (int word = 0; word < WORDS; word++)
-        result.words[item][word] = inside[item] ? values[item][word] : uint2{0, 0};
-    return result;
+  // Whether the tensor has room for this word, which may be padding.
+  DEVICE bool is_stored(int k_step, int band) const {
+    return octet(k_step) < end_octet && unsigned(first_row + band) < 4u * patches(rows);
+  }
+
+  DEVICE void store(uint2* tensor, int k_step, int band, uint2 tagged) const {
+    store_relaxed(tensor + word_index(octet(k_step), half(), first_row + band, rows), tagged);
   }
 
  private:
-  DEVICE void request_constants(const Source& source, int step, int first) {
-    const float4 *norms = source.norm + first, *films = source.film + size_t(step) * source.film_stride + first;
-#pragma unroll
-    for (int i = 0; i < UNROLL; i++)
-#pragma unroll
-      for (int word = 0; word < WORDS; word++) {
-        norm[i][word] = {load_read_only(norms + 16 * i + word), load_read_only(norms + 16 * i + word + 2)};
-        film[i][word] = {load_read_only(films + 16 * i + word), load_read_only(films + 16 * i + word + 2)};
-      }
+  static DEVICE uint2 word(const Words& words, int k_step, int band) {
+    return words[k_step * LOADS + band / LOAD_ROWS][band % LOAD_ROWS];
   }
 
   static DEVICE float4 widen(uint2 word) {
@@ -180,3 +176,37 @@ struct InputFragments {
     return {low.x, low.y, high.x, high.y};
   }
 };
+
+// Every job of a stage reads all of the input's channels, so each repeats the same GroupNorm and Mish. On a small input
+// that is still quicker than another trip through L2. A large one is activated once, by a stage of its own, and the
+// convolution then reads the result as it is. A job of that stage does one k-step of one slice pass.
+DEVICE void run_shared_prologue(const Chunk& chunk, const Stage& stage, Job job) {
+  using Input = InputFragments<8, 4, 1, false>;
+  const Source& source = stage.sources[0];
+  const int slice_pass = job.n_tile / source.k_steps, k_step = job.n_tile - slice_pass * source.k_steps;
+  const KSlice slice(source, slice_pass * WARPS + uniform_warp_index());
+  // No one would wait for a warp with nothing to write, so its input could lap it.
+  if (slice.first_octet + Input::STEP_OCTETS * k_step >= slice.end_octet) return;
+
+  const uint32_t tag = tag_of(job.step);
+  const float inverse_group_size = source.inverse_group_size;
+  const int rows = stage.input_rows, first_row = job.m_tile * stage.tile_rows;
+  uint2* output = stage.output;
+  GroupMoments<4> moments(source, slice, rows, tag);
+  Standardiser standardise = {};
+  Input input;
+  input.start(source, slice, k_step, first_row, rows, job.step);
+  moments.request();
+#pragma unroll 1
+  for (int row = first_row, end_row = min(row + stage.tile_rows, rows); row < end_row; row += 8) {
+    input.await(chunk, source, moments, row == first_row, tag);
+    const Input arrived = input;
+    if (row + 8 < end_row) input.start(source, slice, k_step, row + 8, rows, job.step);
+    if (row == first_row) standardise = moments.total(chunk, inverse_group_size, tag);
+#pragma unroll
+    for (int band = 0; band < Input::BANDS; band++) {
+      const uint2 word = pack_word(arrived.activated(0, band, standardise), tag);
+      if (arrived.is_stored(0, band)) arrived.store(output, 0, band, word);
+    }
+  }
+}

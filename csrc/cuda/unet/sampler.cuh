@@ -55,7 +55,6 @@ struct SampleStep {
     next.load(sampler, step + 1, row, channel);
   }
 
-  DEVICE void skip() { *this = {}; }
   DEVICE bool is_loaded() const { return next.at >= 0; }
 
   // Takes the UNet's output, and returns the next step's input.

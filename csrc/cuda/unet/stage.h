@@ -5,19 +5,19 @@
 #include "../../dpa.h"
 #include "../ptx.cuh"
 
-constexpr int WARPS = 8, THREADS = 32 * WARPS;
-constexpr int MAX_TAPS = 5;  // a longer kernel is done in several tap passes over the input
-constexpr int MAX_FRAGMENTS = MAX_TAPS + 1;
-constexpr int FRAGMENT_BYTES = 512, INT8_FRAGMENT_BYTES = 256;  // 16 or 8 bytes a lane
+constexpr int WARPS = 8, THREADS = 32 * WARPS;  // that multiply
+constexpr int MAX_TAPS = 5;                     // a longer kernel is done in several tap passes over the input
+constexpr int TAP_PASS_ROWS = 4;                // from one's window to the next one's, which keeps pairs of rows whole
+constexpr int SHARED_PROLOGUE = -1;             // in place of a tile shape
 constexpr unsigned ALL_LANES = 0xffffffff;
 
 // The input channels are cut into k-slices, none across a group's edge. In each slice pass a warp works
 // through one k-slice, a k-step at a time.
 struct Source {
-  const uint2* values;    // fp16 [octet][row][8]
+  const uint2* values;    // see `word_index`
   const uint2* moments;   // [octet][4 rows]: sum and sum of squares; null if the values are used as they are
   const uint2* residual;  // may be null
-  // Both are [octet][8 scales, 8 shifts], with room to read past the end. Where there is none, it is 1 and 0.
+  // Both are [octet][8 scales, 8 shifts]. Where there is no FiLM, it is 1 and 0.
   const float4* norm;
   const float4* film;
   int film_stride;  // from one denoising step to the next
@@ -27,29 +27,25 @@ struct Source {
   float inverse_group_size;
 };
 
-// One lane's part in a subtile.
-struct alignas(16) Subtile {
-  int16_t taps[MAX_TAPS];  // where this lane's share of each tap's products starts
-  int8_t row, bias_lane;
-  int word;  // counted from the job's first word of output
-};
-
 struct Stage {
   Source sources[2];
-  const char* weights;      // [n-tile][weight tile][warp][fragment][lane]
-  const Subtile* subtiles;  // [subtile][lane]
-  const float2* affines;    // [n-tile][lane]: an output channel's scale, which is 1 for fp16 weights, and its bias
+  const char* weights;    // [packet][n-tile][warp][fragment][lane], so the jobs read through memory side by side
+  const float4* affines;  // [octet][the output's, the shortcut's][8 scales, 8 biases]. fp16 weights have a scale of 1
   uint2* output;
   uint2* moments;
-  uint2* input_copy;  // where a shortcut that is the input itself goes, or null
-  int source_count, input_rows, output_rows;
-  int taps, tap_passes;         // `taps` are done in each pass
-  int fragments, weight_tiles;  // a warp's in each weight tile, and a job's
-  int tile_shape;               // which of FOR_EACH_TILE_SHAPE
-  int tile_octets, n_tiles, window_rows, m_tiles;
-  int tile_rows, window_step, window_origin;  // m-tile m reads from row m * step + origin
-  int subtile_count, word_lanes;              // 1, 2 or 4 lanes share a word's sum
-  int is_last, is_int8;
+  uint2* shortcut;  // null, or where it goes: one more fragment's product if `multiplies_shortcut`, or else the input
+  int index;        // in the plan
+  int tile_shape;   // which of FOR_EACH_TILE_SHAPE, or SHARED_PROLOGUE
+  int n_tiles, m_tiles;
+  int source_count, input_rows, output_rows, output_octets, stride;
+  int first_tap, taps, tap_passes;           // the taps in use, of MAX_TAPS
+  int packets, packet_bytes, product_bytes;  // a job's
+  int tile_rows, tile_octets;                // of the output
+  int window_rows, product_octets;           // of the tile shape
+  int window_step, window_origin;            // m-tile m reads from row m * step + origin
+  int margin, shortcut_margin;               // where a tile's first row lies in the window
+  int first_block, packets_in_flight;        // for `cuda-persistent`
+  bool is_transposed, multiplies_shortcut, is_last, is_int8;
 };
 
 // The sampler's state, all fp32, and the values that it must hold fixed.
@@ -77,17 +73,31 @@ struct Chunk {
   int stage_count, spin_limit;
 };
 
-struct alignas(16) Job {
-  int stage, n_tile, m_tile;
-  // If not -1, the job is no convolution: it runs this `SharedPrologue`, and `n_tile` says on which channels.
-  int prologue = -1;
+struct Job {
+  int step, n_tile, m_tile;
+  bool is_first;  // of this block's in the stage
 };
+
+// For `dpa bench kernels`: when the last of a stage's jobs passed each mark.
+enum Mark { INPUT_READY, MULTIPLIED, PUBLISHED, MARKS };
+
+DEVICE void mark(const Chunk& chunk, const Stage& stage, Job job, Mark which) {
+  if (chunk.timeline && threadIdx.x % THREADS == 0)
+    atomic_max(chunk.timeline + (job.step * chunk.stage_count + stage.index) * MARKS + which, nanoseconds());
+}
 
 DEVICE int lane_index() { return threadIdx.x % 32; }
 DEVICE int warp_index() { return threadIdx.x / 32; }
 // The shuffle shows the compiler that all lanes agree, so it keeps what follows from this in one register a warp.
 DEVICE int uniform_warp_index() { return __shfl_sync(ALL_LANES, warp_index(), 0); }
 
-// Rows are stored in fours, so that a warp's output fills whole 32-byte sectors.
+// A tensor is fp16 [octet][2 rows][half of the octet][row][4 channels], so one load gets a word of two rows, and two
+// lanes read a whole 32-byte sector. Its rows are padded to whole patches, and the padding is written and tagged too.
 DPA_INLINE int patches(int rows) { return (rows + 3) >> 2; }
-DPA_INLINE int word_index(int octet, int row, int rows) { return 2 * (octet * 4 * patches(rows) + row); }
+DPA_INLINE int word_index(int octet, int half, int row, int rows) {
+  return 8 * octet * patches(rows) + 2 * (row & ~1) + 2 * half + (row & 1);
+}
+
+// Where 8 neighbouring lanes write a patch, this is a lane's word.
+DEVICE int row_in_patch() { return (lane_index() & 4) / 2 + lane_index() % 2; }
+DEVICE int half_in_patch() { return lane_index() / 2 % 2; }

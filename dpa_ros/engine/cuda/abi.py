@@ -10,14 +10,12 @@ import torch
 from dpa_ros.model.schedule import Step
 
 WARPS = 8
-EPILOGUE_WARPS = 3
 MAX_TAPS = 5
-MAX_FRAGMENTS = MAX_TAPS + 1
-MAX_CONV2D_WARPS = 16
-FRAGMENT_BYTES = 512
-INT8_FRAGMENT_BYTES = 256
+TAP_PASS_ROWS = 4
+SHARED_PROLOGUE = -1
+RING_BARRIERS = 32
 PRODUCT_PITCH = 8 * WARPS + 8
-SHORTCUT_BIAS_LANE = 16
+MAX_CONV2D_WARPS = 16
 MARKS = ("input ready", "multiplied", "published")
 
 
@@ -53,22 +51,16 @@ class Source(Struct):
     )
 
 
-class Subtile(Struct):
-    _fields_ = (("taps", ctypes.c_int16 * MAX_TAPS), *_fields(ctypes.c_int8, "row bias_lane"), *_ints("word"))
-
-
 class Stage(Struct):
     _fields_ = (
         ("sources", Source * 2),
-        *_pointers("weights subtiles affines output moments input_copy"),
-        *_ints("source_count input_rows output_rows taps tap_passes fragments weight_tiles tile_shape"),
-        *_ints("tile_octets n_tiles window_rows m_tiles tile_rows window_step window_origin"),
-        *_ints("subtile_count word_lanes is_last is_int8"),
+        *_pointers("weights affines output moments shortcut"),
+        *_ints("index tile_shape n_tiles m_tiles source_count input_rows output_rows output_octets stride"),
+        *_ints("first_tap taps tap_passes packets packet_bytes product_bytes tile_rows tile_octets"),
+        *_ints("window_rows product_octets window_step window_origin margin shortcut_margin"),
+        *_ints("first_block packets_in_flight"),
+        *_fields(ctypes.c_bool, "is_transposed multiplies_shortcut is_last is_int8"),
     )
-
-
-class SharedPrologue(Struct):
-    _fields_ = (("source", Source), *_pointers("output"), *_ints("rows job_rows"))
 
 
 class Sampler(Struct):
@@ -83,33 +75,12 @@ class Chunk(Struct):
     _fields_ = (("sampler", Sampler), *_pointers("failure timeline"), *_ints("stage_count spin_limit"))
 
 
-class Upcoming(Struct):
-    _fields_ = (*_pointers("weights"), *_ints("lines"))
-
-
-class PrologueLaunch(Struct):
-    _fields_ = (("chunk", Chunk), ("prologue", SharedPrologue), ("upcoming", Upcoming), *_ints("step"))
-
-
 class StageLaunch(Struct):
-    _fields_ = (("chunk", Chunk), ("stage", Stage), ("upcoming", Upcoming), *_ints("stage_index step"))
-
-
-class Job(Struct):
-    _fields_ = tuple(_ints("stage n_tile m_tile prologue"))
-
-
-class Program(Struct):
-    _fields_ = tuple(_ints("first_job jobs first_weight_tile weight_tiles"))
+    _fields_ = (("chunk", Chunk), ("stage", Stage), *_pointers("upcoming"), *_ints("upcoming_bytes step"))
 
 
 class PersistentLaunch(Struct):
-    _fields_ = (
-        ("chunk", Chunk),
-        *_pointers("stages prologues programs jobs weight_tiles weights"),
-        *_ints("blocks prologue_count slots"),
-        *_ints("products_at jobs_at barriers_at stages_at prologues_at weight_tiles_at shared_bytes"),
-    )
+    _fields_ = (("chunk", Chunk), *_pointers("stages"), *_ints("stage_count blocks ring_begin shared_bytes"))
 
 
 class BeginLaunch(Struct):

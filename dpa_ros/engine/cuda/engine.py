@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import time
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Generic, TypeVar
@@ -14,7 +15,7 @@ from dpa_ros.engine.backends import backends_of, denoiser_kernels, describe_plac
 from dpa_ros.engine.cuda.base_pipeline import BasePipeline
 from dpa_ros.engine.cuda.driver import DriverStream
 from dpa_ros.engine.cuda.graphs import record, rehearse
-from dpa_ros.engine.cuda.library import Kernels, architecture_of, instruction_set_of
+from dpa_ros.engine.cuda.library import Kernels, architecture_of
 from dpa_ros.engine.cuda.pipeline import LoopType, Pipeline
 from dpa_ros.engine.cuda.small_gpu import new_stream
 from dpa_ros.engine.cuda.torch_pipeline import TorchPipeline
@@ -26,6 +27,8 @@ from dpa_ros.model.guide import Guide
 from dpa_ros.model.schedule import Schedule
 
 AnyPipeline = TypeVar("AnyPipeline", bound=BasePipeline)
+
+TIMING_ROUNDS = 6
 
 logger = logging.getLogger(__name__)
 
@@ -101,10 +104,26 @@ class CudaEngine(GraphEngine[Pipeline]):
         precision: str = "fp16",
     ) -> None:
         self.name = loop.name
-        if (architecture := instruction_set_of(device)) < loop.oldest_architecture:
-            raise EngineUnavailableError(f"it needs sm_{loop.oldest_architecture}, and this GPU is sm_{architecture}")
+        architecture_of(device)  # refuses the CPU
         pipeline, kernels = denoiser_kernels(model, "cuda"), kernels or Kernels.for_device(device)
         super().__init__(partial(pipeline, model, schedule, kernels, loop, timed=timed, precision=precision), device)
+
+    def time_loops(self, *loops: LoopType) -> list[float]:
+        """Each one's seconds for a few steps. They take turns, since a GPU's clock rises as it works."""
+
+        def seconds(replay: Callable[[], None]) -> float:
+            start = time.perf_counter()
+            replay()
+            self._stream.synchronize()
+            return time.perf_counter() - start
+
+        with setting_up_on_gpu(), torch.cuda.device(self._device), torch.cuda.stream(self._stream):
+            trials = [self.pipeline.trial(loop) for loop in loops]
+            for trial in trials:
+                rehearse(trial, self._stream)
+            replays = [record(trial, self._stream) for trial in trials]
+            rounds = [[seconds(replay) for replay in replays] for _ in range(TIMING_ROUNDS)]
+        return [min(times) for times in zip(*rounds, strict=True)]
 
 
 class TorchGraphEngine(GraphEngine[TorchPipeline]):

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import numpy as np
 import torch
 
@@ -9,8 +11,7 @@ from dpa_ros.engine.backends import KERNELS
 from dpa_ros.engine.cuda import abi
 from dpa_ros.engine.cuda.base_pipeline import BasePipeline
 from dpa_ros.engine.cuda.library import Kernels
-from dpa_ros.engine.cuda.unet.persistent_loop import PersistentLoop
-from dpa_ros.engine.cuda.unet.staged_loop import StagedLoop
+from dpa_ros.engine.cuda.unet.loops import PersistentLoop, StagedLoop
 from dpa_ros.engine.cuda.unet.stages import DeviceStages
 from dpa_ros.engine.plan import SAMPLE, make_plan
 from dpa_ros.errors import DeviceError
@@ -20,6 +21,7 @@ from dpa_ros.model.schedule import Schedule
 LoopType = type[StagedLoop] | type[PersistentLoop]
 
 SPIN_LIMIT = 1 << 21  # trips to L2 in one wait for another block, where a healthy one makes a few
+TRIAL_STEPS = 4
 
 
 class Pipeline(BasePipeline):
@@ -39,7 +41,7 @@ class Pipeline(BasePipeline):
         super().__init__(model, schedule, device, kernels)
         self._kernels = kernels
         plan = make_plan(model, schedule.timesteps, precision)
-        self.stages = stages = DeviceStages(plan, kernels, shared_prologue_cost=loop.shared_prologue_cost)
+        self.stages = stages = DeviceStages(plan, kernels, handover_ns=loop.handover_ns)
         self._film = abi.FilmLaunch(
             weight=stages.film_weight,
             conditioning=self._features.values,
@@ -71,16 +73,29 @@ class Pipeline(BasePipeline):
             inpainted_rows=spec.obs_steps if spec.inpaint else 0,
         )
         self._begin = abi.BeginLaunch(sampler=sampler, input=stages.tensors[SAMPLE])
-        marks = (steps, len(stages.structs), len(abi.MARKS))
+        marks = (steps, len(plan.stages), len(abi.MARKS))
         self.timeline = torch.zeros(marks, dtype=torch.int64, device=device) if timed else None
-        chunk = abi.Chunk(
+        self._chunk = abi.Chunk(
             sampler=sampler,
             failure=self._outputs["failure"],
             timeline=self.timeline,
-            stage_count=len(stages.structs),
+            stage_count=len(plan.stages),
             spin_limit=SPIN_LIMIT,
         )
-        self.loop = loop(stages, chunk, kernels)
+        self.loop = loop(stages, self._chunk, kernels)
+
+    def trial(self, loop: LoopType) -> Callable[[], None]:
+        """Gives what enqueues a few steps of these same stages in any loop, so that loops can be timed."""
+        chunk = abi.Chunk.from_buffer_copy(self._chunk)
+        chunk.sampler.step_count = min(chunk.sampler.step_count, TRIAL_STEPS)
+        short_loop = loop(self.stages, chunk, self._kernels)
+
+        def enqueue() -> None:
+            self.stages.tensors.bytes.zero_()
+            self._kernels.launch("begin", self._begin)
+            short_loop.enqueue()
+
+        return enqueue
 
     def enqueue_inputs(self) -> None:
         super().enqueue_inputs()

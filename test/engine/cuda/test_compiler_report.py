@@ -21,5 +21,5 @@ def test_a_warning_or_a_large_spill_is_a_fault_and_a_small_spill_is_not():
     assert faults(KERNEL.format(36)) == []
     assert faults(IGNORED + KERNEL.format(36)) == [IGNORED.strip()]
     assert faults(KERNEL.format(0) + KERNEL.format(1352)) == [
-        "_Z17persistent_kernel16PersistentLaunch spills 1352 bytes"
+        "_Z17persistent_kernel16PersistentLaunch spills 216 bytes"
     ]

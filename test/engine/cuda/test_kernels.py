@@ -12,8 +12,7 @@ from dpa_ros.bench import references
 from dpa_ros.bench.stages import phase_seconds, read_tensors, stage_errors
 from dpa_ros.cli.main import main
 from dpa_ros.engine.cuda import abi
-from dpa_ros.engine.cuda.unet.persistent_loop import PersistentLoop
-from dpa_ros.engine.cuda.unet.staged_loop import StagedLoop
+from dpa_ros.engine.cuda.unet.loops import PersistentLoop, StagedLoop
 from dpa_ros.engine.cuda.vision import conv2d, encoder
 from dpa_ros.engine.cuda.vision.features import Features
 from dpa_ros.engine.interpreter import film_vectors, run_stage
@@ -155,7 +154,7 @@ def test_the_tag_only_rounds_the_smaller_of_two_values_the_other_way(kernels):
     stored = torch.zeros_like(noise, dtype=torch.half)
     sampler = abi.Sampler(noise=noise, sample=noise.clone(), clean=noise.clone(), horizon=256, channels=8)
     kernels.launch("begin", abi.BeginLaunch(sampler=sampler, input=stored))
-    exact, words = exact.reshape(-1, 4), stored.cpu().numpy().reshape(-1, 4)
+    exact, words = exact.reshape(-1, 4), stored.view(-1, 2, 2, 4).transpose(1, 2).cpu().numpy().reshape(-1, 4)
     bits, finite = words.view(np.uint16), np.isfinite(exact)
     changed = (words != exact.astype(np.float16)) & finite
     assert ((bits[:, 0] ^ bits[:, 2]) & 1).all() and np.array_equal(np.isfinite(words), finite)

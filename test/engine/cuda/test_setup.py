@@ -18,7 +18,7 @@ from factories import random_model, random_noise, random_observation, small_spec
 from dpa_ros.cli.main import main
 from dpa_ros.engine.cuda import driver, engine, library
 from dpa_ros.engine.cuda.small_gpu import confined, new_stream
-from dpa_ros.engine.cuda.unet.staged_loop import StagedLoop
+from dpa_ros.engine.cuda.unet.loops import PersistentLoop, StagedLoop
 from dpa_ros.errors import DeviceError, EngineBrokenError, EngineUnavailableError
 from dpa_ros.policy import Policy
 from dpa_ros.spec import SamplerSpec, UnetSpec
@@ -48,7 +48,7 @@ def test_a_failed_launch_blames_the_kernel_or_the_machine(code, kind):
     ],
 )
 def test_a_fault_in_set_up_blames_the_engine_or_the_machine(fault, kind, monkeypatch):
-    monkeypatch.setattr(engine, "instruction_set_of", lambda _: 90)
+    monkeypatch.setattr(engine, "architecture_of", lambda _: 90)
     monkeypatch.setattr(engine, "new_stream", Mock(side_effect=fault))
     with pytest.raises(EngineUnavailableError, match=str(fault).splitlines()[0]) as caught:
         engine.CudaEngine(StagedLoop, random_model(small_spec()), None, torch.device("cuda", 0), kernels=Mock())
@@ -72,16 +72,25 @@ def test_on_the_cpu_a_cuda_engine_is_passed_over_with_the_reason_or_raises_if_as
 @needs_gpu
 def test_on_a_gpu_with_no_nvcc_it_runs_torch_graph_and_says_why_in_one_line(monkeypatch, caplog):
     monkeypatch.setattr(shutil, "which", lambda *_, **__: None)
-    assert Policy(random_model(small_spec())).engine_name == "torch-graph"
+    assert Policy(random_model(small_spec(sampler=SamplerSpec()))).engine_name == "torch-graph"
     (warning,) = [record.getMessage() for record in caplog.records if record.levelname != "INFO"]
     assert "nvcc was not found" in warning and "\n" not in warning
 
 
 @needs_gpu
-def test_on_an_older_gpu_cuda_graph_takes_over_and_says_why(monkeypatch, caplog):
-    monkeypatch.setattr(engine, "instruction_set_of", lambda _: 86)
-    assert Policy(random_model(small_spec())).engine_name == "cuda-graph"
-    assert "not cuda-persistent: it needs sm_90" in caplog.text
+def test_a_small_card_with_only_sm_80s_instructions_gets_cuda_persistent():
+    with confined(torch.device("cuda", 0), 8):
+        assert Policy(random_model(small_spec())).engine_name == "cuda-persistent"
+
+
+@needs_gpu
+def test_cuda_graph_is_taken_where_it_is_faster_unless_the_other_is_asked_for(monkeypatch, caplog):
+    enqueue = PersistentLoop.enqueue
+    monkeypatch.setattr(PersistentLoop, "enqueue", lambda loop: (torch.cuda._sleep(10**8), enqueue(loop)))
+    model = random_model(small_spec())
+    assert Policy(model).engine_name == "cuda-graph"
+    assert "slower for this policy on this GPU" in caplog.text
+    assert Policy(model, engine="cuda-persistent").engine_name == "cuda-persistent"
 
 
 @needs_gpu
@@ -125,9 +134,8 @@ def test_the_bits_stay_the_same_while_another_process_keeps_the_gpu_busy():
 @pytest.mark.parametrize(  # a number before a name is its length in the mangled name, and tells it from PyTorch's
     ("chosen", "watched"),
     [
-        ("graph and (every_size or longest or more-groups or may_change)", "stage begin film"),
-        ("odd_number and one-octet or 16x2x2x6-plain and int8", "stage prologue persistent"),
-        ("persistent and (every_size or may_change) or shared_prologue_repeats", "persistent"),
+        ("graph and (longest or more-groups or may_change or 64x2x2p or 4x2x2)", "stage prologue begin film"),
+        ("persistent and (16x8x1p or 32x2x1 or may_change) or lap_the_ring or shared_prologue_repeats", "persistent"),
         (
             "encoder_layer or resizes or scheduler or the_stem or keypoint",
             "conv2d 11norm preprocess scheduler stem keypoint moments",
@@ -137,7 +145,7 @@ def test_the_bits_stay_the_same_while_another_process_keeps_the_gpu_busy():
             "",
         ),  # all kernels: PyTorch's fp16 cuBLAS kernel faults if racecheck is told to leave it out
     ],
-    ids=["stage", "int8", "persistent", "small", "film"],
+    ids=["stage", "persistent", "small", "film"],
 )
 def test_the_kernels_are_clean_under_compute_sanitizer(tool, chosen, watched):
     tests = [str(Path(__file__).with_name(f"test_{name}.py")) for name in ("unet", "kernels")]

@@ -7,12 +7,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from dpa_ros.engine.cuda.abi import WARPS
-from dpa_ros.engine.cuda.unet.tiling import Tiling, ceil_div, group_octets, multiplies_shortcut
+from dpa_ros.engine.cuda.unet.tiling import PADDING, Tiling, ceil_div, group_octets
 from dpa_ros.engine.plan import Film, Plan, Shape, Stage
 from dpa_ros.engine.quantise import quantise
 from dpa_ros.errors import EngineUnavailableError
 
-PADDING = -1  # as an index, it picks the zero that is appended to each axis
 SLAB_WEIGHTS = 1 << 20  # packed at a time, so that loading needs little more memory than it keeps
 
 
@@ -36,38 +35,46 @@ def to_half(weight: Tensor, device: torch.device) -> Tensor:
 
 
 def pack_weights(plan: Plan, stage: Stage, tiling: Tiling, packed: Tensor) -> Tensor:
-    """Fills the bytes `packed` with [n-tile][weight tile][warp][fragment][output channel][input channel].
+    """Fills the bytes `packed` with [packet][n-tile][warp][fragment][lane][16 bytes].
 
     Returns the scales: [the output's, the shortcut's][channel].
     """
-    device, (outputs, inputs, kernel_size) = packed.device, stage.weight.shape
+    device, (outputs, inputs, kernel_size), tile = packed.device, stage.weight.shape, tiling.tile
     shortcut = None
-    if stage.shortcut and multiplies_shortcut(plan, stage):
+    if stage.shortcut and tiling.multiplies_shortcut:
         shortcut = torch.eye(outputs)[:, :, None] if stage.shortcut.weight is None else stage.shortcut.weight
-    octet_of, tap_pass_of, columns = (order.to(device) for order in _weight_tile_order(plan, stage, tiling, inputs))
-    if tiling.tile.window_rows == 4:
-        # From [octet][word][pair][channel] to [octet][pair][word][channel], for `multiply_four_rows`.
-        columns = columns.unflatten(2, (4, 2, 2, 2)).transpose(3, 4).flatten(2)
+    # [phase][tap pass][fragment]: an index among the taps, after which come the shortcut and a zero.
+    taps = torch.tensor(tiling.taps.table)
+    if shortcut is not None:
+        taps = F.pad(taps, (0, 1), value=PADDING)
+        taps[:, tiling.taps.shortcut_pass, -1] = kernel_size
+    tap_passes, columns = _k_steps(plan, stage, tiling)
+    taps, columns = taps[:, tap_passes, None, None].to(device), columns[..., None].to(device)
 
-    width = 8 * tiling.tile.octets
+    width = 8 * tiling.tile_octets
     order = channel_order(plan.shapes[stage.output], tiling.n_tiles * width)
     scales = torch.ones(2, len(order), dtype=torch.float32, device=device)
     n_tiles = ceil_div(SLAB_WEIGHTS, width * inputs * kernel_size)
-    slabs = zip(order.split(n_tiles * width), packed.split(n_tiles), scales.split(n_tiles * width, dim=1), strict=True)
-    for rows, slab, slab_scales in slabs:
+    slabs = order.split(n_tiles * width), packed.transpose(0, 1).split(n_tiles), scales.split(n_tiles * width, dim=1)
+    for rows, slab, slab_scales in zip(*slabs, strict=True):
         weight, slab_scales[0] = _stored(stage.weight, rows, stage.is_int8, device)
-        weight = F.pad(weight, (0, tiling.tap_passes * tiling.taps - kernel_size)).unflatten(2, (-1, tiling.taps))
+        weight = F.pad(weight, (0, 2, 0, 1))
         if shortcut is not None:
-            weight = F.pad(weight, (0, 1))
-            weight[:, :, stage.padding // tiling.taps, -1:], slab_scales[1] = _stored(
-                shortcut, rows, stage.is_int8, device
-            )
-        # [n-tile][output channel][octet][input channel][tap pass][fragment], and then each weight tile's part of that.
-        weight = F.pad(weight, (0, 0, 0, 0, 0, 1)).unflatten(0, (len(slab), -1, 8)).transpose(1, 2)
-        weight = weight[:, :, octet_of[:, None, None], columns, tap_pass_of[:, None, None]].permute(0, 2, 3, 5, 1, 4)
-        slab.view(weight.dtype).view(weight.shape).copy_(weight)
+            weight[:, :inputs, kernel_size:-1], slab_scales[1] = _stored(shortcut, rows, stage.is_int8, device)
+        # To [octet][phase][output channel][k-step][warp][input channel][fragment].
+        weight = weight.unflatten(0, (-1, 8))[:, :, columns, taps].transpose(1, 2)
+        # Lane 4g + q holds word q of the left operand's row g, and of its row g + 8, a pair of channels at a time.
+        # So to [n-tile][k-step][weight tile][warp][fragment][g][q][pair][row g or g + 8][channel].
+        sizes = (len(slab), tile.width, *weight.shape[3:5])
+        if tile.columns == 8:
+            weight = weight.reshape(*sizes[:2], 8, 2, *sizes[2:4], 4, 2, 2, -1).permute(0, 4, 1, 5, 9, 2, 6, 7, 3, 8)
+        else:
+            weight = weight.reshape(*sizes[:2], 8, *sizes[2:4], 2, 4, 2, 2, -1).permute(0, 3, 1, 4, 9, 2, 6, 7, 5, 8)
+        # Where a packet holds two weight tiles, a lane's shares of them lie side by side.
+        weight = weight.reshape(len(slab), tiling.packets, -1, tiling.packet_bytes // 16, 8).transpose(2, 3)
+        slab.view(weight.dtype).view(*weight.shape[:3], -1, 8).copy_(weight)
     if stage.is_int8:
-        packed += 128  # wraps, which gives what `widen_int8` in csrc/cuda/unet/int8.cuh wants
+        packed += 128  # wraps, which gives what `widen_int8` in csrc/cuda/unet/weights.cuh wants
     return scales
 
 
@@ -77,35 +84,42 @@ def _stored(weight: Tensor, rows: Tensor, is_int8: bool, device: torch.device) -
     return quantise(weight) if is_int8 else (to_half(weight, device), 1.0)
 
 
-def _weight_tile_order(plan: Plan, stage: Stage, tiling: Tiling, inputs: int) -> tuple[Tensor, Tensor, Tensor]:
-    """For each weight tile of a job: its octet, the tap pass, and each warp's 32 input channels.
+def _k_steps(plan: Plan, stage: Stage, tiling: Tiling) -> tuple[Tensor, Tensor]:
+    """For each k-step of a job: its tap pass, and each warp's input channels.
 
     The loops are those of `Convolution` in csrc/cuda/unet/convolution.cuh.
     """
-    weight_tiles: list[tuple[int, int, Tensor]] = []
-    unroll, end = tiling.tile.unroll, inputs
+    tap_passes, channels, end = [], [], stage.weight.shape[1]
     for source, k_slices in reversed(list(zip(stage.sources, tiling.k_slices, strict=True))):
         shape = plan.shapes[source.tensor]
         end -= shape.channels
         order = channel_order(shape)
         order = torch.where(order == PADDING, PADDING, order + end)
-        columns = torch.full((k_slices.slice_passes * WARPS, k_slices.k_steps * 32), PADDING)
+        columns = torch.full((k_slices.slice_passes * WARPS, k_slices.k_steps * 8 * tiling.tile.step_octets), PADDING)
         for index, row in enumerate(columns):
             span = k_slices.span(index)
             row[: 8 * len(span)] = order[8 * span.start : 8 * (span.start + len(span))]
-        for tap_pass in range(tiling.tap_passes):
-            for one_pass in columns.view(k_slices.slice_passes, WARPS, k_slices.k_steps, 32):
-                for k_steps in one_pass.split(unroll, dim=1):
-                    weight_tiles += [
-                        (octet, tap_pass, one) for octet in range(tiling.tile.octets) for one in k_steps.unbind(1)
-                    ]
-    octets, tap_passes, channels = zip(*weight_tiles, strict=True)
-    return torch.tensor(octets), torch.tensor(tap_passes), torch.stack(channels)
+        k_steps = columns.view(k_slices.slice_passes, WARPS, k_slices.k_steps, -1).transpose(1, 2).flatten(0, 1)
+        channels += [k_steps] * tiling.taps.passes
+        tap_passes.append(torch.arange(tiling.taps.passes).repeat_interleave(len(k_steps)))
+    return torch.cat(tap_passes), torch.cat(channels)
+
+
+def pack_affines(stage: Stage, shape: Shape, scales: Tensor, *, before_norm: bool) -> Tensor:
+    """[octet][the output's, the shortcut's][8 scales, 8 biases], with the `scales` of `pack_weights`."""
+    bias, shortcut = stage.bias, stage.shortcut.bias if stage.shortcut else None
+    if before_norm:
+        # GroupNorm removes whatever a group's biases share. Left in, it would use up fp16's digits.
+        groups = bias.view(shape.groups, -1)
+        bias = (groups - groups.mean(dim=1, keepdim=True)).flatten()
+    both = torch.stack([bias, torch.zeros_like(bias) if shortcut is None else shortcut])
+    biases = pad_channels(both, shape, scales.shape[1]).to(scales.device)
+    return interleave(scales, biases).view(2, -1, 16).transpose(0, 1).contiguous()
 
 
 def interleave(scales: Tensor, shifts: Tensor) -> Tensor:
     """[octet][8 scales, 8 shifts]."""
-    return torch.stack([scales.view(-1, 8), shifts.view(-1, 8)], dim=1).flatten()
+    return torch.stack([scales.reshape(-1, 8), shifts.reshape(-1, 8)], dim=1).flatten()
 
 
 def pack_film(plan: Plan, device: torch.device) -> tuple[Tensor, Tensor, dict[Film, int]]:

@@ -6,123 +6,116 @@ import logging
 from collections.abc import Hashable
 
 import torch
-import torch.nn.functional as F
-from torch import Tensor
 
 from dpa_ros.engine.cuda import abi
 from dpa_ros.engine.cuda.arena import Arena
 from dpa_ros.engine.cuda.library import Kernels
-from dpa_ros.engine.cuda.unet.packing import interleave, pack_film, pack_weights, pad_channels
-from dpa_ros.engine.cuda.unet.subtiles import affine_table, subtile_table
+from dpa_ros.engine.cuda.unet.packing import interleave, pack_affines, pack_film, pack_weights, pad_channels
 from dpa_ros.engine.cuda.unet.tiling import (
     TILE_SHAPES,
     KSlices,
+    SharedPrologue,
+    Tiling,
     ceil_div,
-    choose_tiling,
-    multiplies_shortcut,
+    choose_tilings,
     octets,
 )
-from dpa_ros.engine.plan import SAMPLE, Plan, Source, Stage
+from dpa_ros.engine.plan import SAMPLE, Plan, Source
 
 logger = logging.getLogger(__name__)
 
 
 class DeviceStages:
-    def __init__(self, plan: Plan, kernels: Kernels, *, shared_prologue_cost: int) -> None:
-        """A prologue is run once, and not by each job, from that `Tiling.prologue_cost` on."""
-        self._shapes, self._device = plan.shapes, kernels.device
-        self._multiprocessors = kernels.limits.multiprocessors
+    def __init__(self, plan: Plan, kernels: Kernels, *, handover_ns: int) -> None:
+        self._plan, self._device = plan, kernels.device
         _warn_of_tiny_groups(plan)
-        shared = _shared_sources(plan, kernels.limits, shared_prologue_cost)
-        self.tilings = [
-            choose_tiling(plan, stage, kernels.limits, plain=_is_plain(plan, stage, shared)) for stage in plan.stages
-        ]
-        sizes = [(tiling.n_tiles, tiling.n_tile_bytes) for tiling in self.tilings]
+        self.tilings = choose_tilings(plan, kernels.limits, handover_ns)
+        sizes = [(tiling.packets, tiling.n_tiles, tiling.packet_bytes) for tiling in self.tilings]
         self.weights = Arena({index: (torch.uint8, size) for index, size in enumerate(sizes)}, self._device)
-        self.tensors = Arena(_tensor_layout(plan, shared), self._device)
+        self.tensors = Arena(_tensor_layout(plan, self.tilings), self._device)
+        # Each tensor's memory. A shortcut that is a plain input shares that input's.
+        self.values = {tensor: self.tensors[tensor] for tensor in range(len(plan.shapes))}
         self.film_table, self.film_weight, self._film_starts = pack_film(plan, self._device)
-        # Lanes outside a tensor read constants past its end, by at most one k-slice.
-        self._slack = 64 * max(source.k_steps for tiling in self.tilings for source in tiling.k_slices)
-        self.film = self.film_table.new_zeros(self.film_table.numel() + self._slack)
+        self.film = torch.zeros_like(self.film_table)
         channels = 8 * max(map(octets, plan.shapes))
-        self._identity = self._affine(torch.ones(channels).float(), torch.zeros(channels).float())
-        self.prologues: dict[int, tuple[int, abi.SharedPrologue]] = {}  # by tensor, with the first stage to read it
-        for index, stage in enumerate(plan.stages):
-            for source in stage.sources:
-                if source.tensor in shared and source.tensor not in self.prologues:
-                    self.prologues[source.tensor] = index, self._prologue(source, KSlices.of(plan, source, unroll=1))
-        self.structs = [self._stage(plan, index) for index in range(len(plan.stages))]
+        self._no_film = interleave(torch.ones(channels).float(), torch.zeros(channels).float()).to(self._device)
+        self.structs: list[abi.Stage] = []
+        for index, tiling in enumerate(self.tilings):
+            self.structs += [self._shared_prologue(index, prologue) for prologue in tiling.shared_prologues]
+            self.structs.append(self._convolution(index, tiling))
 
-    def _stage(self, plan: Plan, index: int) -> abi.Stage:
-        stage, tiling = plan.stages[index], self.tilings[index]
-        scales = pack_weights(plan, stage, tiling, self.weights[index])
-
-        shape, is_last = plan.shapes[stage.output], stage is plan.stages[-1]
-        output, moments = self.tensors[SAMPLE if is_last else stage.output], self.tensors.get(("moments", stage.output))
-        shortcut = self.tensors[stage.shortcut.output] if stage.shortcut else output
-        word_lanes = 4 if is_last else tiling.word_lanes  # the sampler's step takes a lane for each value
-        subtiles = subtile_table(
-            stage, tiling, word_lanes, shape.length, (shortcut.data_ptr() - output.data_ptr()) // 8
-        )
+    def _shared_prologue(self, index: int, prologue: SharedPrologue) -> abi.Stage:
         return abi.Stage(
-            sources=tuple(map(self._source, stage.sources, tiling.k_slices)),
+            sources=(self._source(prologue.source, prologue.k_slices),),
+            output=self.tensors["activated", prologue.source.tensor],
+            index=index,
+            tile_shape=abi.SHARED_PROLOGUE,
+            n_tiles=prologue.n_tiles,
+            m_tiles=prologue.m_tiles,
+            input_rows=self._plan.shapes[prologue.source.tensor].length,
+            tile_rows=prologue.tile_rows,
+        )
+
+    def _convolution(self, index: int, tiling: Tiling) -> abi.Stage:
+        plan, stage, taps = self._plan, self._plan.stages[index], tiling.taps
+        scales = pack_weights(plan, stage, tiling, self.weights[index])
+        shape, is_last = plan.shapes[stage.output], stage is plan.stages[-1]
+        moments = self.tensors.get(("moments", stage.output))
+        sources = tuple(map(self._source, stage.sources, tiling.k_slices))
+        shortcut = self.tensors[stage.shortcut.output] if stage.shortcut else None
+        if stage.shortcut and not tiling.multiplies_shortcut and tiling.k_slices[0].is_plain:
+            self.values[stage.shortcut.output], shortcut = sources[0].referents["values"], None
+        return abi.Stage(
+            sources=sources,
             weights=self.weights[index],
-            subtiles=subtiles.to(self._device, copy=True),
-            affines=affine_table(stage, tiling, shape, scales, before_norm=moments is not None),
-            output=output,
+            affines=pack_affines(stage, shape, scales, before_norm=moments is not None),
+            output=self.tensors[SAMPLE if is_last else stage.output],
             moments=moments,
-            input_copy=shortcut if stage.shortcut and not multiplies_shortcut(plan, stage) else None,
-            source_count=len(stage.sources),
+            shortcut=shortcut,
+            index=index,
+            tile_shape=TILE_SHAPES.index(tiling.tile),
+            n_tiles=tiling.n_tiles,
+            m_tiles=tiling.m_tiles,
+            source_count=len(sources),
             input_rows=plan.shapes[stage.sources[0].tensor].length,
             output_rows=shape.length,
-            taps=tiling.taps,
-            tap_passes=tiling.tap_passes,
-            fragments=tiling.fragments,
-            weight_tiles=tiling.weight_tiles,
-            tile_shape=TILE_SHAPES.index(tiling.tile),
-            tile_octets=tiling.tile.octets,
-            n_tiles=tiling.n_tiles,
-            window_rows=tiling.tile.window_rows,
-            m_tiles=tiling.m_tiles,
+            output_octets=octets(shape),
+            first_tap=taps.first,
+            taps=taps.count,
+            tap_passes=taps.passes,
+            packets=tiling.packets,
+            packet_bytes=tiling.packet_bytes,
+            product_bytes=tiling.product_bytes,
             tile_rows=tiling.tile_rows,
+            tile_octets=tiling.tile_octets,
+            window_rows=tiling.tile.window_rows,
+            product_octets=tiling.tile.octets,
             window_step=tiling.tile_rows * stage.stride // stage.spread,
-            window_origin=tiling.window_origin,
-            subtile_count=len(subtiles),
-            word_lanes=word_lanes,
+            window_origin=taps.shift(0) - tiling.margin,
+            margin=tiling.margin,
+            shortcut_margin=tiling.margin - taps.shift(taps.shortcut_pass),
+            stride=stage.stride,
+            is_transposed=stage.spread > 1,
+            multiplies_shortcut=tiling.multiplies_shortcut,
             is_last=is_last,
             is_int8=stage.is_int8,
         )
 
     def _source(self, source: Source, k_slices: KSlices) -> abi.Source:
-        if source.tensor in self.prologues:
-            return self._describe(Source(source.tensor), k_slices, self.tensors["activated", source.tensor])
-        return self._describe(source, k_slices, self.tensors[source.tensor])
-
-    def _prologue(self, source: Source, k_slices: KSlices) -> abi.SharedPrologue:
-        rows = self._shapes[source.tensor].length
-        # About one job a block at most, since the jobs' table takes its room from the ring of weights.
-        job_patches = ceil_div(k_slices.slice_passes * k_slices.k_steps * ceil_div(rows, 4), self._multiprocessors)
-        return abi.SharedPrologue(
-            source=self._describe(source, k_slices, self.tensors[source.tensor]),
-            output=self.tensors["activated", source.tensor],
-            rows=rows,
-            job_rows=4 * job_patches,
-        )
-
-    def _describe(self, source: Source, k_slices: KSlices, values: Tensor) -> abi.Source:
-        shape, norm, moments = self._shapes[source.tensor], None, None
+        shape, values, norm = self._plan.shapes[source.tensor], self.values[source.tensor], None
+        if source.norm and k_slices.is_plain:
+            source, values = Source(source.tensor), self.tensors["activated", source.tensor]
         if source.norm:
-            norm = self._affine(pad_channels(source.norm.weight, shape), pad_channels(source.norm.bias, shape))
-            moments = self.tensors["moments", source.tensor]
+            norm = interleave(pad_channels(source.norm.weight, shape), pad_channels(source.norm.bias, shape))
         return abi.Source(
             values=values,
-            moments=moments,
-            residual=self.tensors.get(source.residual),
-            norm=norm,
-            film=self.film[self._film_starts[source.film] :] if source.film else self._identity,
-            film_stride=self.film_table.shape[1] // 4 if source.film else 0,
+            moments=self.tensors["moments", source.tensor] if source.norm else None,
+            residual=None if source.residual is None else self.values[source.residual],
+            norm=None if norm is None else norm.to(self._device),
+            film=self.film[0, self._film_starts[source.film] :] if source.film else self._no_film,
+            film_stride=self.film.shape[1] // 4 if source.film else 0,
             groups=k_slices.groups,
-            octets=k_slices.octets,
+            octets=octets(shape),
             group_octets=k_slices.group_octets,
             slice_octets=k_slices.slice_octets,
             split_shift=k_slices.split_shift,
@@ -130,9 +123,6 @@ class DeviceStages:
             k_steps=k_slices.k_steps,
             inverse_group_size=shape.groups / (shape.channels * shape.length),
         )
-
-    def _affine(self, scales: Tensor, shifts: Tensor) -> Tensor:
-        return F.pad(interleave(scales, shifts), (0, self._slack)).to(self._device)
 
 
 def _warn_of_tiny_groups(plan: Plan) -> None:
@@ -145,31 +135,14 @@ def _warn_of_tiny_groups(plan: Plan) -> None:
         )
 
 
-def _shared_sources(plan: Plan, limits: abi.DeviceLimits, least_cost: int) -> set[int]:
-    """The tensors whose prologue is run once; see csrc/cuda/unet/shared_prologue.cuh."""
-    tilings = [choose_tiling(plan, stage, limits) for stage in plan.stages]
-    return {
-        source.tensor
-        for stage, tiling in zip(plan.stages, tilings, strict=True)
-        for source, k_slices in zip(stage.sources, tiling.k_slices, strict=True)
-        if source.norm and tiling.n_tiles > 1 and tiling.prologue_cost(k_slices, limits.multiprocessors) >= least_cost
-    }
-
-
-def _is_plain(plan: Plan, stage: Stage, shared: set[int]) -> bool:
-    """The last stage does not count, which saves compiling the sampler's step for more shapes."""
-    return stage is not plan.stages[-1] and all(not source.norm or source.tensor in shared for source in stage.sources)
-
-
-def _tensor_layout(plan: Plan, shared: set[int]) -> dict[Hashable, tuple[torch.dtype, tuple[int, ...]]]:
-    normalised = plan.normalised
+def _tensor_layout(plan: Plan, tilings: list[Tiling]) -> dict[Hashable, tuple[torch.dtype, tuple[int, ...]]]:
+    """See `word_index` in csrc/cuda/unet/stage.h."""
     layout: dict[Hashable, tuple[torch.dtype, tuple[int, ...]]] = {}
     for tensor, shape in enumerate(plan.shapes):
-        # A last tile of two octets may reach one past the end.
-        room, patches = octets(shape) + 1, ceil_div(shape.length, 4)
-        layout[tensor] = (torch.half, (room, 4 * patches, 8))
-        if tensor in normalised:
-            layout["moments", tensor] = (torch.float32, (room, patches, 2))
-        if tensor in shared:
-            layout["activated", tensor] = layout[tensor]
+        layout[tensor] = (torch.half, (octets(shape), 2 * ceil_div(shape.length, 4), 2, 2, 4))
+    for tensor in sorted(plan.normalised):
+        shape = plan.shapes[tensor]
+        layout["moments", tensor] = (torch.float32, (octets(shape), ceil_div(shape.length, 4), 2))
+    for tiling in tilings:
+        layout |= {("activated", each.source.tensor): layout[each.source.tensor] for each in tiling.shared_prologues}
     return layout
