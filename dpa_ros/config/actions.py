@@ -5,11 +5,11 @@ from __future__ import annotations
 import math
 from collections import Counter
 
-from dpa_ros.config.parts import POSITION, Kind, Part, joint_parts, read_parts
-from dpa_ros.config.settings import ABSOLUTE, ACTION_REFERENCES, JOINT_POSITION, NodeSettings
+from dpa_ros.config.parts import POSITION, VELOCITY, Kind, Part, joint_parts, read_parts
+from dpa_ros.config.settings import ABSOLUTE, ACTION_REFERENCES, JOINT_POSITION, JOINT_VELOCITY, NodeSettings
 from dpa_ros.errors import InputError
 
-_JOINT_SPACES = (JOINT_POSITION, "joint_delta")
+_JOINT_SPACES = (JOINT_POSITION, "joint_delta", JOINT_VELOCITY)
 _POSE_SPACES = ("end_effector_pose", "end_effector_delta")
 
 
@@ -23,7 +23,7 @@ def action_parts(settings: NodeSettings, size: int) -> tuple[Part, ...]:
             f"{space} actions are never sent as joint commands; remove `controllers` and `action_parts`, "
             "and read the chunks from raw_chunk"
         )
-    if space != JOINT_POSITION and not reference:
+    if space not in (JOINT_POSITION, JOINT_VELOCITY) and not reference:
         raise InputError(
             f"{space} actions are never sent as joint commands or poses on a guess; state action_reference, one of "
             f"{', '.join(ACTION_REFERENCES)}; or remove `controllers` and `action_parts`, and read raw_chunk"
@@ -37,15 +37,19 @@ def action_parts(settings: NodeSettings, size: int) -> tuple[Part, ...]:
     elif len(settings.joints) != size:
         raise InputError(f"joints names {len(settings.joints)}, but an action has {size} values")
     else:
-        parts = joint_parts(settings.joints)
+        parts = joint_parts(settings.joints, VELOCITY if space == JOINT_VELOCITY else POSITION)
     _check_parts(parts, space)
     return parts
 
 
 def _check_parts(parts: tuple[Part, ...], space: str) -> None:
     for part in parts:
-        if part.kind is not Kind.POSE and part.quantity != POSITION:
-            raise InputError(f"action_parts names {part}, but only poses and joints' positions can be commanded")
+        if part.kind is not Kind.POSE and part.quantity not in (POSITION, VELOCITY):
+            raise InputError(
+                f"action_parts names {part}, but only poses and joints' positions and velocities can be commanded"
+            )
+    if space == JOINT_VELOCITY and not any(part.quantity == VELOCITY for part in parts):
+        raise InputError(f"action_space is {space}, but action_parts names no velocity; write `<joint>.velocity`")
     for (source, is_rotation), count in Counter((part.source, bool(part.form)) for part in parts).items():
         if count > 1:
             raise InputError(f"action_parts names the {'rotation' if is_rotation else 'position'} of {source} twice")
@@ -66,7 +70,9 @@ def check_scale(settings: NodeSettings, parts: tuple[Part, ...]) -> None:
 
 
 def reference_of(settings: NodeSettings, part: Part) -> str:
-    """What a part of the action is measured from."""
+    """What a part of the action is measured from. A velocity is a step of one period."""
+    if part.quantity == VELOCITY:
+        return "delta"
     common = settings.action_reference or ABSOLUTE
     if part.kind is Kind.POSE:
         return common

@@ -44,6 +44,8 @@ def check_change(old: RobotConfig, new: RobotConfig) -> None:
         raise InputError("that describes another robot; deactivate and clean up the node first")
     if old.limits is None or new.limits is None:
         return
+    if changed := sorted(old.open_loop_joints ^ new.open_loop_joints):
+        raise InputError(f"{changed[0]} cannot gain or lose its position limits while loaded; clean up the node first")
     was, now = (np.isfinite([own.speed, own.acceleration, own.jerk]) for own in (old.limits, new.limits))
     if (was & ~now).any() or old.is_limited != new.is_limited:
         raise InputError("the limits on speed cannot be switched on or off while loaded; deactivate and clean up first")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from itertools import combinations
 
@@ -12,6 +12,9 @@ from dpa_ros.config.fields import check_known
 from dpa_ros.config.limits import Limits
 from dpa_ros.config.settings import ControllerSettings, NodeSettings
 from dpa_ros.errors import InputError
+
+# By the number of a base's joints, where each is in a twist's linear and angular x, y and z.
+TWIST_AXES = {2: [0, 5], 3: [0, 1, 5]}
 
 
 def wire_controllers(settings: NodeSettings, poses: Sequence[str]) -> tuple[ControllerSettings, ...]:
@@ -29,7 +32,8 @@ def wire_controllers(settings: NodeSettings, poses: Sequence[str]) -> tuple[Cont
             check_known(f"{where}.pose", [controller.pose], poses, "the poses in action_parts")
         else:
             check_known(f"{where}.joints", controller.joints, settings.joints, "the joints")
-            controller = replace(controller, joints=controller.joints or rest)
+            if controller.type != "twist":  # whose joints' order is what they mean
+                controller = replace(controller, joints=controller.joints or rest)
             if controller.pose:
                 raise InputError(f"{where} has a pose, so it needs `type: pose`")
             if not (controller.topic and controller.joints):
@@ -45,6 +49,24 @@ def wire_controllers(settings: NodeSettings, poses: Sequence[str]) -> tuple[Cont
             raise InputError(f"{moved!r} goes to {counts[moved]} controllers; {cure}")
     _check_topics(settings, poses)
     return tuple(controllers)
+
+
+def sent_as_velocities(controllers: Sequence[ControllerSettings], velocities: Collection[str]) -> set[str]:
+    """Of the joints whose actions are `velocities`. Other controllers are sent the positions that those lead to."""
+    sent: set[str] = set()
+    for controller in (item for item in controllers if item.type in ("stream", "twist")):
+        topic, positions = controller.topic, [joint for joint in controller.joints if joint not in velocities]
+        if controller.type == "twist" and (positions or len(controller.joints) not in TWIST_AXES):
+            raise InputError(
+                f"{topic} takes a twist, so its joints must be the base's [x, theta] or [x, y, theta], "
+                "each as `<joint>.velocity` in action_parts"
+            )
+        if 0 < len(positions) < len(controller.joints):
+            raise InputError(
+                f"{topic} would be sent the position of {positions[0]} among velocities; give each kind a controller"
+            )
+        sent.update(() if positions else controller.joints)
+    return sent
 
 
 def _check_topics(settings: NodeSettings, poses: Sequence[str]) -> None:

@@ -7,7 +7,7 @@ those on its rotation's angle. Only its box goes by axis.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -25,7 +25,7 @@ _SPAN_SECONDS = 0.1  # over less, noise would pass for speed
 _HEADROOM = 1.25
 _OF_PAIR = np.array([0, 0, 0, 1, 1, 1, 1])
 _RATES, _DISTANCES = ("speed", "acceleration", "jerk"), ("first_move", "tracking_error", "tolerance")
-_ARRAYS = ("low", "high", *_RATES, *_DISTANCES, "grips", "continuous")
+_ARRAYS = ("low", "high", *_RATES, *_DISTANCES, "grips", "continuous", "open_loop")
 
 
 @dataclass(frozen=True)
@@ -42,12 +42,16 @@ class Limits:
     tolerance: np.ndarray
     grips: np.ndarray
     continuous: np.ndarray
+    open_loop: np.ndarray  # sent as a velocity, with no position limits: its position is only the way that it has come
     poses: tuple[int, ...] = ()  # the first column of each
 
     @classmethod
-    def from_settings(cls, settings: NodeSettings) -> Limits:
+    def from_settings(cls, settings: NodeSettings, velocities: Collection[str] = ()) -> Limits:
+        """`velocities` are the joints that are sent as such."""
+        axes = {joint for own in settings.controllers.values() if own.type == "twist" for joint in own.joints}
         bounded = [name for name, own in settings.per_joint.items() if np.isfinite([own.min, own.max]).all()]
-        from_urdf = read_limits(settings.urdf, settings.joints, bounded) if settings.urdf else {}
+        in_urdf = [name for name in settings.joints if name not in axes]
+        from_urdf = read_limits(settings.urdf, in_urdf, bounded) if settings.urdf else {}
         rows = []
         for name in settings.joints:
             own, urdf = settings.joint(name), from_urdf.get(name, UrdfLimits())
@@ -60,8 +64,10 @@ class Limits:
             first_move = own.max_first_move or (np.inf if own.grips else settings.max_first_move)
             tracking_error = own.max_tracking_error or (np.inf if own.grips else settings.max_tracking_error)
             continuous = own.continuous or urdf.continuous
+            if open_loop := name in velocities and (low, high) == (-math.inf, math.inf):
+                first_move, tracking_error, continuous = math.inf, math.inf, False
             distances = first_move, tracking_error, own.position_tolerance or settings.position_tolerance
-            rows.append((low, high, speed, acceleration, jerk, *distances, own.grips, continuous))
+            rows.append((low, high, speed, acceleration, jerk, *distances, own.grips, continuous, open_loop))
         columns: Any = map(np.array, zip(*rows, strict=True))
         return cls(settings.joints, settings.ramp_time, *columns)
 
@@ -73,7 +79,7 @@ class Limits:
             free, never = np.full(POSE_SIZE, np.inf), np.zeros(POSE_SIZE, bool)
             box = np.append(pose.low, -free[3:]), np.append(pose.high, free[3:])
             pairs = pose.speed, pose.acceleration, free, pose.first_move, pose.tracking_error, pose.tolerance
-            columns: Any = (*box, *(pair[_OF_PAIR] for pair in pairs), never, never)
+            columns: Any = (*box, *(pair[_OF_PAIR] for pair in pairs), never, never, never)
             parts.append(cls((pose.name,) * POSE_SIZE, 0, *columns))
         names = sum((part.joints for part in parts), ())
         arrays: dict[str, Any] = {name: np.concatenate([getattr(part, name) for part in parts]) for name in _ARRAYS}

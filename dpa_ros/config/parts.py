@@ -60,8 +60,8 @@ def write_pose_part(
     return form.within(values, np.asarray(low)[..., part.columns], np.asarray(high)[..., part.columns])
 
 
-def joint_parts(joints: Sequence[str]) -> tuple[Part, ...]:
-    return tuple(Part(Kind.JOINT, joint, POSITION, slice(index, index + 1)) for index, joint in enumerate(joints))
+def joint_parts(joints: Sequence[str], quantity: str = POSITION) -> tuple[Part, ...]:
+    return tuple(Part(Kind.JOINT, joint, quantity, slice(index, index + 1)) for index, joint in enumerate(joints))
 
 
 def sources_of(parts: Iterable[Part], kind: Kind) -> tuple[str, ...]:

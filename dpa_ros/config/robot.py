@@ -7,16 +7,17 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import compress
 
 import numpy as np
 
 from dpa_ros.config.actions import action_parts, check_scale, scale_of
-from dpa_ros.config.controllers import check_threshold, wire_controllers
+from dpa_ros.config.controllers import check_threshold, sent_as_velocities, wire_controllers
 from dpa_ros.config.fields import check_known, parse
 from dpa_ros.config.inputs import input_parts, wire_inputs
 from dpa_ros.config.joint_names import JointNames
 from dpa_ros.config.limits import POSE_SIZE, Limits, start_positions
-from dpa_ros.config.parts import Kind, Part, sources_of
+from dpa_ros.config.parts import VELOCITY, Kind, Part, sources_of
 from dpa_ros.config.pose_limits import PoseLimits, check_common_limits
 from dpa_ros.config.pusht import pusht_defaults
 from dpa_ros.config.rotations import Frames
@@ -66,7 +67,9 @@ class RobotConfig:
         self.settings = settings = _as_commanded(settings, self.action_parts)
         self.commands_joints = bool(self.action_parts and settings.joints)
         self.controllers = wire_controllers(settings, self.commanded_poses) if self.action_parts else ()
-        self.limits = Limits.from_settings(settings) if self.commands_joints else None
+        self.velocity_actions = {part.source for part in self.action_parts if part.quantity == VELOCITY}
+        self._velocity_commands = sent_as_velocities(self.controllers, self.velocity_actions)
+        self.limits = Limits.from_settings(settings, self._velocity_commands) if self.commands_joints else None
         self.pose_limits = {name: PoseLimits.from_settings(name, settings.poses[name]) for name in self.commanded_poses}
         if self.action_parts:
             check_scale(settings, self.action_parts)
@@ -117,6 +120,14 @@ class RobotConfig:
         topic = SHADOW_CHUNK if self.settings.shadow else RAW_CHUNK
         kind = "trajectory" if self.commands_joints else "rows"
         return (ControllerSettings(topic, kind, self.settings.joints, lead_in=False),)
+
+    @cached_property
+    def open_loop_joints(self) -> set[str]:
+        """Commanded, though no position of theirs is read: a base's axes, or wheels."""
+        return set(compress(self.limits.joints, self.limits.open_loop)) if self.limits else set()
+
+    def takes_velocities(self, output: ControllerSettings) -> bool:
+        return output.type != "trajectory" and not self._velocity_commands.isdisjoint(output.joints)
 
     def units(self, joints: Sequence[str]) -> Units:
         own = [self.settings.joint(name) for name in joints]

@@ -10,8 +10,8 @@ from dpa_ros.config.fields import address, group, setting
 from dpa_ros.spec import ALL_SAMPLERS, MAX_HORIZON, MAX_TRAIN_STEPS, PRECISIONS
 
 CONFIG_VERSION = 1
-JOINT_POSITION = "joint_position"
-ACTION_SPACES = (JOINT_POSITION, "joint_delta", "joint_velocity", "end_effector_pose", "end_effector_delta", "other")
+JOINT_POSITION, JOINT_VELOCITY = "joint_position", "joint_velocity"
+ACTION_SPACES = (JOINT_POSITION, "joint_delta", JOINT_VELOCITY, "end_effector_pose", "end_effector_delta", "other")
 ABSOLUTE = "absolute"
 ACTION_REFERENCES = (ABSOLUTE, "relative", "relative_base", "delta", "delta_tool", "delta_observed")
 SEAMS = ("guide", "hold", "drop", "replace")
@@ -148,8 +148,9 @@ class ControllerSettings:
     type: str = setting(
         "trajectory",
         "JointTrajectory chunks for joint_trajectory_controller; a Float64MultiArray `stream` for a forward one; "
-        "a `joint_state` or a PoseStamped `pose` stream; or goals for a gripper's action server.",
-        choices=("trajectory", "stream", "joint_state", "pose", "gripper_action"),
+        "a `joint_state` or a PoseStamped `pose` stream; a `twist` stream for a mobile base, whose joints are "
+        "its forward, sideways (if any) and turning velocities; or goals for a gripper's action server.",
+        choices=("trajectory", "stream", "joint_state", "pose", "twist", "gripper_action"),
     )
     joints: tuple[str, ...] = setting((), "Its joints, in its own order. Empty takes all that no other one names.")
     lead_in: bool = setting(
@@ -203,15 +204,17 @@ class NodeSettings:
     rate: float = setting(0.0, "The rate of the training data, in Hz. Required, except for PushT.", (0, 1000))
     action_space: str = setting(
         "",
-        "What the actions mean. Required, except for PushT. Positions, poses and deltas can go to controllers.",
+        "What the actions mean. Required, except for PushT. All but `other` can go to controllers.",
         choices=ACTION_SPACES,
     )
-    action_parts: tuple[str, ...] = setting((), "What makes up an action with poses, in the checkpoint's order.")
+    action_parts: tuple[str, ...] = setting(
+        (), "What makes up an action, in the checkpoint's order: `hand.position`, `finger`, `x.velocity` and so on."
+    )
     action_reference: str = setting(
         "",
         "What actions are measured from: the observed pose, along the tool's axes (`relative`) or the base's; "
         "or the previous target, along the base's axes (`delta`) or the tool's. `delta_observed` is `delta` with "
-        "each chunk's first step from the observed pose. `joint_position` may leave it out.",
+        "each chunk's first step from the observed pose. `joint_position` and `joint_velocity` may leave it out.",
         choices=ACTION_REFERENCES,
     )
     action_scale: tuple[float, ...] = setting(
@@ -220,7 +223,7 @@ class NodeSettings:
     joints: tuple[str, ...] = setting((), "The robot's joints, in the checkpoint's order. Required if any is used.")
     joint_state_topics: tuple[str, ...] = address(("joint_states",), "The JointState topics that carry the joints.")
 
-    speed: float = setting(1.0, "The highest pace. 0.25 plays the policy at a quarter of its speed.", (1e-6, 1))
+    speed: float = setting(1.0, "The highest pace. 0.25 plays the policy at a quarter of its speed.", (0.001, 1))
     seam: str = setting(
         "hold",
         "How a chunk takes over: `hold` keeps the committed actions inside the sampler, "
@@ -238,7 +241,7 @@ class NodeSettings:
         (0.02, 1),
     )
     stream_rate: float = setting(
-        100.0, "Commands a second to a controller of type `stream`, `joint_state` or `pose`.", (1, 1000)
+        100.0, "Commands a second to a controller of type `stream`, `joint_state`, `pose` or `twist`.", (1, 1000)
     )
 
     input_timeout: float = setting(0.5, "Stop when an input's newest stamp is this many seconds old.", (0.01, 600))

@@ -8,10 +8,11 @@ import numpy as np
 
 from dpa_ros.config import rotations
 from dpa_ros.config.actions import reference_of, scale_of
-from dpa_ros.config.parts import write_pose_part
+from dpa_ros.config.parts import VELOCITY, write_pose_part
 from dpa_ros.config.robot import RobotConfig
 from dpa_ros.config.rotations import after_step, step_between
 from dpa_ros.config.settings import ABSOLUTE
+from dpa_ros.util.clock import SECOND
 
 _FROM_PREVIOUS = ("delta", "delta_tool")
 _CHAINED = (*_FROM_PREVIOUS, "delta_observed")
@@ -35,6 +36,7 @@ class _Joints:
         self._values = [part.columns.start for part in parts]
         self._limits, self._units = robot.limits, robot.units(settings.joints)
         self._step = np.array([scale_of(settings, robot.action_parts, part) for part in parts]) / self._units.scale
+        self._step *= [robot.period / SECOND if part.quantity == VELOCITY else 1 for part in parts]
         self._is_absolute, self._is_chained = references == ABSOLUTE, np.isin(references, _CHAINED)
         self._from_previous = np.isin(references, _FROM_PREVIOUS)
         self._are_all_absolute = bool(self._is_absolute.all())  # the usual case, which takes a shorter way

@@ -12,7 +12,7 @@ from collections import deque
 import numpy as np
 
 from dpa_ros.config.robot import RobotConfig
-from dpa_ros.config.settings import ABSOLUTE, NodeSettings
+from dpa_ros.config.settings import ABSOLUTE, JOINT_VELOCITY, NodeSettings
 from dpa_ros.control.actions import ActionSpace, Origin
 from dpa_ros.control.inference import ChunkRequest
 from dpa_ros.control.status import Cause, Stop
@@ -80,9 +80,7 @@ class Scheduler:
             return ChunkRequest(stamp, snapshot, starts_episode, phase, Origin(snapshot.observed, resting))
         robot, phases = self._robot, self._phases(phase)
         rows = self._rows.linear(phases)
-        if (
-            self._space is not None and not robot.is_paced.all()
-        ):  # between a gripper's goals lies what was never asked for
+        if self._space and not robot.is_paced.all():  # between a gripper's goals lies what was never asked for
             rows = np.where(robot.is_paced, rows, self._rows.approached(phases - robot.period // 2))
         origin = Origin(snapshot.observed, rows[0])
         actions = self._actions.approached(phases[1:] - robot.period // 2)
@@ -100,15 +98,20 @@ class Scheduler:
         """The answer in the plan's time, after the row that it sets out from. Raises `Stop` if it is of no use."""
         robot, origin = self._robot, request.origin
         assert origin is not None
-        if self._space is None:
-            rows = asked = np.vstack([actions[0], actions]).astype(np.float64)
-        else:
-            decoded = self._decoded(request, actions, self._space, origin)
-            rows = self._inside_limits(asked := robot.row_limits.unwrapped(np.vstack([origin.previous, decoded])))
         reached = timeline.phase(takeover)
         phase = reached if robot.settings.seam == "replace" else request.phase
         phases = self._phases(phase)
         phases += max(reached + robot.period // 2 - phases[-1], 0)  # however late it is, its last row is followed
+        if self._space is None:
+            rows = asked = np.vstack([actions[0], actions]).astype(np.float64)
+        else:
+            decoded = self._decoded(request, actions, self._space, origin)
+            asked = robot.row_limits.unwrapped(np.vstack([origin.previous, decoded]))
+            if robot.velocity_actions:  # those that are past leave no distance to make up
+                start = origin.previous if self._last is None or robot.settings.shadow else self._rows.linear(reached)
+                is_velocity = [joint in robot.velocity_actions for joint in robot.row_limits.joints]
+                asked += is_velocity * (start - Waypoints(phases, asked).linear(reached))
+            rows = self._inside_limits(asked)
         self._last, self._is_switching, self.asked = request, False, Waypoints(phases, asked)
         self._rows, self._actions = Waypoints(phases, rows), Waypoints(phases, np.vstack([actions[0], actions]))
         self._latencies.append(takeover - request.stamp)
@@ -168,4 +171,4 @@ class Scheduler:
 
 def _keeps_its_frame(settings: NodeSettings) -> bool:
     """Whether a row that is not decoded means the same in the next chunk."""
-    return settings.action_space == "joint_velocity" or settings.action_reference == ABSOLUTE
+    return settings.action_space == JOINT_VELOCITY or settings.action_reference == ABSOLUTE

@@ -1,4 +1,4 @@
-"""The mock robot's control cycle, and its forward, Cartesian and gripper controllers.
+"""The mock robot's control cycle, and its forward, velocity, Cartesian and gripper controllers.
 
 Times are integer nanoseconds, on the robot's clock.
 """
@@ -84,6 +84,22 @@ class ForwardController(Controller):
     def _update(self, elapsed: int) -> None:
         if self._heard is not None:
             self.command = self._heard
+
+
+class VelocityController(ForwardController):
+    """Drives at the newest velocities until they are `timeout` old: for ever, as a forward controller does."""
+
+    def __init__(self, arm: Arm, now: int, timeout: float = math.inf) -> None:
+        super().__init__(arm, now)
+        self._timeout, self._heard_at = timeout, now
+
+    def receive(self, positions: Sequence[float] | np.ndarray) -> None:
+        super().receive(positions)
+        self._heard_at = self.time
+
+    def _update(self, elapsed: int) -> None:
+        if self._heard is not None and self.time - self._heard_at <= self._timeout:
+            self.command = self.command + self._heard * elapsed / SECOND
 
 
 class CartesianController(ForwardController):

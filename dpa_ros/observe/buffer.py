@@ -190,7 +190,7 @@ class ObservationBuffer(Sources):
             return
         for column, name in enumerate(limits.joints):
             speed, tolerance = float(limits.speed[column]), float(limits.tolerance[column])
-            if self._robot.is_paced[column] and math.isfinite(speed):
+            if self._robot.is_paced[column] and math.isfinite(speed) and not limits.open_loop[column]:
                 distance = partial(_joint_distance, bool(limits.continuous[column]))
                 jumps = self._jumps.setdefault(name, JumpFilter(distance, speed, tolerance))
                 jumps.speed, jumps.tolerance = speed, tolerance

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -45,7 +45,9 @@ class Sources:
             return Series(f"{own.topic} (array {name})", rules, by_arrival=True, delay=nanoseconds(own.delay))
 
         parts = [part for parts in robot.input_parts.values() for part in parts]
-        placed = {part.source for part in (*parts, *robot.action_parts) if part.quantity == POSITION}
+        placed = {part.source for part in parts if part.quantity == POSITION}
+        moved = [name for name in settings.joints if robot.commands_joints]
+        placed |= set(moved) - robot.open_loop_joints
         # Thinning bounds the memory that a fast camera takes, and moves a frame by a small part of a period at most.
         self.cameras = {
             item.name: of_input(item.name, min(robot.period, self.windows[item.name][1]) // 10) for item in spec.cameras
@@ -63,7 +65,8 @@ class Sources:
         by_topic = (self.cameras, self.arrays, self.poses, self.wrenches, self.part_arrays)
         self.topic_series = [series for group in by_topic for series in group.values()]  # all but the joints'
         self.series = [*self.topic_series, *self.joints.values(), *self.rates.values()]
-        self._moved_joints = [self.joints[name] for name in settings.joints] if robot.commands_joints else []
+        self._moved_joints = [self.joints[name] for name in moved if name not in robot.open_loop_joints]
+        self._is_read = ~robot.row_limits.open_loop if robot.action_parts else np.zeros(0, bool)
         self._moved_poses = [self.poses[name] for name in robot.commanded_poses]
 
     def of_part(self, part: Part) -> Series:
@@ -99,7 +102,7 @@ class Sources:
             return series.interpolated(series.stamps[-1] - earlier) if earlier else series.values[-1]
 
         poses = (read(series, [math.nan] * POSE_SIZE) for series in self._moved_poses)
-        return np.concatenate([[read(series, math.nan) for series in self._moved_joints], *poses])
+        return self._row([read(series, math.nan) for series in self._moved_joints], poses)
 
     def positions_stamp(self) -> int:
         """Of the oldest of the newest `positions`."""
@@ -109,7 +112,13 @@ class Sources:
 
     def positions_at(self, stamp: int) -> np.ndarray:
         joints = [series.interpolated(stamp) for series in self._moved_joints]
-        return np.concatenate([joints, *(series.interpolated(stamp) for series in self._moved_poses)])
+        return self._row(joints, (series.interpolated(stamp) for series in self._moved_poses))
+
+    def _row(self, joints: list[float], poses: Iterable[Any]) -> np.ndarray:
+        """A joint that is driven in open loop is at 0, from where each motion counts its way."""
+        row = np.zeros(len(self._is_read))
+        row[self._is_read] = np.concatenate([joints, *poses])
+        return row
 
     @property
     def clock_lead(self) -> int:

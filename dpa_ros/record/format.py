@@ -62,6 +62,7 @@ class PointEntry:
     names: tuple[str, ...]
     stamp: int
     position: np.ndarray
+    is_velocity: bool = False
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

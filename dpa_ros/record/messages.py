@@ -59,8 +59,9 @@ def encode(entry: Entry) -> Iterator[Message]:
     elif isinstance(entry, TrajectoryEntry):
         yield _trajectory(entry)
     elif isinstance(entry, PointEntry):
-        position = entry.position.astype(np.float64)
-        state = _new("sensor_msgs/JointState", _header(entry.stamp), list(entry.names), position, _NONE, _NONE)
+        values = entry.position.astype(np.float64)
+        fields = (_NONE, values) if entry.is_velocity else (values, _NONE)
+        state = _new("sensor_msgs/JointState", _header(entry.stamp), list(entry.names), *fields, _NONE)
         yield _message(entry.topic, state)
     elif isinstance(entry, StatusEntry):
         values = {name: getattr(entry, name) for name in ("state", "cause", "episode", "pace", "pace_reason")}

@@ -106,7 +106,11 @@ class Recorder:
             return
         names = target_names(now.robot)
         if now.measured_at != self._measured_at:
-            writer.put(PointEntry(MEASURED, names, now.measured_at, now.measured))
+            writer.put(
+                PointEntry(
+                    MEASURED, names, now.measured_at, np.where(now.robot.row_limits.open_loop, np.nan, now.measured)
+                )
+            )
         if now.asked is not None and not 0 <= now.time - self._sampled_at < now.robot.period:
             writer.put(PointEntry(ASKED, names, now.time, now.asked))
             writer.put(PointEntry(COMMANDED, names, now.time, now.commanded))
@@ -159,6 +163,7 @@ class _Tap:
     ) -> None:
         self._publisher, self._put, self._clock = publisher, put, clock
         self._topic, self._names = topic_under(SENT, output.topic), target_names(robot)
+        self._is_velocity = robot.takes_velocities(output)
         if output.type != "rows":
             self._names = tuple(self._names[column] for column in robot.columns_of(output))
 
@@ -176,4 +181,4 @@ class _Tap:
 
     def send_point(self, position: np.ndarray) -> None:
         self._publisher.send_point(position)
-        self._put(PointEntry(self._topic, self._names, self._clock(), position.copy()))
+        self._put(PointEntry(self._topic, self._names, self._clock(), position.copy(), self._is_velocity))

@@ -48,8 +48,11 @@ def open_bag(bag: Bag, robot: RobotConfig) -> SampleSource:
         raise InputError(f"{error}{printable(f'. But note that {lost.sentence}') if lost else ''}") from None
     commands = {}
     for controller in robot.controllers:
-        if topic := topics.of_type(controller.topic, MESSAGE_TYPES.get(controller.type, "")):
+        if topic := topics.of_type(controller.topic, *MESSAGE_TYPES.get(controller.type, ())):
             commands[controller.topic] = topic
+        elif robot.open_loop_joints.intersection(controller.joints):
+            cure = "record that topic too, or correct it in the config"
+            raise InputError(printable(f"the bag has no commands on {controller.topic} to show the velocities; {cure}"))
         else:
             moved = controller.pose or ", ".join(controller.joints)
             logger.warning("The bag has no commands on %s, so later readings stand in for %s", controller.topic, moved)
@@ -98,9 +101,9 @@ class _Topics:
             logger.warning("The bag has no %s, so %s is read in its place", feed.topic, printable(topic))
         return topic
 
-    def of_type(self, topic: str, kind: str) -> str | None:
+    def of_type(self, topic: str, *kinds: str) -> str | None:
         topic = _resolved(topic, self._namespace)
-        return topic if self._types.get(topic) == kind else None
+        return topic if self._types.get(topic) in kinds else None
 
     def _input(self, feed: Feed, namespace: str) -> str | None:
         """People often record only the compressed twin of a camera's topic."""
@@ -151,16 +154,17 @@ class _Playing:
         self._lead, self._clock_topic, self._gaps = nanoseconds(robot.settings.actuator_delay), clock, gaps
         self._stride = robot.spec.action_steps * robot.period
         joints = robot.settings.joints if robot.commands_joints else ()
-        self._measured = [self._buffer.joints[name] for name in joints]
+        self._measured = [self._buffer.joints[name] for name in joints if name not in robot.open_loop_joints]
         self._measured += [self._buffer.poses[name] for name in robot.commanded_poses]
+        self._measured = self._measured or self._buffer.series[-1:]  # a base alone goes by an input's clock
         span = 2 * nanoseconds(robot.settings.input_timeout) + self._lead + 2 * robot.period + SECOND
         self._commands: list[Commands] = []
         self._takers: defaultdict[str, list[Callable[[Any, int], None]]] = defaultdict(list)
         for feed in feeds_of(robot, self._buffer):
             self._takers[inputs[feed.topic]].append(feed.add)
         for item in (item for item in robot.controllers if item.topic in commands):
-            readings = self._buffer.poses[item.pose] if item.pose else self._buffer.joints[item.joints[0]]
-            self._commands.append(own := Commands(robot, item, readings, span))
+            readings = self._buffer.poses[item.pose] if item.pose else self._buffer.joints.get(item.joints[0])
+            self._commands.append(own := Commands(robot, item, readings or self._measured[0], span))
             self._takers[commands[item.topic]].append(own.add)
             for topic in () if item.pose else robot.settings.joint_state_topics:
                 self._takers[inputs[topic]].append(own.add_reading)
@@ -242,7 +246,7 @@ class _Playing:
                 waiting.is_over = (bool(waiting.rows) and time < since) or self._last < waiting.stamp
                 if waiting.is_over or time > until:
                     break
-                row = np.hstack([series.interpolated(time) for series in self._measured])
+                row = self._buffer.positions_at(time)
                 for commands in self._commands:
                     commands.fill(row, time - self._lead)
                     waiting.problem = waiting.problem or commands.problem
@@ -260,6 +264,9 @@ class _Playing:
             self._leave_out(waiting.arrival, 1, waiting.problem)
             return
         rows, action = np.array(waiting.rows), self._robot.spec.action
+        for commands in self._commands:
+            velocities = rows[:, commands.velocity_columns]
+            rows[:, commands.velocity_columns] = velocities.cumsum(axis=0) * self._robot.period / SECOND
         middle = np.tile(action.offset, (len(rows) - 1, 1))
         actions = self._space.encode(rows[1:], Origin(waiting.snapshot.observed, rows[0]), like=middle)
         self._made += 1

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from dpa_ros.config.controllers import TWIST_AXES
 from dpa_ros.config.joint_names import spellings
 from dpa_ros.config.robot import RobotConfig
 from dpa_ros.config.settings import ControllerSettings
@@ -20,10 +21,11 @@ logger = logging.getLogger(__name__)
 
 # A bag has no goals of an action server.
 MESSAGE_TYPES = {
-    "trajectory": "trajectory_msgs/msg/JointTrajectory",
-    "stream": feeds.ARRAY,
-    "joint_state": feeds.JOINT_STATE,
-    "pose": feeds.POSE,
+    "trajectory": ["trajectory_msgs/msg/JointTrajectory"],
+    "stream": [feeds.ARRAY],
+    "joint_state": [feeds.JOINT_STATE],
+    "pose": [feeds.POSE],
+    "twist": ["geometry_msgs/msg/Twist", "geometry_msgs/msg/TwistStamped"],
 }
 
 
@@ -61,6 +63,7 @@ class Commands:
     def __init__(self, robot: RobotConfig, controller: ControllerSettings, readings: Series, span: int) -> None:
         self._controller, self._period, self._readings = controller, robot.period, readings
         self._tracks = {column: _Track(span) for column in robot.columns_of(controller)}
+        self.velocity_columns = list(self._tracks) if robot.takes_velocities(controller) else []
         self._timeout = nanoseconds(robot.settings.input_timeout)
         self._stamp_shift = 0  # from the robot's clock to the readings', if those go by their arrival
         self._has_warned = False
@@ -86,7 +89,7 @@ class Commands:
             places = self._places(message.name) if len(message.name) == len(message.position) else {}
             is_taken = self._add_point({column: message.position[place] for column, place in places.items()}, now)
         else:
-            values = read_pose(message) if kind == "pose" else read_array(message)
+            values = {"pose": read_pose, "twist": self._read_twist, "stream": read_array}[kind](message)
             fits = len(values) == len(self._tracks)
             is_taken = fits and self._add_point(dict(zip(self._tracks, values, strict=True)), now)
         self.refused += not is_taken
@@ -96,10 +99,16 @@ class Commands:
 
         A point has no time. As in training data, it is the action of the period at whose start it was in force.
         """
+        row[self.velocity_columns] = 0
         for column, track in self._tracks.items():
             value = track.on_lines(due) if self._controller.type == "trajectory" else track.held(due - self._period)
             if value is not None:
                 row[column] = value
+
+    def _read_twist(self, message: Any) -> list[float]:
+        twist = getattr(message, "twist", message)
+        values = [getattr(vector, axis) for vector in (twist.linear, twist.angular) for axis in "xyz"]
+        return [values[index] for index in TWIST_AXES[len(self._tracks)]]
 
     def _add_point(self, values: dict[int, float], now: int) -> bool:
         if not values or not np.isfinite(list(values.values())).all():

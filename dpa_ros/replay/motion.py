@@ -108,6 +108,9 @@ class MotionTally:
             self._add_sent(self._measures, entry.names, rows[:-1], rows[1:], np.diff(entry.offsets))
         elif isinstance(entry, PointEntry) and entry.topic == MEASURED:
             self._add_reading(self._measures, entry)
+        elif isinstance(entry, PointEntry) and entry.is_velocity:
+            way = entry.position[None]  # in one second
+            self._add_sent(self._measures, entry.names, 0 * way, way, np.array([SECOND]))
         elif isinstance(entry, PointEntry) and entry.topic not in self._grippers:  # a goal has no speed
             self._add_streamed(self._measures, entry)
 
@@ -193,4 +196,5 @@ class MotionTally:
             if abs(nearest.stamp - row.stamp) <= _SAME_TIME and nearest.names == row.names:
                 errors = measures.distances(row.names, row.commanded, nearest.position)[0].tolist()
                 for name, error in zip(measures.names, errors, strict=True):
-                    self._moved[name].arm_error = max(self._moved[name].arm_error or 0.0, error)
+                    if not np.isnan(error):  # a base has no reading
+                        self._moved[name].arm_error = max(self._moved[name].arm_error or 0.0, error)

@@ -115,7 +115,8 @@ def read_entries(bag: Bag, *, chunks_only: bool = False) -> Iterator[Recorded]:
         elif topic == names.ASKED:
             asked = message
         elif topic != names.COMMANDED:
-            yield PointEntry(topic, tuple(message.name), read_time(message.header.stamp), message.position)
+            values = message.velocity if (is_velocity := not len(message.position)) else message.position
+            yield PointEntry(topic, tuple(message.name), read_time(message.header.stamp), values, is_velocity)
         elif asked is not None and asked.header.stamp == message.header.stamp:
             yield DueRow(read_time(message.header.stamp), tuple(message.name), asked.position, message.position)
 

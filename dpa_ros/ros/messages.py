@@ -10,11 +10,12 @@ from functools import cache, lru_cache
 import numpy as np
 from builtin_interfaces.msg import Duration, Time
 from diagnostic_msgs.msg import DiagnosticArray, DiagnosticStatus, KeyValue
-from geometry_msgs.msg import Point, Pose, PoseArray, PoseStamped, Quaternion
+from geometry_msgs.msg import Point, Pose, PoseArray, PoseStamped, Quaternion, Twist, TwistStamped, Vector3
 from sensor_msgs.msg import CompressedImage, Image, JointState
 from std_msgs.msg import Float64MultiArray, Header, MultiArrayDimension
 from trajectory_msgs.msg import JointTrajectory, JointTrajectoryPoint
 
+from dpa_ros.config.controllers import TWIST_AXES
 from dpa_ros.control.outputs.publisher import Trajectory
 from dpa_ros.observe.feeds import read_time
 from dpa_ros.util.clock import SECOND
@@ -45,6 +46,15 @@ def joint_state_message(names: Sequence[str], positions: Sequence[float] | np.nd
 
 def pose_message(pose: np.ndarray, frame: str, stamp: int) -> PoseStamped:
     return PoseStamped(header=_header(stamp, frame), pose=_pose(pose))
+
+
+def twist_message(velocities: np.ndarray, stamp: int | None) -> Twist | TwistStamped:
+    """Of a base's joints, along its own axes."""
+    values = np.zeros(6)
+    values[TWIST_AXES[len(velocities)]] = velocities
+    linear, angular = (Vector3(x=x, y=y, z=z) for x, y, z in values.reshape(2, 3).tolist())
+    twist = Twist(linear=linear, angular=angular)
+    return twist if stamp is None else TwistStamped(header=_header(stamp), twist=twist)
 
 
 def path_message(poses: np.ndarray, frame: str, stamp: int) -> PoseArray:

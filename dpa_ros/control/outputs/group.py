@@ -13,7 +13,7 @@ from dpa_ros.control.outputs.base import Output
 from dpa_ros.control.outputs.gripper import GripperOutput
 from dpa_ros.control.outputs.publisher import OtherCommand, Publisher
 from dpa_ros.control.outputs.rows import RowOutput
-from dpa_ros.control.outputs.stream import StreamOutput
+from dpa_ros.control.outputs.stream import StreamOutput, VelocityOutput
 from dpa_ros.control.outputs.trajectory import TrajectoryOutput
 from dpa_ros.control.status import Cause, Stop
 from dpa_ros.control.waypoints import Plan, stretched
@@ -28,6 +28,7 @@ _OUTPUTS: dict[str, type[Output]] = {
     "joint_state": StreamOutput,
     "pose": StreamOutput,
     "gripper_action": GripperOutput,
+    "rows": RowOutput,
 }
 _QUIET_TIME = 500 * MILLISECOND  # after which another node is taken to have finished
 _LONGEST_COMMAND = 60 * SECOND
@@ -55,8 +56,8 @@ class Outputs:
         self.all: list[Output] = []
         for controller, publisher in zip(robot.outputs, self._publishers, strict=True):
             if controller.topic not in self._by_topic:
-                kind = _OUTPUTS[controller.type] if robot.is_limited else RowOutput
-                self._by_topic[controller.topic] = kind(self._buffer, self._clock)
+                kind = VelocityOutput if robot.takes_velocities(controller) else _OUTPUTS[controller.type]
+                self._by_topic[controller.topic] = (kind if robot.is_limited else RowOutput)(self._buffer, self._clock)
             self.all.append(self._by_topic[controller.topic])
             self.all[-1].configure(robot, controller, publisher)
         # A stream can catch up, which a trajectory controller cannot be made to do.

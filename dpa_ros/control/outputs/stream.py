@@ -1,6 +1,8 @@
-"""A spline as single points, for a forward or Cartesian controller, which goes at once to whatever it is sent."""
+"""A spline as single points, for a controller that takes each at once: a forward or Cartesian one, or a base's."""
 
 from __future__ import annotations
+
+import numpy as np
 
 from dpa_ros.config.robot import RobotConfig
 from dpa_ros.config.settings import ControllerSettings
@@ -60,10 +62,9 @@ class StreamOutput(SplineOutput):
         spline, time = self._spline, self._time(now)
         if spline is None or time - self._sent_at < self._period // 2:
             return
-        point = spline.position(time)
-        self._validator.check_step(point, spline.position(self._sent_at), time - self._sent_at)
+        self._validator.check_step(spline.position(time), spline.position(self._sent_at), time - self._sent_at)
         self._sent_at = time
-        self.publisher.send_point(self._limits.normalised(point))
+        self._send(spline, time)
         if self._is_braking and time >= spline.end:
             self._copies_left -= 1
             if self._copies_left <= 0:
@@ -76,9 +77,30 @@ class StreamOutput(SplineOutput):
     def _time(self, now: int) -> int:
         return now - self.slip
 
+    def _send(self, spline: Spline, time: int) -> None:
+        self.publisher.send_point(self._limits.normalised(spline.position(time)))
+
     def _adopt(self, spline: Spline, time: int) -> None:
         assert self._spline is not None
         times = spline.knots(time - spline.spacing + 1, max(spline.end, time + SHORTEST_SEGMENT))
         # The stamp of 1 only keeps it from meaning "on arrival".
         self._validator.check(Trajectory(1, times - 1, *spline.at(times)), time, self._spline.at(time))
         self._spline = spline
+
+
+class VelocityOutput(StreamOutput):
+    """Streams the spline's velocity. Its controller goes on with the last one, so that one must be zero."""
+
+    def read(self, now: int) -> None:
+        """No time is lost in a pause of the stream, since the robot has driven on."""
+
+    def resting(self, reading: np.ndarray) -> np.ndarray:
+        return reading
+
+    def yield_control(self, point: np.ndarray | None = None) -> None:
+        if self._spline is not None:
+            self.publisher.send_point(np.zeros(len(self.columns)))
+        super().yield_control()
+
+    def _send(self, spline: Spline, time: int) -> None:
+        self.publisher.send_point(spline.at(time).velocity)

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 from action_msgs.msg import GoalStatus, GoalStatusArray
-from geometry_msgs.msg import PoseStamped
+from geometry_msgs.msg import PoseStamped, TwistStamped
 from rcl_interfaces.msg import ParameterDescriptor
 from rclpy.action import ActionServer, GoalResponse
 from rclpy.duration import Duration
@@ -39,7 +39,13 @@ from dpa_ros.util.clock import SECOND
 logger = logging.getLogger(__name__)
 
 _BEST_EFFORT = QoSProfile(depth=1, reliability=ReliabilityPolicy.BEST_EFFORT)
-_MESSAGES = {"trajectory": JointTrajectory, "stream": Float64MultiArray, "joint_state": JointState, "pose": PoseStamped}
+_MESSAGES = {
+    "trajectory": JointTrajectory,
+    "stream": Float64MultiArray,
+    "joint_state": JointState,
+    "pose": PoseStamped,
+    "twist": TwistStamped,
+}
 _OWN_TOPICS = {"trajectory": "joint_trajectory", "stream": "commands", "pose": "target_frame"}
 _RESULT_SECONDS = 10
 
@@ -103,6 +109,9 @@ class TopicInterface(Interface):
             place, turn = message.pose.position, message.pose.orientation
             pose = place.x, place.y, place.z, turn.x, turn.y, turn.z, turn.w
             self.controller.receive_pose(pose, message.header.frame_id)
+        elif isinstance(self.controller, ForwardController) and isinstance(message, TwistStamped):
+            linear, is_holonomic = message.twist.linear, len(self.controller.arm.joints) == 3
+            self.controller.receive([linear.x, *[linear.y] * is_holonomic, message.twist.angular.z])
         elif isinstance(self.controller, ForwardController):
             # Some that take a JointState go by its order and ignore its names, so both must be right.
             if isinstance(message, JointState) and tuple(message.name) != self.controller.arm.joints:

@@ -28,6 +28,7 @@ from dpa_ros.mock.controllers import (
     ForwardController,
     GripperController,
     RejectedError,
+    VelocityController,
 )
 from dpa_ros.mock.hardware import Arm, Hand
 from dpa_ros.mock.start import Start, middle
@@ -36,6 +37,7 @@ from dpa_ros.ros.messages import compressed_message, image_message, joint_state_
 from dpa_ros.ros.mock.controllers import GripperInterface, Interface, TopicInterface, controller_manager
 from dpa_ros.ros.process import Spinner, logging_to, ros_session, steady_timer
 from dpa_ros.ros.topics import DISCOVERY_SECONDS, check_no_other_robot, other_robot, resolved
+from dpa_ros.util.clock import SECOND
 
 logger = logging.getLogger(__name__)
 
@@ -44,6 +46,7 @@ _PICTURES = 8
 _CHECK_SECONDS = 0.1
 _TOP_SPEED = np.pi  # what its URDF would give the manager, or twice the config's limit where that is more
 _TRAJECTORY_OPTIONS = ("rules", "from_desired_state", "tolerance", "interpolates", "scaling", "reports_scaling")
+_TWIST_TIMEOUT = SECOND // 2  # diff_drive_controller's `cmd_vel_timeout`
 _STATE_RATE = 100  # each time, the controllers run the 2 ms cycles that are due
 
 
@@ -182,6 +185,8 @@ class MockRobotNode(Node):
         elif wiring.type == "trajectory":
             options = {name: getattr(behaviour, name) for name in _TRAJECTORY_OPTIONS}
             controller = TrajectoryController(arm, now, wraps=wraps, **options)
+        elif robot.takes_velocities(wiring):
+            controller = VelocityController(arm, now, _TWIST_TIMEOUT if wiring.type == "twist" else np.inf)
         else:
             controller = ForwardController(arm, now)
         interface = TopicInterface(

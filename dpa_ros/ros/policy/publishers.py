@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from geometry_msgs.msg import PoseStamped
+from geometry_msgs.msg import PoseStamped, Twist, TwistStamped
 from rclpy.duration import Duration
 from rclpy.node import Node
 from rclpy.qos import QoSProfile
@@ -29,6 +29,7 @@ from dpa_ros.ros.messages import (
     pose_message,
     serialised_trajectory,
     stamped_rows_message,
+    twist_message,
 )
 from dpa_ros.ros.policy.command_monitor import CommandMonitor, read_command
 from dpa_ros.ros.policy.controller import ControllerMonitor, GoalMonitor
@@ -36,15 +37,24 @@ from dpa_ros.ros.policy.gripper_client import GripperClient, gripper_actions
 from dpa_ros.ros.process import steady_timer
 from dpa_ros.ros.topics import MATCH_SECONDS, node_name, resolved
 
-MESSAGE_TYPES = {
+_MESSAGE_TYPES = {
     "trajectory": JointTrajectory,
     "stream": Float64MultiArray,
     "rows": Float64MultiArray,
     "joint_state": JointState,
     "pose": PoseStamped,
 }
-_STREAMED = ("stream", "joint_state", "pose")
+_STREAMED = ("stream", "joint_state", "pose", "twist")
 _COUNTED = ("joint_state", "pose")  # crisp_controllers takes none of these while their topic has a second publisher
+
+
+def message_type(node: Node, output: ControllerSettings) -> Any:
+    """A base takes a Twist or a TwistStamped, as its subscriber shows. None while it has none."""
+    if output.type != "twist":
+        return _MESSAGE_TYPES[output.type]
+    peers = node.get_subscriptions_info_by_topic(resolved(node, output.topic))
+    taken = {peer.topic_type for peer in peers if node_name(peer) != node.get_fully_qualified_name()}
+    return next((kind for kind in (TwistStamped, Twist) if f"geometry_msgs/msg/{kind.__name__}" in taken), None)
 
 
 class TopicPublisher:
@@ -64,11 +74,12 @@ class TopicPublisher:
         self._publisher: Any = None
         self._matched_at: float | None = None
         self.info = ControllerInfo()
+        self._type = message_type(node, output)
         self.advertise(False)
         is_raw = output.type == "rows" and output.topic == RAW_CHUNK
         self._stamped = node.create_publisher(JointTrajectory, RAW_CHUNK_STAMPED, self._qos) if is_raw else None
         self._expects_others = robot.settings.allow_idle_publishers
-        self._commands = CommandMonitor(node, MESSAGE_TYPES[output.type], output.topic)
+        self._commands = CommandMonitor(node, self._type, output.topic)
         self._controller = self._goals = None
         if is_monitored:
             self._controller = ControllerMonitor(node, output.topic, takes_trajectories=takes_trajectories)
@@ -77,11 +88,9 @@ class TopicPublisher:
 
     def advertise(self, is_needed: bool) -> None:
         """Where an idle publisher would shut a teleoperator out, there is one only while it is needed."""
-        is_wanted = is_needed or self._output.type not in _COUNTED
+        is_wanted = self._type is not None and (is_needed or self._output.type not in _COUNTED)
         if is_wanted and self._publisher is None:
-            self._publisher = self._node.create_publisher(
-                MESSAGE_TYPES[self._output.type], self._output.topic, self._qos
-            )
+            self._publisher = self._node.create_publisher(self._type, self._output.topic, self._qos)
             self._matched_at, self.info = None, replace(self.info, listens=False)
         elif self._publisher is not None and not is_wanted:
             self._node.destroy_publisher(self._publisher)
@@ -91,6 +100,8 @@ class TopicPublisher:
         """Renews `info` from the ROS graph."""
         if self._controller is None:
             return
+        if (kind := message_type(self._node, self._output)) not in (None, self._type):
+            self._retype(kind)
         wall, publisher = time.monotonic(), self._publisher
         subscribers = publisher.get_subscription_count() if publisher else self._node.count_subscribers(self._topic)
         self._matched_at = (self._matched_at or wall) if subscribers > self._commands.is_listening else None
@@ -103,7 +114,7 @@ class TopicPublisher:
             other_command=self.info.other_command,
         )
         self.read()
-        self._commands.listen(self._expects_others or bool(self.info.other_publisher))
+        self._commands.listen(self._type is not None and (self._expects_others or bool(self.info.other_publisher)))
 
     def read(self) -> None:
         """Renews `info` with what other nodes have commanded."""
@@ -133,6 +144,8 @@ class TopicPublisher:
             message = pose_message(position, self._frame_id(self._output.pose), now)
         elif self._output.type == "joint_state":
             message = joint_state_message(self._names(), position, now)
+        elif self._output.type == "twist":
+            message = twist_message(position, now if self._type is TwistStamped else None)
         else:
             message = Float64MultiArray(data=position.tolist())
         self._publish(serialize_message(message))
@@ -144,6 +157,14 @@ class TopicPublisher:
                 monitor.close()
         for publisher in filter(None, (self._stamped, self._publisher)):
             self._node.destroy_publisher(publisher)
+
+    def _retype(self, kind: Any) -> None:
+        """A node has a topic under one type at a time."""
+        self._type = None
+        self._commands.listen(False)
+        self.advertise(False)
+        self._type, self._commands = kind, CommandMonitor(self._node, kind, self._output.topic)
+        self.advertise(False)
 
     def _publish(self, message: bytes) -> None:
         self._publisher.publish(message)
