@@ -4,7 +4,7 @@ from types import MappingProxyType
 
 import numpy as np
 from pose_world import PoseWorld
-from robots import JOINTS, START, Bench, Scripted, arm_spec, make_arm
+from robots import JOINTS, START, Bench, Mobile, Scripted, arm_spec, make_arm
 from world import World
 
 from dpa_ros.observe.buffer import ObservationBuffer
@@ -73,6 +73,10 @@ class _Recorded:
     def close(self):
         self.recorder.close()
         return self.bag
+
+
+class RecordedMobile(_Recorded, Mobile):
+    pass
 
 
 class RecordedBench(_Recorded, Bench):

@@ -171,3 +171,43 @@ class Bench:
             self._ticks += 1
             self.think()
         return self
+
+
+MOBILE = {
+    "joints": ["elbow", "x", "theta"],
+    "action_parts": ["elbow", "x.velocity", "theta.velocity"],
+    "inputs.state.joints": ["elbow"],
+    "controllers.arm.topic": "arm",
+    "controllers.arm.type": "stream",
+    "controllers.base.topic": "cmd_vel",
+    "controllers.base.type": "twist",
+    "controllers.base.joints": ["x", "theta"],
+}
+
+
+def driving(velocities=(0.2, -0.4)):
+    """A policy for `MOBILE`, whose elbow moves at 0.1 a second."""
+    policy = Scripted(arm_spec(inputs=(ImageInput("camera", (32, 32)), VectorInput("state", (1.0,), (0.0,)))))
+    policy.predict = lambda observation, committed=None, **_: np.column_stack(
+        [
+            (observation["state"][-1, 0] if committed is None else committed[0, 0] - 0.01) + 0.01 * np.arange(1, 16),
+            np.tile(velocities, (15, 1)),
+        ]
+    )
+    return policy
+
+
+class Mobile(Bench):
+    """The arm follows exactly, and nothing reads the base."""
+
+    def __init__(self, policy=None, delay=0, **changes):
+        super().__init__(policy or driving(), delay, **MOBILE | changes)
+        self.arm, self.base = (getattr(own, "_publisher", own).points for own in self.publishers)
+
+    def joints(self):
+        super().joints(names=["elbow"], positions=list(self.arm[-1]) if self.arm else [0.0])
+
+    def assert_within_limits(self):
+        limits, sent = self.supervisor.robot.limits, np.array([[0, 0], *self.base])
+        assert (np.abs(sent) <= 1.001 * limits.speed[1:]).all()
+        assert (np.abs(np.diff(sent, axis=0)) <= 0.01 * limits.acceleration[1:]).all()

@@ -23,7 +23,7 @@ def command_topic(topic: Topic, controller: ControllerSettings | None, its_joint
         return Finding(FAIL, topic.name, f"it is already published by {others}, and the node must be alone; {cure}")
     if topic.needs_durability:
         return Finding(FAIL, topic.name, "its subscriber asks for transient-local durability; make it volatile")
-    if controller is not None and its_joints is not None:
+    if controller is not None and its_joints is not None and controller.type != "twist":
         arrange = sorted if controller.type == "trajectory" else list
         if arrange(its_joints) != arrange(controller.joints):
             return Finding(
@@ -33,6 +33,11 @@ def command_topic(topic: Topic, controller: ControllerSettings | None, its_joint
                 f"{', '.join(controller.joints)}; list its joints, in its order, under `controllers`",
             )
     return Finding(OK, topic.name, "has a subscriber")
+
+
+def command_timeout(name: str) -> Finding:
+    cure = "make sure that the controller or the driver stops when commands do, as with `cmd_vel_timeout: 0.2`"
+    return Finding(WARN, name, f"it takes velocities, so the robot drives on if the node stalls or is killed; {cure}")
 
 
 def contract(name: str, controller: ControllerSettings, info: ControllerInfo, has_sent_state: bool) -> Finding:

@@ -8,7 +8,7 @@ import numpy as np
 
 from dpa_ros.check.findings import FAIL, OK, WARN, Finding, outside_range
 from dpa_ros.config.actions import reference_of, scale_of
-from dpa_ros.config.limits import limit_for, span_of, speeds_and_accelerations
+from dpa_ros.config.limits import limit_for, span_of, speeds_and_accelerations, twist_joints
 from dpa_ros.config.parts import Kind, value_names
 from dpa_ros.config.pose_limits import apart
 from dpa_ros.config.robot import RobotConfig
@@ -30,10 +30,11 @@ def limits(robot: RobotConfig) -> Iterator[Finding]:
     if (bounds := robot.limits) is None:
         return
     joints = np.array(bounds.joints)
+    is_axis = np.isin(joints, twist_joints(robot.settings))
     kinds = (
         (
             "position",
-            np.isinf([bounds.low, bounds.high]).any(axis=0) & ~bounds.continuous,
+            np.isinf([bounds.low, bounds.high]).any(axis=0) & ~bounds.continuous & ~is_axis,
             "urdf, or per_joint min and max",
         ),
         ("speed", np.isinf(bounds.speed), "a finite max_speed"),
@@ -43,7 +44,7 @@ def limits(robot: RobotConfig) -> Iterator[Finding]:
     lacks = [f"no {kind} limits for {', '.join(joints[free])}; set {cure}" for kind, free, cure in kinds if free.any()]
     yield from (Finding(WARN, "limits", text) for text in lacks)
     if not lacks:
-        but = ", but for the position of a continuous one" if bounds.continuous.any() else ""
+        but = ", but for the position of one that has no ends" if (bounds.continuous | is_axis).any() else ""
         yield Finding(OK, "limits", f"every joint has position, speed, acceleration and jerk limits{but}")
     if problem := units_problem(robot):
         yield Finding(WARN, "limits", problem)

@@ -48,9 +48,8 @@ class Limits:
     @classmethod
     def from_settings(cls, settings: NodeSettings, velocities: Collection[str] = ()) -> Limits:
         """`velocities` are the joints that are sent as such."""
-        axes = {joint for own in settings.controllers.values() if own.type == "twist" for joint in own.joints}
         bounded = [name for name, own in settings.per_joint.items() if np.isfinite([own.min, own.max]).all()]
-        in_urdf = [name for name in settings.joints if name not in axes]
+        in_urdf = [name for name in settings.joints if name not in twist_joints(settings)]
         from_urdf = read_limits(settings.urdf, in_urdf, bounded) if settings.urdf else {}
         rows = []
         for name in settings.joints:
@@ -195,6 +194,11 @@ class Limits:
             f"max_first_move ({self.first_move[worst]:g}); if the checkpoint uses other units, such as degrees, set "
             f"per_joint.{name}.scale, or else bring the robot to a starting position of the training data"
         )
+
+
+def twist_joints(settings: NodeSettings) -> list[str]:
+    """A base's axes, which have no position and are in no URDF."""
+    return [joint for own in settings.controllers.values() if own.type == "twist" for joint in own.joints]
 
 
 def start_positions(

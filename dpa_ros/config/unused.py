@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
 
 from dpa_ros.config.fields import flatten
+from dpa_ros.config.limits import twist_joints
 from dpa_ros.config.parts import POSITION, Kind, sources_of
 from dpa_ros.config.settings import NodeSettings
 from dpa_ros.errors import InputError
@@ -58,7 +59,6 @@ def _of_joints(robot: RobotConfig) -> Iterator[Unused]:
     served = [item.joints[0] for item in robot.controllers if item.type == "gripper_action"]
     observed = sources_of((part for parts in robot.input_parts.values() for part in parts), Kind.JOINT)
     placed = {part.source for parts in robot.input_parts.values() for part in parts if part.quantity == POSITION}
-    axes = [joint for item in robot.controllers if item.type == "twist" for joint in item.joints]
     idle = "that joint is not commanded" if robot.action_parts else _RAW
     if not _without(commanded, served):  # beside a pose, `check_common_limits` refuses those that it could exceed
         fields = "max_jerk" if robot.commanded_poses else _RATES
@@ -70,7 +70,7 @@ def _of_joints(robot: RobotConfig) -> Iterator[Unused]:
     for name in settings.per_joint:
         if name in served:
             yield f"per_joint.{name}", _RATES, "a gripper's action server sets its own speed"
-        if name in axes:
+        if name in twist_joints(settings):
             yield f"per_joint.{name}", "min max", "a twist has no position; `max_speed` bounds each velocity"
         if name in robot.open_loop_joints:
             yield f"per_joint.{name}", f"{_DISTANCES} start", "it is sent velocities, and has no position limits"

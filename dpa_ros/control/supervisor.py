@@ -144,6 +144,10 @@ class Supervisor:
             self.end()
         self._halt(State.INACTIVE)
 
+    def let_go(self) -> None:
+        """When nothing more will be called, be the brake over or not. Whatever takes velocities is sent zero."""
+        self._outputs.forget()
+
     def start(self) -> str:
         """A new episode, in place of any that is under way."""
         if self.state is State.INACTIVE:

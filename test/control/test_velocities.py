@@ -3,54 +3,13 @@
 import numpy as np
 import pytest
 from pytest import approx
-from robots import JOINTS, Bench, Scripted, arm_spec, make_arm
+from robots import JOINTS, MOBILE, Mobile, Scripted, driving, make_arm
 from world import World
 
 from dpa_ros.control.status import Cause, State
 from dpa_ros.errors import InputError
 from dpa_ros.mock.controllers import VelocityController
-from dpa_ros.spec import ImageInput, VectorInput
 from dpa_ros.util.clock import MILLISECOND, SECOND
-
-SPEC = arm_spec(inputs=(ImageInput("camera", (32, 32)), VectorInput("state", (1.0,), (0.0,))))
-MOBILE = {
-    "joints": ["elbow", "x", "theta"],
-    "action_parts": ["elbow", "x.velocity", "theta.velocity"],
-    "inputs.state.joints": ["elbow"],
-    "controllers.arm.topic": "arm",
-    "controllers.arm.type": "stream",
-    "controllers.base.topic": "cmd_vel",
-    "controllers.base.type": "twist",
-    "controllers.base.joints": ["x", "theta"],
-}
-
-
-def driving(velocities=(0.2, -0.4)):
-    """Its first joint moves at 0.1 a second."""
-    policy = Scripted(SPEC, speed=0.1)
-    policy.predict = lambda observation, committed, **_: np.column_stack(
-        [
-            (observation["state"][-1, 0] if committed is None else committed[0, 0] - 0.01) + 0.01 * np.arange(1, 16),
-            np.tile(velocities, (15, 1)),
-        ]
-    )
-    return policy
-
-
-class Mobile(Bench):
-    """The arm follows exactly, and nothing reads the base."""
-
-    def __init__(self, policy=None, delay=0, **changes):
-        super().__init__(policy or driving(), delay, **MOBILE | changes)
-        self.arm, self.base = self.publishers[0].points, self.publishers[-1].points
-
-    def joints(self):
-        super().joints(names=["elbow"], positions=list(self.arm[-1]) if self.arm else [0.0])
-
-    def assert_within_limits(self):
-        limits, sent = self.supervisor.robot.limits, np.array([[0, 0], *self.base])
-        assert (np.abs(sent) <= 1.001 * limits.speed[1:]).all()
-        assert (np.abs(np.diff(sent, axis=0)) <= 0.01 * limits.acceleration[1:]).all()
 
 
 @pytest.mark.parametrize(
@@ -140,8 +99,8 @@ def velocity_world(kind, **changes):
 @pytest.mark.parametrize("kind", ["trajectory", "stream"])
 def test_a_joint_velocity_policy_keeps_to_the_position_limits(kind):
     world = velocity_world(kind, pose=(0, 0.2, 0), **{"per_joint.elbow.max": 0.5}).run(3)
-    assert world.cause == "" and np.max(world.commands, axis=0) == approx([0.87, 0.5, 0.87], abs=0.02)
-    assert max(world.peaks(5)[:2]) <= 1.001
+    assert world.cause == "" and np.max(world.commands, axis=0) == approx([0.85, 0.5, 0.85], abs=0.03)
+    assert max(world.peaks(5)[:2]) <= 1.001 and np.max(world.commands, axis=0)[1] == approx(0.5, abs=0.002)
 
 
 def test_a_joint_that_is_sent_velocities_is_tracked_if_it_has_limits():
@@ -164,4 +123,4 @@ def test_a_joint_that_is_sent_velocities_is_tracked_if_it_has_limits():
 )
 def test_a_config_that_would_be_misread_is_refused(changes, words):
     with pytest.raises(InputError, match=words):
-        make_arm(SPEC, **MOBILE | changes)
+        make_arm(driving().spec, **MOBILE | changes)

@@ -15,7 +15,7 @@ from bag_writer import INPUTS, LEAD, SPEEDS, write_bag
 from factories import random_model
 from mcap.writer import CompressionType, IndexType, Writer
 from pose_world import HAND, hand_spec
-from robots import ARM, arm_spec, make_arm
+from robots import ARM, MOBILE, arm_spec, driving, make_arm
 
 from dpa_ros.checkpoint.native import save_native
 from dpa_ros.cli.main import main
@@ -82,6 +82,19 @@ def test_deltas_are_written_as_the_policy_gives_them(tmp_path):
     deltas = {"action_space": "joint_delta", "action_reference": "delta", "controllers.arm.topic": "arm"}
     for sample in samples_of(write_bag(tmp_path / "bag"), **deltas)[:4]:
         np.testing.assert_allclose(sample.actions, np.tile(SPEEDS / 10, (15, 1)))
+
+
+@pytest.mark.parametrize("is_stamped", [False, True])
+def test_a_bases_velocities_are_its_twists(tmp_path, is_stamped):
+    def twist(seconds):
+        vectors = (bags.new("geometry_msgs/Vector3", *values) for values in ((seconds, 9.0, 0.0), (0.0, 0.0, -0.4)))
+        message = bags.new("geometry_msgs/Twist", *vectors)
+        return bags.new("geometry_msgs/TwistStamped", bags.header(seconds), message) if is_stamped else message
+
+    sample = samples_of(write_bag(tmp_path / "bag", INPUTS | {"/cmd_vel": (100, twist)}), driving().spec, **MOBILE)[1]
+    np.testing.assert_allclose(sample.actions[:2], [[-0.018, 0.8, -0.4], [-0.02, 0.9, -0.4]], rtol=0.02)
+    with pytest.raises(InputError, match="no commands on cmd_vel"):
+        read(write_bag(tmp_path / "other"), driving().spec, **MOBILE)
 
 
 def test_a_pose_takes_its_commands_and_a_gripper_its_readings(tmp_path):

@@ -9,8 +9,17 @@ import yaml
 from factories import random_model
 from machine import need_engine
 from pose_world import Reaching, hand_spec
-from recordings import LARGE, PERIOD, MadeUpRun, RecordedBench, RecordedPoseWorld, RecordedWorld, entries_of
-from robots import ARM, START, Scripted, arm_spec, make_arm
+from recordings import (
+    LARGE,
+    PERIOD,
+    MadeUpRun,
+    RecordedBench,
+    RecordedMobile,
+    RecordedPoseWorld,
+    RecordedWorld,
+    entries_of,
+)
+from robots import ARM, START, Scripted, arm_spec, driving, make_arm
 
 from dpa_ros.checkpoint.native import save_native
 from dpa_ros.cli.main import main
@@ -245,6 +254,13 @@ def test_rows_that_no_limit_touched_are_not_blamed_on_the_limits(tmp_path, kind)
         world, spec = RecordedBench(tmp_path, Scripted(speed=0.05), replan_steps=3, **changes), arm_spec()
     moved = open_source(str(world.run(2).close()), spec).summary.motion
     assert [each.changed for each in moved] == [0] * 3 and moved[0].rows > 15
+
+
+def test_a_base_is_judged_by_the_velocities_that_it_was_sent(tmp_path):
+    bag = RecordedMobile(tmp_path, driving()).run(3).close()
+    elbow, x, theta = open_source(str(bag), driving().spec).summary.motion
+    assert (x.asked_speed, x.sent_speed, theta.sent_speed) == pytest.approx((0.2, 0.2, 0.4), rel=0.05)
+    assert x.changed == 0 and x.arm_error is None and elbow.arm_error < 0.01
 
 
 def test_in_shadow_mode_no_speed_is_taken_across_a_seam(tmp_path):

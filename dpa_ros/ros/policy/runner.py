@@ -113,6 +113,7 @@ class PolicyRunner:
             self.supervisor.update()
             self.supervisor.stream()
             self._report()
+        self.supervisor.let_go()
         if was_moving:
             time.sleep(_LAST_MESSAGE_SECONDS)  # a destroyed publisher takes its unsent messages with it
 

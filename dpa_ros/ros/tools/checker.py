@@ -9,6 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+from geometry_msgs.msg import Twist
 from rclpy.action import get_action_names_and_types
 from rclpy.node import Node
 from rclpy.parameter import Parameter
@@ -28,7 +29,7 @@ from dpa_ros.policy import Policy
 from dpa_ros.ros.policy.controller import ControllerMonitor
 from dpa_ros.ros.policy.gripper_client import gripper_actions, served_types
 from dpa_ros.ros.policy.listener import Listener
-from dpa_ros.ros.policy.publishers import MESSAGE_TYPES
+from dpa_ros.ros.policy.publishers import message_type
 from dpa_ros.ros.policy.skills import warm_up
 from dpa_ros.ros.topics import node_name, resolved
 from dpa_ros.ros.transport import small_buffer_cure
@@ -108,12 +109,14 @@ class Checker(Node):
                 continue
             wiring = replace(settings, joints=self._robot.joint_names.at(settings))
             controller, info, has_sent_state = self._ask(wiring)
-            topic = self._command_topic(wiring.topic, MESSAGE_TYPES[wiring.type])
+            topic = self._command_topic(wiring.topic, message_type(self, wiring) or Twist)
             finding = controllers.command_topic(topic, wiring, controller.parameters.get("joints") or None)
             yield finding
             if finding.level == OK and self._robot.settings.controllers:
                 yield controllers.contract(topic.name, settings, info, has_sent_state)
                 yield from controllers.speed_scaling(topic.name, controller.speed_scaling)
+            if finding.level == OK and self._robot.takes_velocities(settings):
+                yield controllers.command_timeout(topic.name)
             if finding.level == OK and wiring.pose:
                 frame_id = self._buffer.poses[wiring.pose].frame_id
                 its_frame = controller.parameters.get(controllers.BASE_PARAMETER) or ""
