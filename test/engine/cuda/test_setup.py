@@ -140,15 +140,14 @@ def test_the_bits_stay_the_same_while_another_process_keeps_the_gpu_busy():
             "encoder_layer or resizes or scheduler or the_stem or keypoint",
             "conv2d 11norm preprocess scheduler stem keypoint moments",
         ),
-        (
-            "film_vectors",
-            "",
-        ),  # all kernels: PyTorch's fp16 cuBLAS kernel faults if racecheck is told to leave it out
+        # All kernels: PyTorch's fp16 cuBLAS kernel faults if racecheck is told to leave it out.
+        ("film_vectors or outlier", ""),
     ],
-    ids=["stage", "persistent", "small", "film"],
+    ids=["stage", "persistent", "small", "film-and-vit"],
 )
 def test_the_kernels_are_clean_under_compute_sanitizer(tool, chosen, watched):
-    tests = [str(Path(__file__).with_name(f"test_{name}.py")) for name in ("unet", "kernels")]
+    here = Path(__file__).parent
+    tests = [here / "test_unet.py", here / "test_kernels.py", here.parent / "test_umi_encoders.py"]
     filters = [word for name in watched.split() for word in ("--kernel-name", f"kns={name}_kernel")]
     command = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1", *filters, sys.executable, "-m", "pytest"]
     command += ["-q", "-k", f"gpu and ({chosen})", *tests]
