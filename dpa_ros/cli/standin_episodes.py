@@ -37,6 +37,7 @@ logger = logging.getLogger(__name__)
 FORMAT_VERSION = 1
 _FILMED_EPISODES = 10
 _FILM_RATE = 10
+_LOW_PACE = 0.8
 
 
 def play_and_report(args: argparse.Namespace, behaviour: Behaviour, files: Mapping[str, Path]) -> int:
@@ -49,9 +50,10 @@ def play_and_report(args: argparse.Namespace, behaviour: Behaviour, files: Mappi
     robot = make_robot_config(values, load_model(settings.checkpoint).spec)
     outcomes: list[Outcome] = []
     with ExitStack() as stack:
+        # Their advice is for an operator, and comes by the wall's clock. The report has the stops and the pace.
         for name in ("reporter", "listener"):
-            (log := logging.getLogger(f"dpa_ros.ros.policy.{name}")).addFilter(_is_about_the_motion)
-            stack.callback(log.removeFilter, _is_about_the_motion)
+            (log := logging.getLogger(f"dpa_ros.ros.policy.{name}")).setLevel(logging.CRITICAL)
+            stack.callback(log.setLevel, logging.NOTSET)
         environment = Environment(args.env, robot, args.max_steps, renders="video" in files)
         stack.enter_context(closing(environment))
         values |= {"seed": max(settings.seed, 0), "task": settings.task or environment.task * bool(robot.spec.text)}
@@ -75,7 +77,7 @@ def play_and_report(args: argparse.Namespace, behaviour: Behaviour, files: Mappi
         def on_step() -> None:
             bar.set_postfix_str(f"step {environment.steps}/{environment.max_steps}", refresh=False)
             bar.update(0)
-            if film and len(outcomes) < _FILMED_EPISODES and environment.steps % stride == 0:
+            if film and len(outcomes) < _FILMED_EPISODES and (environment.steps % stride == 0 or environment.is_over):
                 film(environment.picture())
 
         for seed in range(args.seed, args.seed + args.episodes):
@@ -86,11 +88,6 @@ def play_and_report(args: argparse.Namespace, behaviour: Behaviour, files: Mappi
         if not environment.tells_success:
             logger.warning("%s never set info['is_success'], so no episode could succeed", args.env)
     return 0
-
-
-def _is_about_the_motion(record: logging.LogRecord) -> bool:
-    """Advice on services and sockets means nothing here, and each episode's line has its stop."""
-    return record.module == "reporter" and record.levelno == logging.WARNING
 
 
 def _changes(args: argparse.Namespace) -> dict[str, object]:
@@ -115,6 +112,10 @@ def _report(outcomes: Sequence[Outcome], wanted: int, facts: Mapping[str, Any], 
     print(f"{summary_line(outcomes)}\nsuccess with its 95 % interval: {success.text('.0f', 100)} %")
     if times:
         print(f"time to succeed: median {median(times):.1f} s, longest {max(times):.1f} s")
+    if (slowest := min(outcomes, key=lambda outcome: outcome.pace)).pace < _LOW_PACE and slowest.slowdown:
+        print(printable(f"the pace was as low as {slowest.pace:.2f}: {slowest.slowdown}"))
+    if clamps := sum(outcome.clamps for outcome in outcomes):
+        print(f"actions beyond a position limit: {clamps}")
     print("stops:", ", ".join(f"{cause} {count}" for cause, count in stops.most_common()) or "none", flush=True)
     if path:
         summary = {

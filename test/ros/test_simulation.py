@@ -11,6 +11,7 @@ pytest.importorskip("rclpy")
 import gymnasium
 import numpy as np
 import yaml
+from dit_writer import TASK, Dit
 from factories import random_model, small_spec
 from PIL import Image
 
@@ -51,7 +52,7 @@ class Reach(gymnasium.Env):
     def step(self, action):
         time.sleep(self.pause * (len(played[-1][1]) == 3))
         played[-1][1].append(action)
-        self.joints = self.joints + self.follows * (action - self.joints)
+        self.joints = self.joints + self.follows * (action[:2] - self.joints)
         self.picture = np.roll(self.picture, 1, axis=1)
         is_there = bool(np.abs(self.joints - GOAL).max() < 1.5)
         return self.observe(), float(is_there), is_there, False, {"is_success": is_there}
@@ -111,18 +112,23 @@ def test_an_episode_depends_on_its_seed_alone(standin, controllers, monkeypatch)
     assert np.array_equal(actions(), second) and alone["episodes"] == both["episodes"][1:]
 
 
-def test_the_policy_sees_the_observation_and_the_environment_gets_its_actions(standin, policy, monkeypatch):
+@pytest.mark.parametrize(
+    ("camera", "error"), [({"rotate": 90, "delay": 0.1}, 1e-4), ({"topic": "top/compressed"}, 7e-3)]
+)
+def test_the_policy_sees_the_observation_and_the_environment_gets_its_actions(
+    standin, policy, monkeypatch, camera, error
+):
     monkeypatch.setattr(Reach, "follows", 0)
     unlimited = dict.fromkeys(("max_speed", "max_tracking_error"), float("inf"))
-    standin("--max-steps=4", "--rules=humble", camera={"rotate": 90, "delay": 0.1}, controllers=None, **unlimited)
+    standin("--max-steps=4", "--rules=humble", camera=camera, controllers=None, **unlimited)
     seen, plain = played[0][0], load_policy(policy, accelerated=False, seed=0)
     values = seen["pixels"]["top"], seen["agent_pos"], seen["environment_state"]
     observation = {item.name: np.stack([value] * 2) for item, value in zip(plain.spec.inputs, values, strict=True)}
-    np.testing.assert_allclose(actions(), plain.predict(observation)[:4], atol=1e-4)
+    np.testing.assert_allclose(actions(), plain.predict(observation)[:4], atol=error)
 
 
 def test_it_reports_and_films(standin, tmp_path, capsys):
-    _, report = standin("--episodes=2", "--video", tmp_path / "a.gif", camera={"topic": "top/compressed"})
+    _, report = standin("--episodes=2", "--video", tmp_path / "a.gif")
     steps = [len(episode[1]) for episode in played]
     assert [episode["steps"] for episode in report["episodes"]] == steps
     assert report["format_version"] == 1 and report["complete"]
@@ -133,8 +139,9 @@ def test_it_reports_and_films(standin, tmp_path, capsys):
         assert (film.size, film.n_frames) == ((48, 40), sum((count + 1) // 2 for count in steps))
 
 
-def test_the_arm_waits_for_inference_and_keeps_to_a_parameter(standin):
-    standin("--latency=0.5", "-p", "max_speed:=0.4")
+def test_the_arm_waits_for_inference_and_keeps_to_a_parameter(standin, capsys):
+    (episode,) = standin("--latency=0.5", "-p", "max_speed:=0.4")[1]["episodes"]
+    assert episode["pace"] < 0.5 and f"{episode['pace']:.2f}: {episode['slowdown']}" in capsys.readouterr().out
     moves = np.abs(np.diff([played[0][0]["agent_pos"], *actions()], axis=0)).max(axis=1)
     assert moves[: RATE // 2].max() < 1e-5 < moves[RATE // 2 + 1] and 0.3 < moves.max() * RATE / DEGREES <= 0.401
 
@@ -164,12 +171,14 @@ def test_ctrl_c_keeps_the_finished_episodes(standin, monkeypatch):
 
 
 def test_no_absolute_topic_leads_to_another_robot(standin, rig, monkeypatch):
-    topics = set()
+    topics, probe = set(), rig.probe
 
     def look(_):
-        rig.until(lambda: any(name == "mock_robot" for name in rig.probe.get_node_names()))
-        topics.update(name for name, _ in rig.probe.get_topic_names_and_types() if rig.probe.count_publishers(name))
-        return 0.1
+        rig.until(lambda: "mock_robot" in probe.get_node_names())
+        for topic, _ in probe.get_topic_names_and_types():
+            if any("dpa_standin" in info.node_namespace for info in probe.get_publishers_info_by_topic(topic)):
+                topics.add(topic)
+        return 0.3
 
     monkeypatch.setattr(Reach, "pause", property(look))
     assert standin("-p", f"controllers.arm.topic:={rig.namespace}/commands")[1]["episodes"][0]["success"]
@@ -177,9 +186,22 @@ def test_no_absolute_topic_leads_to_another_robot(standin, rig, monkeypatch):
     assert {topic for topic in topics if not topic.startswith("/dpa_standin_")} <= {"/rosout", "/parameter_events"}
 
 
+def test_the_environment_may_give_the_task(standin, tmp_path, monkeypatch):
+    folder = Dit(tmp_path / "dit", cameras=(), objective="flow_matching").folder
+    options = {"checkpoint": str(folder), "inputs": None, "steps": 2, "max_first_move": 99, "per_joint": None}
+    options |= {"joints": ["a", "b", "c"], "env": f"{__name__}:three_joints"}
+    runs = []
+    for own, given in ((TASK, ()), ("Wipe", ("--task", TASK)), ("Wipe", ())):
+        monkeypatch.setattr(Reach, "task_description", own, raising=False)
+        assert standin("--max-steps=4", *given, **options)[0] == 0
+        runs.append(actions().tolist())
+    assert runs[0] == runs[1] != runs[2]
+
+
 def three_joints():
     env = Reach()
     env.action_space = gymnasium.spaces.Box(-1, 1, (3,))
+    env.observe = lambda: np.zeros(3)
     return env
 
 

@@ -8,11 +8,12 @@ from __future__ import annotations
 
 import time
 import uuid
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
+from statistics import fmean
 from typing import Any
 
 import cv2
@@ -44,12 +45,15 @@ _FIXED = {"use_sim_time": True, "wait_for_start": True, "autostart": True, "shad
 @dataclass(frozen=True)
 class Outcome(EpisodeResult):
     seconds: float  # simulated
+    pace: float  # the mean
+    slowdown: str  # what most often lowered it
+    clamps: int  # rows that a position limit changed
     stop: str  # its cause, if the node stopped the robot
     message: str
 
     def __str__(self) -> str:
         stop = f"; stopped ({self.stop}): {self.message}" if self.stop else ""
-        return f"{super().__str__()}, {self.seconds:.1f} s{stop}"
+        return f"{super().__str__()}, {self.seconds:.1f} s, pace {self.pace:.2f}{stop}"
 
 
 def simulated(values: Mapping[str, object]) -> dict[str, object]:
@@ -124,20 +128,33 @@ class Simulation:
         self._set_time(_START)
 
     def play(self, seed: int, on_step: Callable[[], None]) -> Outcome:
-        """`on_step` is called before each of the environment's steps."""
+        """`on_step` is called after each of the environment's steps."""
         environment, supervisor, period = self._environment, self._supervisor, self._supervisor.robot.period
         environment.reset(seed)
         self._start(seed)
+        paces, clamps = [], supervisor.status.clamps
         while not environment.is_over and (supervisor.state.is_in_charge or not environment.steps):
-            on_step()
             self._run_until(self._now + period)
+            paces.append(supervisor.status.pace)
             environment.step(self._robot.commands())
             self._robot.show(environment.reading)
-        stop, steps = None if environment.success else supervisor.status.stop, environment.steps
+            on_step()
+        status = supervisor.status
         supervisor.end()
         self._run_until(self._now + max(SECOND, self._latency))  # for the brake, a gripper's goal and the last chunk
-        why = (stop.cause.value, str(stop)) if stop else ("", "")
-        return Outcome(seed, environment.best_reward, environment.success, steps, steps * period / SECOND, *why)
+        slowdowns = Counter(pace.explanation for pace in paces if pace.slowdown)
+        return Outcome(
+            seed,
+            environment.best_reward,
+            environment.success,
+            environment.steps,
+            seconds=round(environment.steps * period / SECOND, 3),
+            pace=fmean(pace.value for pace in paces),
+            slowdown=max(slowdowns, key=slowdowns.__getitem__, default=""),
+            clamps=status.clamps - clamps,
+            stop=status.cause if status.stop else "",
+            message=str(status.stop or ""),
+        )
 
     def _start(self, seed: int) -> None:
         """Winds the clock back, at which the node forgets the last episode, and holds it until the node sets out."""
