@@ -1,12 +1,11 @@
 <?xml version="1.0"?>
 <package format="3">
   <name>dpa_ros</name>
-  <version>0.2.0</version>
+  <version>0.3.0</version>
   <description>Diffusion Policy for ROS 2, on its own CUDA and CPU kernels.</description>
   <maintainer email="maintainers@dpa-ros.example">dpa_ros maintainers</maintainer>
   <license>MIT</license>
 
-  <exec_depend>action_msgs</exec_depend>
   <exec_depend>action_msgs</exec_depend>
   <exec_depend>ament_index_python</exec_depend>
   <exec_depend>builtin_interfaces</exec_depend>

@@ -8,7 +8,7 @@ if TYPE_CHECKING:
     from dpa_ros.policy import Policy, load_policy
 
 __all__ = ["Policy", "load_policy"]
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 
 def __getattr__(name: str) -> Any:
