@@ -38,4 +38,4 @@ policy_node:
       gripper: {scale: 62.5, min: 0.0, max: 1.6, max_speed: 3.0, grips: true}  # 1.6 rad is 100
     max_speed: 1.0  # max_acceleration and max_jerk follow from it, unless they are set
     max_first_move: 0.5
-    max_tracking_error: 0.8  # stops if the arm is blocked or its controller is off
+    max_tracking_error: 0.3  # how far a command may lead its joint; the motion slows to keep within it

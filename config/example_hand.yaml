@@ -22,7 +22,7 @@ policy_node:
         max: [0.75, 0.4, 0.7]
         max_speed: 0.25
         max_angular_speed: 1.0
-        max_tracking_error: 0.1  # stops if the arm is blocked or its controller is off
+        max_tracking_error: 0.1  # how far the command may lead the arm; the motion slows to keep within it
         max_angular_tracking_error: 0.6
 
     inputs:

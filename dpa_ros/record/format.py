@@ -1,4 +1,4 @@
-"""What a recording holds: its topics, and the entries that the node hands to the writer. See docs/replay.md.
+"""What a recording holds: its topics, and the entries that the node hands to the writer. See docs/reference.md.
 
 An entry only refers to what the node has made anyway, and never changes again. Times are the node's, in nanoseconds.
 """
