@@ -45,8 +45,9 @@ class Waypoints:
         return self.positions[left] + share * (first + share * (square + share * cube))
 
     def approached(self, times: int | np.ndarray) -> np.ndarray:
-        """Each waypoint is the target from the time of the one before."""
-        return self.positions[np.clip(self.times.searchsorted(times, side="right"), 1, len(self.times) - 1)]
+        """Each waypoint is the target from the time of the one before. Of several at the end, only the first is."""
+        last = self.times.searchsorted(self.times[-1])
+        return self.positions[np.clip(self.times.searchsorted(times, side="right"), 1, max(last, 1))]
 
     def _locate(self, times: int | np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """For each time its segment, how far along that it is, and the segment's length."""
