@@ -51,7 +51,9 @@ class Limiter:
         last_kept = kept.end - kept.spacing
         times = kept.knots(last_kept, max(path.end, last_kept) + _ARRIVAL_KNOTS * kept.spacing)
         wanted = path.linear(times)
-        wanted = np.clip(wanted + limits.turns_towards(wanted[0], kept.rest), limits.low, limits.high)
+        # A joint that is outside its limits comes back as the path does.
+        low, high = np.minimum(limits.low, kept.rest), np.maximum(limits.high, kept.rest)
+        wanted = np.clip(wanted + limits.turns_towards(wanted[0], kept.rest), low, high)
         braking_knots = min(math.ceil((self._speed / self._acceleration).max() / seconds), len(times))
         return _joined(kept, self._tracks(kept, wanted, share * self._speed * seconds, braking_knots))
 

@@ -79,7 +79,7 @@ def test_a_brake_never_turns_back_and_is_as_short_as_the_limits_allow():
 def test_a_joint_that_starts_outside_its_limits_only_comes_back():
     limits = make_arm(**BOX).limits
     limiter, start = Limiter(limits, knot_spacing(limits), 10 * SECOND), np.array([0.7, -0.6, 0.0])
-    targets = targets_of(np.tile([2.0, -2.0, 0.0], (15, 1)), start=start)
+    targets = targets_of(np.repeat([[2.0, -2.0, 0.0], [0.5, -0.4, 0.0]], [5, 10], axis=0), start=start)
     path = sampled(limiter.follow(Spline.resting(start, START, limiter.spacing), START, targets))
     assert np.diff(path[:, 0]).max() <= 0 <= np.diff(path[:, 1]).min()
     np.testing.assert_allclose(path[-1], [0.5, -0.4, 0])
