@@ -24,6 +24,8 @@ from dpa_ros.util.clock import MILLISECOND, SECOND, nanoseconds
 
 _HORIZON = 4 * SECOND  # a slow plan is sent in parts
 _SPEED_SHARE = 0.98  # of what the limiter may use, which needs the rest to catch up
+# No reading follows its command sooner. This keeps a path's samples closer together than the leash is long.
+_SHORTEST_LAG = 0.02
 _PACE_WINDOW, _BLAME_WINDOW = SECOND, 3 * SECOND
 _FULL_PACE = 0.95
 
@@ -99,10 +101,17 @@ class Pacer:
     def pace(self) -> Pace:
         return self._meter.pace
 
+    @property
+    def _leash(self) -> np.ndarray:
+        """How far from the arm the plan may take the command."""
+        limits = self.robot.row_limits
+        return np.maximum(limits.tracking_error - limits.tolerance, limits.tracking_error / 2)
+
     def _path_from(self, start: int, phase: int, now: int) -> tuple[Path, float]:
         """The path, and the square of the factor on its speed with which the command enters it."""
         robot, rows, limits = self.robot, self._rows, self.robot.row_limits
-        speed = np.where(robot.is_paced, _SPEED_SHARE * self._outputs.speed_share * limits.speed, np.inf)
+        fastest = np.minimum(_SPEED_SHARE * self._outputs.speed_share * limits.speed, self._leash / _SHORTEST_LAG)
+        speed = np.where(robot.is_paced, fastest, np.inf)
         acceleration = np.where(robot.is_paced, usable_acceleration(limits, self._outputs.spacing), np.inf)
         position, velocity = self._outputs.commanded(start, now)
         # A row that is very near would bend the path for whatever small distance the command is beside it.
@@ -114,7 +123,9 @@ class Pacer:
         astray = limits.size(velocity - np.sqrt(square) * path.start_velocity)
         if (astray**2 / (2 * acceleration) > limits.tolerance).any():  # so it must first brake as it is heading
             rest = position + velocity * (limits.size(velocity) / acceleration).max() / 2
-            waypoints = Waypoints(np.insert(phases, 1, phase + MILLISECOND), np.insert(positions, 1, rest, axis=0))
+            waypoints = Waypoints(
+                np.insert(phases, 1, phase + robot.period // 100), np.insert(positions, 1, rest, axis=0)
+            )
             path = Path(waypoints, limits, speed, acceleration)
             square = path.entry(velocity)
         return path, square
@@ -160,8 +171,7 @@ class Pacer:
         if not robot.settings.shadow and furthest > first:
             ahead = path.positions[first : furthest + 1]
             errors = limits.distance(ahead, self._buffer.positions())
-            allowed = np.maximum(limits.tracking_error - limits.tolerance, limits.tracking_error / 2)
-            samples, columns = np.nonzero(robot.is_paced & (errors > np.maximum(allowed, errors[0])))
+            samples, columns = np.nonzero(robot.is_paced & (errors > np.maximum(self._leash, errors[0])))
             if len(samples):
                 furthest, cut_by, self._lagging = first + int(samples[0]) - 1, Slowdown.TRACKING, int(columns[0])
         return furthest, cut_by
@@ -205,6 +215,8 @@ class Pacer:
             return Slowdown.CONTROLLER, f"the controller of {slowest.controller.topic} is slowed; see its speed scaling"
         if path is None or pace > _FULL_PACE * self.speed:
             return (Slowdown.SPEED, f"speed is {self.speed:g}") if self.speed < 1 else (None, "")
+        if self._reach(self._timing, self.takeover(now)) == path.last:
+            return Slowdown.INFERENCE, "each chunk ends before the next can take over; lower the latency"
         column, quantity = path.tightest_limit(int(self._timing.at(now)[0]))
         return Slowdown.LIMITS, self._blame(column, "is held back by", quantity)
 

@@ -94,8 +94,13 @@ class Scheduler:
         guide = actions[count:][phases[1 + count : 1 + len(actions)] <= self._rows.end] if guides else None
         return ChunkRequest(stamp, snapshot, starts_episode, phase, origin, committed, guide)
 
-    def waypoints(self, request: ChunkRequest, actions: np.ndarray, takeover: int, timeline: Timeline) -> Waypoints:
-        """The answer in the plan's time, after the row that it sets out from. Raises `Stop` if it is of no use."""
+    def waypoints(
+        self, request: ChunkRequest, actions: np.ndarray, takeover: int, timeline: Timeline, command: np.ndarray | None
+    ) -> Waypoints:
+        """The answer in the plan's time, after the row that it sets out from. Raises `Stop` if it is of no use.
+
+        Velocities go on from the `command` at the takeover: those that are past leave no distance to make up.
+        """
         robot, origin = self._robot, request.origin
         assert origin is not None
         reached = timeline.phase(takeover)
@@ -107,10 +112,9 @@ class Scheduler:
         else:
             decoded = self._decoded(request, actions, self._space, origin)
             asked = robot.row_limits.unwrapped(np.vstack([origin.previous, decoded]))
-            if robot.velocity_actions:  # those that are past leave no distance to make up
-                start = origin.previous if self._last is None or robot.settings.shadow else self._rows.linear(reached)
+            if command is not None:
                 is_velocity = [joint in robot.velocity_actions for joint in robot.row_limits.joints]
-                asked += is_velocity * (start - Waypoints(phases, asked).linear(reached))
+                asked += is_velocity * (command - Waypoints(phases, asked).linear(reached))
             rows = self._inside_limits(asked)
         self._last, self._is_switching, self.asked = request, False, Waypoints(phases, asked)
         self._rows, self._actions = Waypoints(phases, rows), Waypoints(phases, np.vstack([actions[0], actions]))

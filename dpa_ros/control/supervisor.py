@@ -294,7 +294,9 @@ class Supervisor:
         elif self._scheduler.is_first and self._hindrance(now):
             return None
         self._pacer.catch_up(now)
-        rows = self._scheduler.waypoints(request, actions, self._pacer.takeover(now), self._pacer.timeline)
+        takeover = self._pacer.takeover(now)
+        command = self._outputs.commanded(takeover, now)[0] if self.robot.velocity_actions else None
+        rows = self._scheduler.waypoints(request, actions, takeover, self._pacer.timeline, command)
         self._starts_episode = False  # not for a refused first move, after which the robot is put elsewhere
         self._chunks += 1
         return self._pacer.follow(request.stamp, rows, now)
@@ -436,11 +438,12 @@ class Supervisor:
         if not (jump := self._clock.take_jump()):
             return
         self.buffer.clear()
+        self._outputs.clock_jumped(jump, self.now())
         if self.robot.settings.use_sim_time:
             self._outputs.forget()
-            return self._halt(State.WAITING) if self._is_under_way else None
-        self._outputs.clock_jumped(jump, self.now())
-        if self._is_under_way:
+            if self._is_under_way:
+                self._halt(State.WAITING)
+        elif self._is_under_way:
             raise Stop(Cause.CLOCK, f"the clock jumped {'back' if jump < 0 else 'ahead'} by {abs(jump) / SECOND:.2f} s")
 
     @contextmanager

@@ -214,3 +214,35 @@ def test_a_step_is_one_straight_line_however_long_it_takes(kind):
     policy.tamper = lambda rows: 0 * rows + np.float32([0.45, -0.15, 0.05])
     path = np.array(World(policy, kind=kind, max_speed=0.05).run(10.5).assert_smooth().commands)
     assert np.abs(path - path[:, :1] * [1, -1 / 3, 1 / 9]).max() < 1e-3 and path[-1, 0] == approx(0.45)
+
+
+@pytest.mark.parametrize("trouble", ["inference", "blocked"])
+def test_a_gripper_waits_with_a_plan_that_rests_part_of_the_way(trouble):
+    policy = Reaching((0.1, 0, 0), (0, 0, 0))
+    policy.tamper = lambda rows: np.column_stack([rows[:, :7], np.where(rows[:, 0] > 0.545, 0, OPEN)])
+    world = PoseWorld(policy, replan_steps=4).run(0.1)
+    world.delay, world.hand.blocked = 9 * SECOND, trouble == "blocked"
+    world.run(2)
+    assert world.commands[-1][0] < 0.5 and {goal for _, goal in world.gripper.goals} == {OPEN}
+
+
+@each_kind
+def test_a_tight_tracking_error_only_slows_a_fast_arm(options):
+    world = World(Scripted(speed=4), lag=0.01, max_speed=5, max_tracking_error=0.04, ramp_time=0, **options).run(3)
+    assert world.cause == "" and world.commands[-1][0] > 0.15 and world.tracking_error() <= 0.04
+    assert world.pace.slowdown is Slowdown.TRACKING
+
+
+@pytest.mark.parametrize("kind", ["trajectory", "stream"])
+def test_a_joint_outside_its_limits_comes_back_at_the_plans_pace(kind):
+    world = World(kind=kind, pose=(0, 0.45, 0), speed=0.01, **{"per_joint.elbow.max": 0}).run(1)
+    assert 0.4 < world.commands[-1][1] < 0.44
+    world = World(kind=kind, pose=(0, 0.45, 0), **{"per_joint.elbow.max": 0})
+    world.arm.blocked = True
+    assert "elbow is not following" in world.run(3).cause and world.tracking_error() <= 0.3
+
+
+@pytest.mark.parametrize(("rate", "delay"), [(200, 0), (60, 200)])
+def test_chunks_that_are_too_short_for_their_latency_are_not_blamed_on_the_limits(rate, delay):
+    world = World(Scripted(speed=0.02), delay * MILLISECOND, rate=rate).run(3)
+    assert world.pace.value < 0.8 and world.pace.slowdown is Slowdown.INFERENCE

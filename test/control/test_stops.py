@@ -250,3 +250,18 @@ def test_an_arm_is_not_blamed_for_the_points_that_a_stalled_node_did_not_send():
     world.supervisor.update()  # before the stream has its turn
     assert world.run(1).supervisor.state is State.RUNNING, world.cause
     assert world.peaks(5)[0] <= 1.001
+
+
+def test_a_reference_from_before_a_simulation_started_again_is_not_led_in_from():
+    world = World(Scripted(speed=0.1), use_sim_time=True).run(2)
+    world.state_wire.is_cut = True
+    world.run(0.03).now -= 100 * SECOND
+    world.jumped -= 100 * SECOND
+    world.controller.deactivate()
+    world.arm.positions, world.controller.time = np.zeros(3), world.now
+    world.controller.activate()
+    sent = len(world.messages)
+    assert "publishes no controller_state" in world.run(0.5).supervisor.status.waiting_for
+    assert len(world.messages) == sent
+    since, world.state_wire.is_cut = len(world.commands), False
+    assert world.run(1.5).assert_smooth(since).commands[-1][0] > 0.1

@@ -124,3 +124,10 @@ def test_a_joint_that_is_sent_velocities_is_tracked_if_it_has_limits():
 def test_a_config_that_would_be_misread_is_refused(changes, words):
     with pytest.raises(InputError, match=words):
         make_arm(driving().spec, **MOBILE | changes)
+
+
+@pytest.mark.parametrize("at", [1.5, 1.62])
+def test_a_base_that_drove_on_while_the_node_stalled_does_not_back_up(at):
+    robot = Mobile(delay=50 * MILLISECOND).run(at)
+    count, robot.now = len(robot.base), robot.now + 300 * MILLISECOND
+    assert np.array(robot.run(2).base[count:])[:, 0] == approx(0.2, abs=0.04)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import numpy as np
 
 from dpa_ros.config.robot import RobotConfig
@@ -93,6 +95,14 @@ class VelocityOutput(StreamOutput):
 
     def read(self, now: int) -> None:
         """No time is lost in a pause of the stream, since the robot has driven on."""
+
+    def follow(self, plan: Plan, now: int) -> None:
+        """A base that is out of step with the plan is taken to be on it, since to make that up would be a lurch."""
+        if (spline := self._spline) is not None:
+            gap = plan.path.linear(now) - spline.position(now)
+            is_lost = self._limits.open_loop & (np.abs(gap) > self._limits.tolerance)
+            self._spline = replace(spline, points=spline.points + is_lost * gap)
+        super().follow(plan, now)
 
     def resting(self, reading: np.ndarray) -> np.ndarray:
         return reading

@@ -44,7 +44,7 @@ class TrackingMonitor:
     def is_fresh(self, now: int) -> bool:
         """Whether the next state is not overdue."""
         interval = self.state.stamp - self._before.stamp if self.state and self._before else 0
-        return self.age(now) <= min(max(_USUAL_AGE, 2 * interval), 5 * _USUAL_AGE)
+        return self.state is not None and self.age(now) <= min(max(_USUAL_AGE, 2 * interval), 5 * _USUAL_AGE)
 
     def cursor(self, now: int) -> int:
         return now + self.lead - self.slip - round((1 - self.rate) * self.age(now))
