@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from dpa_ros.check.findings import FAIL, OK, WARN, Finding, Topic
 from dpa_ros.config.fields import suggestion
@@ -62,6 +62,21 @@ def contract(name: str, controller: ControllerSettings, info: ControllerInfo, ha
 def speed_scaling(name: str, factor: float | None) -> Iterator[Finding]:
     if factor and factor < 1:  # a controller that is older than its message type leaves it at 0
         yield Finding(WARN, name, f"its speed scaling is at {factor:.0%}, so the policy will play no faster than that")
+
+
+def tolerance_parameter(joint: str) -> str:
+    return f"constraints.{joint}.trajectory"
+
+
+def path_tolerance(name: str, joints: Sequence[str], parameters: Mapping[str, object]) -> Iterator[Finding]:
+    """A trajectory that has been sent runs on, so only the controller can hold a blocked arm once the node stalls."""
+    if unguarded := [joint for joint in joints if parameters.get(tolerance_parameter(joint)) == 0]:
+        yield Finding(
+            WARN,
+            name,
+            f"it has no path tolerance for {', '.join(unguarded[:8])}; set its {tolerance_parameter('<joint>')} a "
+            "little above max_tracking_error, so that it holds a blocked arm even if the node stalls",
+        )
 
 
 def pose_frame(topic: str, frame_id: str, its_frame: str) -> Finding:

@@ -88,6 +88,7 @@ def test_check_finds_a_forward_controller_with_another_joint_order(rig):
 
 
 STREAM = {"controllers.arm.topic": "arm/commands", "controllers.arm.type": "stream"}
+GRIPS = {"per_joint.gripper.grips": True}
 DRIVER = {"controllers.arm.limited_by_driver": True}
 
 
@@ -98,6 +99,7 @@ DRIVER = {"controllers.arm.limited_by_driver": True}
         (WIRING, {"inactive": np.inf}, ["FAIL the controller of arm/joint_trajectory is not active"]),
         (WIRING, {"interpolates": False}, ["FAIL the controller of arm/joint_trajectory steps from point to point"]),
         (WIRING, {"scaling": 0.5}, ["ok   active", "warn its speed scaling is at 50%"]),
+        (WIRING | GRIPS, {"tolerance": 0}, ["ok   active", "warn it has no path tolerance for shoulder, elbow; set"]),
         (WIRING, {"rules": Rules.HUMBLE}, ["warn no controller manager tells whether a command that comes late"]),
         (STREAM, {"inactive": np.inf}, ["FAIL the controller of arm/commands is not active"]),
         (STREAM, {"enforces_limits": False}, ["FAIL nothing would limit"]),
@@ -105,7 +107,7 @@ DRIVER = {"controllers.arm.limited_by_driver": True}
     ],
 )
 def test_check_holds_each_controller_to_the_nodes_contract(rig, wiring, behaviour, expected):
-    mock_robot(rig, Behaviour(**behaviour), **wiring)
+    mock_robot(rig, Behaviour(**{"tolerance": 0.35} | behaviour), **wiring)
     subject = f"{wiring['controllers.arm.topic']}: "
     lines = [line.replace(subject, "") for line in check(rig, **wiring).splitlines() if line[5:].startswith(subject)]
     assert [line[: len(start)] for line, start in zip(lines[1:], expected, strict=True)] == expected

@@ -6,6 +6,7 @@ import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -115,6 +116,9 @@ class Checker(Node):
             if finding.level == OK and self._robot.settings.controllers:
                 yield controllers.contract(topic.name, settings, info, has_sent_state)
                 yield from controllers.speed_scaling(topic.name, controller.speed_scaling)
+                # A gripper that squeezes is always off its path.
+                guarded = compress(wiring.joints, [not self._robot.settings.joint(j).grips for j in settings.joints])
+                yield from controllers.path_tolerance(topic.name, list(guarded), controller.parameters)
             if finding.level == OK and self._robot.takes_velocities(settings):
                 yield controllers.command_timeout(topic.name)
             if finding.level == OK and wiring.pose:
@@ -133,11 +137,12 @@ class Checker(Node):
 
     def _ask(self, wiring: ControllerSettings) -> tuple[ControllerMonitor, ControllerInfo, bool]:
         """Waits for its answers and its manager's. The last value is whether a controller_state came."""
+        of_joints = ["joints", *map(controllers.tolerance_parameter, wiring.joints)]
         controller = ControllerMonitor(
             self,
             wiring.topic,
             takes_trajectories=wiring.type == "trajectory",
-            more_parameters=[controllers.BASE_PARAMETER if wiring.pose else "joints"],
+            more_parameters=[controllers.BASE_PARAMETER] if wiring.pose else of_joints,
         )
         info, has_sent_state = ControllerInfo(), False
 
