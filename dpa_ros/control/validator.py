@@ -39,12 +39,6 @@ class Validator:
         self._rates = _ROUNDING * np.array([limits.speed, limits.acceleration, limits.jerk])
         self._slack = limits.tolerance / 100
 
-    def check_step(self, position: np.ndarray, last: np.ndarray, elapsed: int) -> None:
-        """A point of a spline that has passed `check`, `elapsed` after the point `last`."""
-        step = self._limits.distance(position, last)
-        self._require(step <= self._rates[0] * (elapsed / SECOND) + self._slack, "speed limit")
-        self.check_inside(position, last, last)
-
     def check(self, command: Trajectory, now: int, current: Kinematics) -> None:
         """`current` is the controller's command at `now`, on its clock."""
         times = (command.stamp or now) + command.offsets

@@ -102,6 +102,8 @@ def controllers_template(spec: PolicySpec, shown: Demonstrations | None) -> str:
             "    command_interfaces: [position]",
             "    state_interfaces: [position]",
             "    interpolate_from_desired_state: true  # on Humble, write open_loop_control: true",
+            *["# The base's controller must stop when its commands do, as with cmd_vel_timeout: 0.2"]
+            * bool(shown and shown.base),
         ]
     )
 

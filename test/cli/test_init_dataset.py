@@ -179,6 +179,9 @@ def test_lekiwis_base_gets_its_velocities_and_a_controller_of_its_own(tmp_path):
     assert (values["controllers.base.type"], values["controllers.base.joints"]) == ("twist", ["x", "y", "theta"])
     proposed = {"theta.scale": DEGREES, "theta.max_speed": 2, "x.max_speed": 0.25}
     assert {name: float(values[f"per_joint.{name}"]) for name in proposed} == proposed
+    filled = {"controllers.arm.topic": "arm/joint_trajectory", "controllers.base.topic": "cmd_vel"}
+    robot = make_robot_config(values | filled | {"per_joint.arm_gripper.scale": 50}, spec)
+    assert robot.open_loop_joints == {"x", "y", "theta"} and robot.limits.speed[2:].tolist() == [0.25, 1, 2]
 
 
 def test_the_task_is_the_data_sets(tmp_path):

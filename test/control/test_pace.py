@@ -134,6 +134,17 @@ def test_every_output_keeps_step_with_the_slowest(scaling):
     assert np.diff(both[:, 2]).min() >= -2e-4
 
 
+@pytest.mark.parametrize("scaling", [1, 0.3, 0])
+def test_a_wheel_keeps_step_with_a_scaled_controller(scaling):
+    world = TwoControllers(action_parts=["shoulder", "elbow", "gripper.velocity"])
+    world.policy = Scripted(speed=0.3)
+    world.policy.tamper = lambda rows: np.column_stack([rows[:, :2], np.full(len(rows), 0.3)])
+    world.run(1).controller.scaling = scaling
+    velocities = np.array(world.run(5).stream.points)[:, 0]
+    assert velocities[-50:] == approx(0.3 * scaling, abs=0.02) and -0.01 < velocities.min() < velocities.max() < 0.33
+    assert velocities.sum() * 0.01 == approx(world.commands[-1][0], abs=0.06)
+
+
 @pytest.mark.parametrize("slowly", [{"speed": 0.2}, {"poses.hand.max_speed": 0.02}])
 def test_a_gripper_waits_until_the_hand_is_there(slowly):
     policy = Reaching((0.1, 0, 0), (0, 0, 0))

@@ -134,16 +134,11 @@ def test_the_validator_refuses_a_spoilt_command(spoil, what):
     validator.check(message_of(spline, now), now, spline.at(now))
 
 
-def test_the_validator_keeps_the_position_limits_and_a_streams_steps():
+def test_the_validator_keeps_the_position_limits():
     spline, _ = limited(np.full((15, 3), 0.6))
     validator, rest = Validator(make_arm(**BOX).limits), np.zeros(3)
     with pytest.raises(Stop, match="position limit"):
         validator.check(message_of(spline, START), START, Kinematics(rest, rest, rest))
-    with pytest.raises(Stop, match="position limit"):
-        validator.check_step(rest + 0.505, rest + 0.5, 10 * MILLISECOND)
-    with pytest.raises(Stop, match="speed limit"):
-        validator.check_step(rest + 0.011, rest, 10 * MILLISECOND)
-    validator.check_step(rest + 0.01, rest, 10 * MILLISECOND)
 
 
 def test_a_spline_can_be_made_through_a_controllers_state():

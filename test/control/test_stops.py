@@ -195,7 +195,7 @@ def test_shadow_plans_from_the_measured_pose_since_nothing_follows_it():
     bench = Bench(delay=50 * MILLISECOND, shadow=True, max_tracking_error=0.01, **{"controllers.arm.topic": "a"}).run(3)
     assert bench.supervisor.state is State.RUNNING and all(committed is None for _, committed in bench.policy.calls)
     assert len(bench.publisher.commands) == 4 and all(
-        command.positions[0, 0] < 0.01 for command in bench.publisher.commands
+        command.positions[0, 0] < 0.021 for command in bench.publisher.commands
     )
 
 

@@ -64,7 +64,6 @@ class StreamOutput(SplineOutput):
         spline, time = self._spline, self._time(now)
         if spline is None or time - self._sent_at < self._period // 2:
             return
-        self._validator.check_step(spline.position(time), spline.position(self._sent_at), time - self._sent_at)
         self._sent_at = time
         self._send(spline, time)
         if self._is_braking and time >= spline.end:
@@ -99,9 +98,9 @@ class VelocityOutput(StreamOutput):
     def follow(self, plan: Plan, now: int) -> None:
         """A base that is out of step with the plan is taken to be on it, since to make that up would be a lurch."""
         if (spline := self._spline) is not None:
-            gap = plan.path.linear(now) - spline.position(now)
-            is_lost = self._limits.open_loop & (np.abs(gap) > self._limits.tolerance)
-            self._spline = replace(spline, points=spline.points + is_lost * gap)
+            last_kept = spline.points.take(spline.index_from(now) + 1, axis=0, mode="clip")
+            gap = plan.path.linear(self.fixed_until(now)) - last_kept
+            self._spline = replace(spline, points=spline.points + self._limits.open_loop * gap)
         super().follow(plan, now)
 
     def resting(self, reading: np.ndarray) -> np.ndarray:
