@@ -59,8 +59,8 @@ def encode(entry: Entry) -> Iterator[Message]:
     elif isinstance(entry, TrajectoryEntry):
         yield _trajectory(entry)
     elif isinstance(entry, PointEntry):
-        values = entry.position.astype(np.float64)
-        fields = (_NONE, values) if entry.is_velocity else (values, _NONE)
+        point = entry.position.astype(np.float64)
+        fields = (_NONE, point) if entry.is_velocity else (point, _NONE)
         state = _new("sensor_msgs/JointState", _header(entry.stamp), list(entry.names), *fields, _NONE)
         yield _message(entry.topic, state)
     elif isinstance(entry, StatusEntry):
