@@ -56,7 +56,7 @@ def play_and_report(args: argparse.Namespace, behaviour: Behaviour, files: Mappi
             stack.callback(log.setLevel, logging.NOTSET)
         environment = Environment(args.env, robot, args.max_steps, renders="video" in files)
         stack.enter_context(closing(environment))
-        values |= {"seed": max(settings.seed, 0), "task": settings.task or environment.task * bool(robot.spec.text)}
+        values["task"] = settings.task or (environment.task if robot.spec.text else "")
         simulation = stack.enter_context(open_simulation(values, robot, environment, behaviour, args.latency))
         stride = max(round(robot.settings.rate / _FILM_RATE), 1)
         film = "video" in files and stack.enter_context(open_video(files["video"], stride / robot.settings.rate))
@@ -65,6 +65,7 @@ def play_and_report(args: argparse.Namespace, behaviour: Behaviour, files: Mappi
             "config": args.config,
             "parameters": changes,
             "checkpoint": settings.checkpoint,
+            "policy_seed": max(settings.seed, 0),
             "latency": args.latency,
             "max_steps": environment.max_steps,
         }

@@ -43,7 +43,7 @@ class Environment:
         settings, spec = robot.settings, self._env.spec
         self.max_steps = max_steps or (spec and spec.max_episode_steps) or round(_LONGEST_SECONDS * settings.rate)
         self.task = str(getattr(self._env.unwrapped, "task_description", ""))
-        self.tells_success = False
+        self.seed, self.tells_success = 0, False
         self._commanded = [part.source for part in robot.action_parts]
         if (shape := self._env.action_space.shape) != (robot.spec.action_dim,):
             raise InputError(f"{name} takes actions of shape {shape}, but the checkpoint gives {robot.spec.action_dim}")
@@ -53,7 +53,7 @@ class Environment:
             )
 
     def reset(self, seed: int) -> None:
-        self.steps, self.best_reward, self.success, self.is_over = 0, -np.inf, False, False
+        self.seed, self.steps, self.best_reward, self.success, self.is_over = seed, 0, -np.inf, False, False
         self.reading = self._read(self._env.reset(seed=seed)[0])
 
     def step(self, commands: Mapping[str, float]) -> None:
@@ -86,7 +86,7 @@ class Environment:
             reading.joints[joint] = float(Units(*np.array(robot.input_units(joint))).to_joints(value))
 
         # The controllers need the joints even where the policy does not.
-        if np.shape(offered.get(_STATE)) == (len(self._commanded),):
+        if np.shape(offered.get(_STATE, ())) == (len(self._commanded),):
             for joint, value in zip(self._commanded, offered[_STATE], strict=True):
                 add_joint(joint, value)
         for item in robot.spec.vectors:

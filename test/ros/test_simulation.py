@@ -120,8 +120,8 @@ def test_the_policy_sees_the_observation_and_the_environment_gets_its_actions(
 ):
     monkeypatch.setattr(Reach, "follows", 0)
     unlimited = dict.fromkeys(("max_speed", "max_tracking_error"), float("inf"))
-    standin("--max-steps=4", "--rules=humble", camera=camera, controllers=None, **unlimited)
-    seen, plain = played[0][0], load_policy(policy, accelerated=False, seed=0)
+    standin("--max-steps=4", "--rules=humble", "--seed=3", seed=2, camera=camera, controllers=None, **unlimited)
+    seen, plain = played[0][0], load_policy(policy, accelerated=False, seed=5)
     values = seen["pixels"]["top"], seen["agent_pos"], seen["environment_state"]
     observation = {item.name: np.stack([value] * 2) for item, value in zip(plain.spec.inputs, values, strict=True)}
     np.testing.assert_allclose(actions(), plain.predict(observation)[:4], atol=error)

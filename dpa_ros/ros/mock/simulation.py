@@ -19,7 +19,6 @@ from typing import Any
 import cv2
 import numpy as np
 from rclpy.executors import SingleThreadedExecutor, TimeoutException
-from rclpy.node import Node
 from rclpy.time import Time
 from sensor_msgs.msg import Image
 from std_msgs.msg import Float64MultiArray
@@ -28,10 +27,11 @@ from dpa_ros.config.robot import RobotConfig
 from dpa_ros.control.status import State
 from dpa_ros.errors import DpaError
 from dpa_ros.mock.environment import Environment, Reading
+from dpa_ros.policy import Policy
 from dpa_ros.pusht.sim.score import EpisodeResult
 from dpa_ros.ros.messages import compressed_message, image_message
 from dpa_ros.ros.mock.node import Behaviour, MockRobotNode
-from dpa_ros.ros.policy.node import PolicyNode
+from dpa_ros.ros.policy.node import PolicyNode, load
 from dpa_ros.ros.process import ros_session
 from dpa_ros.ros.topics import DIAGNOSTICS, resolved
 from dpa_ros.util.clock import SECOND, nanoseconds
@@ -113,7 +113,7 @@ class Simulation:
     def __init__(self, policy: PolicyNode, robot: EnvironmentNode, environment: Environment, latency: float) -> None:
         """`policy` is active. Each of its chunks takes `latency` seconds."""
         assert policy.runner is not None
-        self._nodes: tuple[Node, ...] = policy, robot
+        self._clocks: list[Any] = [policy.get_clock(), robot.get_clock()]
         self._robot, self._environment, self._latency = robot, environment, nanoseconds(latency)
         self._supervisor, policy.runner.delay = policy.runner.supervisor, self._hold
         self._held: deque[tuple[int, Future[Any], Future[Any]]] = deque()  # when due, the chunk, and the node's view
@@ -122,8 +122,8 @@ class Simulation:
         self._timers.sort(key=lambda timer: -timer[0])
         for timer in policy.timers:
             timer.cancel()
-        self.executor = SingleThreadedExecutor()
-        for node in self._nodes:
+        self.executor: Any = SingleThreadedExecutor()
+        for node in (policy, robot):
             self.executor.add_node(node)
         self._set_time(_START)
 
@@ -213,8 +213,8 @@ class Simulation:
 
     def _set_time(self, now: int) -> None:
         self._now = now
-        for node in self._nodes:
-            node.get_clock().set_ros_time_override(Time(nanoseconds=now))
+        for clock in self._clocks:
+            clock.set_ros_time_override(Time(nanoseconds=now))
 
 
 @contextmanager
@@ -222,13 +222,21 @@ def open_simulation(
     values: Mapping[str, object], robot: RobotConfig, environment: Environment, behaviour: Behaviour, latency: float
 ) -> Iterator[Simulation]:
     """`values` are `simulated`, and describe `robot`. The namespace is new, so nothing else is in it."""
+
+    def load_reseeding(values: Mapping[str, object]) -> tuple[RobotConfig, Policy]:
+        """Each episode gets its own noise. With the node's one seed, all would share one draw's luck."""
+        own, policy = load(values)
+        first = max(own.settings.seed, 0)
+        policy.reset = lambda: Policy.reset(policy, first + environment.seed)  # type: ignore[method-assign, misc, assignment]
+        return own, policy
+
     remaps = f"__ns:=/dpa_standin_{uuid.uuid4().hex[:8]}", "/clock:=clock", f"{DIAGNOSTICS}:=diagnostics"
     arguments = ["--ros-args", "-p", "use_sim_time:=true", *(word for remap in remaps for word in ("-r", remap))]
     options: dict[str, Any] = {"start_parameter_services": False, "enable_rosout": False}
     with ros_session(arguments), ExitStack() as stack:
         mock = EnvironmentNode(robot, behaviour, **options)
         stack.callback(mock.destroy_node)
-        policy = PolicyNode(values=values, **options)
+        policy = PolicyNode(load_reseeding, values=values, **options)
         stack.callback(policy.destroy_node)
         stack.callback(policy.release)
         if not policy.start():
