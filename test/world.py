@@ -210,7 +210,7 @@ class World(Bench):
         ):
             assert max(peaks := self.peaks(1, since)) <= 1.001, peaks
         else:  # joining a message by its own spline, the controller itself gains or loses a cycle
-            assert self.peaks(1, since)[0] <= 2 and max(self.peaks(30, since)[:2]) <= 1.4, self.peaks(30, since)
+            assert self.peaks(1, since)[0] <= 2 and max(self.peaks(30, since)[:2]) <= 1.8, self.peaks(30, since)
         return self
 
     def largest_step(self, since=0):

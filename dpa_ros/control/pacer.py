@@ -131,21 +131,25 @@ class Pacer:
         return path, square
 
     def _review(self, path: Path, stamp: int, now: int) -> None:
-        """Plans again if the plan must soon brake, or is about to brake and need not."""
+        """Plans again if the plan must soon brake, or if it ends short of its path and is half over."""
         start, old = self.takeover(now), self._timing
         if start > self._planned_for:  # once for each knot
             self._planned_for, end = start, int(old.indices[-1])
             index, square = old.at(start)
             reach = self._reach(old, start)
             is_new_speed = self._planned_speed != self.speed
-            if is_new_speed or (end <= reach and end < path.last) or self._furthest(index, reach)[0] < reach:
+            is_running_out = end < path.last and (end <= reach or 2 * index > old.indices[0] + end)
+            if is_new_speed or is_running_out or self._furthest(index, reach)[0] < reach:
                 timing = self._timed(start, index, square)
                 if is_new_speed or timing.indices[-1] != end:
                     self._adopt(timing, stamp, now)
         self._check_progress(path.positions[int(self._timing.indices[-1])], now)
 
     def _timed(self, start: int, index: float, square: float) -> Timing:
-        """To the path's end, unless it would have to brake for something before the next chance to plan."""
+        """A trajectory controller runs on even if the node freezes, so it gets no more than it may follow.
+
+        Other outputs get the whole path, unless it must be cut before the next chance to plan.
+        """
         path, settings = self._path, self.robot.settings
         assert path is not None
         ramped = np.inf if settings.shadow else (start - self._began) / SECOND
@@ -153,7 +157,7 @@ class Pacer:
         end = min(int(timing.at(start + _HORIZON)[0]) + 1, path.last)
         furthest, cut_by = self._furthest(index, end)
         self._cut_by = cut_by if furthest < self._reach(timing, start) else None
-        end = max(furthest if self._cut_by else end, path.soonest_rest(index, square))
+        end = max(furthest if self._cut_by or self._outputs.run_on_alone else end, path.soonest_rest(index, square))
         return timing if end == path.last else path.timed(start, index, square, end, self.speed, ramped)
 
     def _reach(self, timing: Timing, start: int) -> int:

@@ -53,7 +53,7 @@ def test_every_point_has_an_acceleration_and_no_segment_is_short(options):
 
 
 def test_if_the_node_dies_the_arm_stops_at_the_chunks_end():
-    world = World().run(0.2)
+    world = World(Scripted(speed=0.1)).run(0.2)
     world.think = lambda: None
     assert world.run(2).is_resting
     np.testing.assert_allclose(world.controller.command, world.sent[0].rows.positions[-1])

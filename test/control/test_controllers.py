@@ -73,6 +73,14 @@ def test_a_blocked_arm_keeps_its_command_near_and_is_a_stop(options, blocked, sp
 
 
 @each_kind
+@pytest.mark.parametrize(("speed", "at"), [(0.3, 0.9), (0.5, 1.2), (0.9, 1.5)])
+def test_a_blocked_arm_keeps_its_command_near_though_the_node_has_died(options, speed, at):
+    world = World(Scripted(speed=speed), **options).run(at)
+    world.arm.blocked, world.think = True, lambda: None
+    assert world.run(2).tracking_error() <= 0.3 and world.is_resting
+
+
+@each_kind
 def test_an_arm_that_sticks_for_a_moment_is_waited_for(options):
     world = World(Scripted(speed=0.8), **options).run(1)
     world.arm.blocked = True

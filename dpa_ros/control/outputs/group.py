@@ -87,6 +87,10 @@ class Outputs:
         return min(self.all, key=lambda output: output.rate, default=None)
 
     @property
+    def run_on_alone(self) -> bool:
+        return any(isinstance(output, TrajectoryOutput) and output.is_controller for output in self.all)
+
+    @property
     def speed_share(self) -> float:
         return min((output.speed_share for output in self.all), default=1.0)
 

@@ -55,7 +55,7 @@ class TrajectoryOutput(SplineOutput):
 
     @property
     def speed_share(self) -> float:  # type: ignore[override]
-        return _OWN_SPLINE_SPEED if self._is_controller and not self._leads_in else 1.0
+        return _OWN_SPLINE_SPEED if self.is_controller and not self._leads_in else 1.0
 
     @property
     def is_at_rest(self) -> bool:
@@ -65,7 +65,7 @@ class TrajectoryOutput(SplineOutput):
 
     def obstacle(self, now: int) -> str:
         info, topic = self.publisher.info, self.controller.topic
-        if not self._is_controller:
+        if not self.is_controller:
             return ""
         if problem := unmet_contract(self.controller, info):
             return problem
@@ -134,7 +134,7 @@ class TrajectoryOutput(SplineOutput):
         return super().fixed_until(now)
 
     @property
-    def _is_controller(self) -> bool:
+    def is_controller(self) -> bool:
         """Anything may listen to `action_chunk` or to the shadow, or nothing, so they get plain chunks."""
         info = self.publisher.info
         is_named = bool(self._settings.controllers) and not self._settings.shadow
@@ -151,7 +151,7 @@ class TrajectoryOutput(SplineOutput):
     @property
     def _is_unplaced(self) -> bool:
         """Whether only the controller knows where its command is."""
-        return self._is_controller and not self._has_state and self._left_at is None
+        return self.is_controller and not self._has_state and self._left_at is None
 
     @property
     def _is_unheeded(self) -> bool:
@@ -173,7 +173,7 @@ class TrajectoryOutput(SplineOutput):
         return max(time + nanoseconds(self._settings.max_command_delay), self._first_takeover)
 
     def _begin(self, now: int) -> None:
-        self._lead = self._buffer.clock_lead if self._is_controller else 0
+        self._lead = self._buffer.clock_lead if self.is_controller else 0
         time = self._time(now)
         self._first_takeover = time + _FIRST_TAKEOVER if self._is_unplaced else 0
         self._continued(time)
@@ -181,7 +181,7 @@ class TrajectoryOutput(SplineOutput):
 
     def _check_controller(self, now: int) -> None:
         tracking, info, topic = self._tracking, self.publisher.info, self.controller.topic
-        if self._is_controller and (info.is_active is False or not info.listens):
+        if self.is_controller and (info.is_active is False or not info.listens):
             raise Stop(Cause.CONTROLLER, self.obstacle(now))
         if not self._has_state:
             return
@@ -206,7 +206,7 @@ class TrajectoryOutput(SplineOutput):
 
     def _has_come_to_rest(self, spline: Spline, now: int) -> bool:
         if not self._has_state or self._tracking.age(now) > self._timeout:
-            return self._time(now) >= spline.end + nanoseconds(self._settings.max_clock_skew) * self._is_controller
+            return self._time(now) >= spline.end + nanoseconds(self._settings.max_clock_skew) * self.is_controller
         return self._tracking.is_on_spline and self._time(now) - self._tracking.age(now) >= spline.end
 
     def _send(self, now: int) -> None:
@@ -225,7 +225,7 @@ class TrajectoryOutput(SplineOutput):
                 old = Spline.through(tracking.reference, reported, old.spacing, self._takeover(time))
             spline = self._limiter.brake(old, self._takeover(time))
         message = self._message(spline, old, time, now)
-        for _ in range(_COPIES if self._is_controller or self._is_braking else 1):
+        for _ in range(_COPIES if self.is_controller or self._is_braking else 1):
             # If the node has stalled since `now`, the message would arrive after its takeover.
             if self._clock() - now <= nanoseconds(self._settings.max_command_delay) * 3 // 5:
                 self.publisher.send(message)
@@ -238,7 +238,7 @@ class TrajectoryOutput(SplineOutput):
         for times in self._choices(spline, time):
             positions, velocities, accelerations = spline.at(times)
             positions[-1], velocities[-1], accelerations[-1] = spline.rest, 0, 0
-            stamp = time + delay if self._is_controller or self._plan is None else self._plan.stamp
+            stamp = time + delay if self.is_controller or self._plan is None else self._plan.stamp
             stamp = max(min(stamp, int(times[0]) + delay), 1)
             message = Trajectory(stamp, times + delay - stamp, positions, velocities, accelerations)
             if self._by_arrival or self.publisher.info.replacement is Replacement.REPLAYS:
@@ -260,7 +260,7 @@ class TrajectoryOutput(SplineOutput):
             yield np.append([time, max(times[0], time + SHORTEST_SEGMENT)], times[1:])
         elif self._leads_in:
             yield spline.knots(time - spline.spacing, end)
-        elif self._is_controller or self._plan is None:
+        elif self.is_controller or self._plan is None:
             ahead = max(self._joining_time(spline, time), self._first_takeover - time)
             for lead in (ahead, ahead + spline.spacing, ahead // 2):
                 yield spline.knots(time + lead, spline.end)
@@ -272,7 +272,7 @@ class TrajectoryOutput(SplineOutput):
     def _joining_time(self, spline: Spline, time: int) -> int:
         """With no state, the controller may be anywhere from the spline back to the arm, so it is given time."""
         usual = max(_JOINING_TIME, 2 * nanoseconds(self._settings.max_command_delay))
-        if self._has_state or not self._is_controller:
+        if self._has_state or not self.is_controller:
             return usual
         position, velocity, _ = spline.at(time)
         gaps = np.nan_to_num(self._limits.distance(position, self._reading)) * ~self._limits.grips
