@@ -138,10 +138,10 @@ def test_a_controller_that_its_manager_deactivates_is_named_and_starts_again_fro
 
 
 @pytest.mark.parametrize("after", [0.2, 0.4, 0.9])
-def test_a_listener_that_wakes_late_is_given_time_to_catch_up(after):
+def test_a_listener_that_wakes_late_catches_up_by_a_spline_and_not_a_step(after):
     world = World(Scripted(speed=0.5), has_state=False, tells=False, active=False, replan_steps=2).run(after)
     world.controller.activate()
-    assert world.run(2).peaks(5)[0] <= 2.5
+    assert world.run(2).largest_step() <= 0.01 and world.tracking_error() <= 0.3
 
 
 @pytest.mark.parametrize("seed", range(3))

@@ -270,11 +270,6 @@ class TrajectoryOutput(SplineOutput):
         yield spline.knots(time + SHORTEST_SEGMENT, spline.end)
 
     def _joining_time(self, spline: Spline, time: int) -> int:
-        """With no state, the controller may be anywhere from the spline back to the arm, so it is given time."""
+        """With no state the controller may be behind unseen, so it gets longer, but not so long as to overshoot."""
         usual = max(_JOINING_TIME, 2 * nanoseconds(self._settings.max_command_delay))
-        if self._has_state or not self.is_controller:
-            return usual
-        position, velocity, _ = spline.at(time)
-        gaps = np.nan_to_num(self._limits.distance(position, self._reading)) * ~self._limits.grips
-        needed = nanoseconds(min(2 * float((gaps / self._limits.speed).max()), 1))
-        return max(usual, min(needed, spline.end - time) if velocity.any() else needed)
+        return usual if self._has_state else max(usual, min(2 * usual, spline.end - time))
