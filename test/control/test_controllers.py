@@ -233,6 +233,19 @@ def test_no_message_goes_out_if_the_node_stalled_while_it_made_it(monkeypatch):
     assert world.run(2).assert_smooth().supervisor.state is State.RUNNING
 
 
+def test_a_node_that_is_always_too_slow_to_send_says_so():
+    world = World(Scripted(speed=0.5)).run(1)
+    world.supervisor._outputs.all[0]._clock = lambda: world.now + 40 * MILLISECOND
+    assert "too slow to make a trajectory" in world.run(1).cause and not world.run(1).supervisor.status.is_commanding
+
+
+def test_a_stop_does_not_jerk_a_controller_with_no_state_that_missed_a_message():
+    world = World(Scripted(speed=0.2), has_state=False, max_speed=0.2)
+    world.down.is_cut = True
+    world.until(lambda: world.pace.slowdown is Slowdown.TRACKING).run(0.2).down.is_cut = False
+    assert "is not following" in world.run(4).assert_smooth().cause
+
+
 @each_kind
 @pytest.mark.parametrize("seconds", [0.3, 0.48, 2])
 def test_a_node_that_was_frozen_blames_itself_or_goes_on(options, seconds):

@@ -31,6 +31,7 @@ _REPEAT_TIME = 150 * MILLISECOND  # for a message that the reference shows no si
 _JOINING_TIME = 100 * MILLISECOND  # long enough to absorb a small error in where the controller is, or when
 _FIRST_TAKEOVER = 250 * MILLISECOND  # of a start from the reading, which the command may be a little away from
 _OWN_SPLINE_SPEED = 0.92  # of the limit, since a controller's own spline cuts corners and makes up for lateness
+_STALLS = 10  # in a row, after which a late brake is better than none
 _STANDSTILL = 0.05  # of speed scaling
 
 
@@ -41,9 +42,9 @@ class TrajectoryOutput(SplineOutput):
         self._plan: Plan | None = None
         self._is_owed = False  # the controller has not been sent the plan, or the brake
         self._by_arrival = False  # the clocks are in doubt
-        self._lead = self._first_takeover = self._sent_at = 0
+        self._lead = self._first_takeover = self._sent_at = self._stalls = 0
         self._progress = 0, 0  # when the cursor was last seen to advance, and to where
-        self._on_spline_at = 0
+        self._on_spline_at = self._last_point = 0  # the latter is when the last message ends
 
     @property
     def slip(self) -> int:  # type: ignore[override]
@@ -206,7 +207,7 @@ class TrajectoryOutput(SplineOutput):
 
     def _has_come_to_rest(self, spline: Spline, now: int) -> bool:
         if not self._has_state or self._tracking.age(now) > self._timeout:
-            return self._time(now) >= spline.end + nanoseconds(self._settings.max_clock_skew) * self.is_controller
+            return self._time(now) >= self._last_point + nanoseconds(self._settings.max_clock_skew) * self.is_controller
         return self._tracking.is_on_spline and self._time(now) - self._tracking.age(now) >= spline.end
 
     def _send(self, now: int) -> None:
@@ -225,11 +226,16 @@ class TrajectoryOutput(SplineOutput):
                 old = Spline.through(tracking.reference, reported, old.spacing, self._takeover(time))
             spline = self._limiter.brake(old, self._takeover(time))
         message = self._message(spline, old, time, now)
+        delay = nanoseconds(self._settings.max_command_delay)
         for _ in range(_COPIES if self.is_controller or self._is_braking else 1):
             # If the node has stalled since `now`, the message would arrive after its takeover.
-            if self._clock() - now <= nanoseconds(self._settings.max_command_delay) * 3 // 5:
+            if self._clock() - now <= delay * 3 // 5 or (self._is_braking and self._stalls >= _STALLS):
                 self.publisher.send(message)
                 self._spline, self._sent_at, self._is_owed = spline, now, False
+        self._stalls = self._stalls + 1 if self._is_owed else 0
+        if self._stalls >= _STALLS and not self._is_braking:
+            cure = "give it more processor time, or raise max_command_delay"
+            raise Stop(Cause.LATE, f"the node is too slow to make a trajectory in time; {cure}")
 
     def _message(self, spline: Spline, old: Spline, time: int, now: int) -> Trajectory:
         """The first that the validator passes."""
@@ -248,6 +254,7 @@ class TrajectoryOutput(SplineOutput):
             except Stop as error:
                 refusal = error
             else:
+                self._last_point = int(times[-1])
                 return message
         assert refusal is not None
         raise refusal
@@ -272,4 +279,10 @@ class TrajectoryOutput(SplineOutput):
     def _joining_time(self, spline: Spline, time: int) -> int:
         """With no state the controller may be behind unseen, so it gets longer, but not so long as to overshoot."""
         usual = max(_JOINING_TIME, 2 * nanoseconds(self._settings.max_command_delay))
-        return usual if self._has_state else max(usual, min(2 * usual, spline.end - time))
+        if self._has_state:
+            return usual
+        if spline.end > time:
+            return max(usual, min(2 * usual, spline.end - time))
+        # At rest any time will do, so it gets enough to come from as far back as the arm.
+        gaps = np.nan_to_num(self._limits.distance(spline.rest, self._reading)) * ~self._limits.grips
+        return max(usual, nanoseconds(2 * float((gaps / self._limits.speed).max())))
