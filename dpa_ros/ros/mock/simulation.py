@@ -118,11 +118,11 @@ class Simulation:
         self._supervisor, policy.runner.delay = policy.runner.supervisor, self._hold
         self._held: deque[tuple[int, Future[Any], Future[Any]]] = deque()  # when due, the chunk, and the node's view
         # The slowest come first, since those that poll the graph prepare what the others read.
-        self._timers = list(dict.fromkeys((timer.timer_period_ns, timer.callback) for timer in policy.timers))
-        self._timers.sort(key=lambda timer: -timer[0])
+        timers = dict.fromkeys((timer.timer_period_ns, timer.callback) for timer in policy.timers)
+        self._timers: list[tuple[int, Any]] = sorted(timers, key=lambda timer: -timer[0])
         for timer in policy.timers:
             timer.cancel()
-        self.executor: Any = SingleThreadedExecutor()
+        self.executor = SingleThreadedExecutor()
         for node in (policy, robot):
             self.executor.add_node(node)
         self._set_time(_START)
@@ -198,7 +198,7 @@ class Simulation:
     def _spin(self) -> None:
         """Until nothing is left to do. Within a process, a message has arrived when `publish` returns."""
         for _ in range(_MOST_PASSES):
-            task = None
+            task: Any = None
             with suppress(TimeoutException):  # which ends each pass over what was ready
                 while True:
                     task = self.executor.wait_for_ready_callbacks(timeout_sec=0)[0]
