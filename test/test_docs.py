@@ -1,9 +1,14 @@
-"""The links, anchors and repository paths that the docs name all exist."""
+"""The links, anchors, repository paths and parameters that the docs name all exist."""
 
 import re
 from pathlib import Path
 
 import pytest
+
+from dpa_ros.config.config_file import read_config
+from dpa_ros.config.fields import parse
+from dpa_ros.config.settings import NodeSettings
+from dpa_ros.control.status import Cause
 
 ROOT = Path(__file__).parents[1]
 MANUAL = sorted((ROOT / "docs").glob("*.md"))
@@ -47,3 +52,17 @@ def test_named_paths_exist(page):
 
 def test_the_readme_lists_every_page():
     assert [page.name for page in MANUAL if f"(docs/{page.name})" not in (ROOT / "README.md").read_text()] == []
+
+
+@pytest.mark.parametrize("name", ["robot.md", "poses.md", "operating.md"])
+def test_the_example_configs_have_only_real_parameters(name, tmp_path):
+    blocks = re.findall(r"(?s)```yaml\n(?!controller_manager)(.*?)```", (ROOT / "docs" / name).read_text())
+    assert blocks
+    for block in blocks:
+        (tmp_path / "robot.yaml").write_text(block)
+        assert parse(NodeSettings, read_config(tmp_path / "robot.yaml")) != NodeSettings()
+
+
+def test_troubleshooting_has_every_cause():
+    rows = re.findall(r"(?m)^\| `(\w+)` \|", (ROOT / "docs" / "troubleshooting.md").read_text())
+    assert set(rows) - {"cause"} == {cause.value for cause in Cause}
