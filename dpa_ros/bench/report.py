@@ -88,7 +88,7 @@ def save_plot(report: Report, path: Path) -> None:
 
 def _panel_title(row: Row) -> str:
     detail = f"seed {row['seed']}" if "seed" in row else f"{row['steps']} {row['sampler']} steps"
-    return f"{row['model']}, {detail}"
+    return ", ".join(filter(None, [row["model"], detail, row.get("encoding")]))
 
 
 def _label(row: Row) -> str:

@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from dpa_ros.errors import InputError
 from dpa_ros.spec import PRECISIONS
 
-DEFAULT_EVALS = {"inference-eval": 100, "latency-eval": 100, "policy-eval": 5}
+DEFAULT_EVALS = {"inference-eval": 100, "latency-eval": 100, "node-eval": 100, "policy-eval": 5}
+ENCODINGS = ("rgb8", "jpeg", "yuyv")
 MAX_EVALS = 1_000_000
 # The UNet's widths, and the horizon.
 MODEL_SIZES = {
@@ -48,6 +49,11 @@ class BenchSettings:
     precisions: Sequence[str] = ("fp16",)
     task: str | None = None  # for policy-eval. The other modes draw its features, as they do an observation
     multiprocessors: int | None = None  # None takes the whole GPU
+    # For node-eval.
+    encodings: Sequence[str] = ("rgb8", "jpeg")
+    camera_size: tuple[int, int] | None = None  # height and width; None takes the policy's
+    joint_rate: float = 100.0
+    parameters: Sequence[str] = ()  # the node's, each as NAME:=VALUE
 
     def __post_init__(self) -> None:
         if self.mode not in DEFAULT_EVALS:
@@ -62,8 +68,12 @@ class BenchSettings:
             raise InputError("a model and a checkpoint were both given; choose one")
         if self.models and self.mode == "policy-eval":
             raise InputError(f"the {self.models[0]} model has random weights and cannot play; give a checkpoint")
-        if self.mode == "policy-eval" and (self.peers or set(self.engines) & set(COMPILED_PEERS)):
+        if self.mode in ("policy-eval", "node-eval") and (self.peers or set(self.engines) & set(COMPILED_PEERS)):
             raise InputError(f"{self.mode} has no peers; they run in inference-eval and latency-eval")
+        if self.mode == "node-eval" and self.multiprocessors:
+            raise InputError("node-eval cannot play a small card, since the node takes the whole GPU; use latency-eval")
+        if not 1 <= self.joint_rate <= 2000:
+            raise InputError(f"the joint rate must be from 1 to 2000 Hz, not {self.joint_rate:g}")
         if not self.accelerated and set(self.engines) - {"eager", *PEER_NAMES}:
             raise InputError("accelerated is false, but an accelerated engine was asked for; drop one of the two")
         if self.seed < 0:

@@ -2,6 +2,7 @@
 
   inference-eval  one denoising step, checked against float64
   latency-eval    a whole predict(), with its spread and its memory
+  node-eval       from a camera's frame to a command, through policy_node
   policy-eval     closed-loop PushT episodes on the same seeds
 
 Where ROS is installed this is a node: it takes parameters (--ros-args -p
@@ -12,6 +13,7 @@ if an engine is broken or wrong, or if one that was named cannot run.
 from __future__ import annotations
 
 import argparse
+import re
 import sys
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -19,7 +21,7 @@ from dataclasses import fields
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from dpa_ros.bench.settings import COMPILED_PEERS, DEFAULT_EVALS, MODELS, MULTIPROCESSORS, BenchSettings
+from dpa_ros.bench.settings import COMPILED_PEERS, DEFAULT_EVALS, ENCODINGS, MODELS, MULTIPROCESSORS, BenchSettings
 from dpa_ros.cli import arguments
 from dpa_ros.cli.main import run_command
 from dpa_ros.errors import InputError
@@ -43,7 +45,7 @@ def _make_parser() -> argparse.ArgumentParser:
     )
     parser.set_defaults(**{field.name: field.default for field in fields(BenchSettings)})
     add, peers = parser.add_argument, " or ".join(COMPILED_PEERS)
-    add("--mode", choices=DEFAULT_EVALS, help="one of the three above (default: %(default)s)")
+    add("--mode", choices=DEFAULT_EVALS, help="one of those above (default: %(default)s)")
     add("--evals", type=int, metavar="N", help="chunks to time (default: 100), or episodes to play (default: 5)")
     add("--model", dest="models", nargs="+", choices=MODELS, help="with random weights (default: reference)")
     add("--checkpoint", help=f"in place of --model: {arguments.CHECKPOINT} (policy-eval's default: pusht)")
@@ -61,7 +63,18 @@ def _make_parser() -> argparse.ArgumentParser:
     add("--baseline-seconds", type=float, metavar="S", help="time eager or a peer this long at most (default: 20)")
     add("--json", type=Path, metavar="FILE", help="save the results")
     add("--plot", type=Path, metavar="FILE", help=f"draw the times ({', '.join(PLOT.suffixes)})")
+    add = parser.add_argument_group("node-eval").add_argument
+    add("--encoding", dest="encodings", nargs="+", choices=ENCODINGS, help="of the frames (default: rgb8 and jpeg)")
+    add("--camera-size", type=_size, metavar="WxH", help="as the cameras send it (default: the policy's)")
+    add("--joint-rate", type=float, metavar="HZ", help="of the joint states (default: 100)")
+    add("--parameter", dest="parameters", nargs="+", metavar="NAME:=VALUE", help="the node's, such as rate:=10")
     return parser
+
+
+def _size(text: str) -> tuple[int, int]:
+    if not (found := re.fullmatch(r"([1-9]\d{0,3})x([1-9]\d{0,3})", text.lower())):
+        raise argparse.ArgumentTypeError(f"{text!r} is no size; give the width and the height, as in 640x480")
+    return int(found[2]), int(found[1])
 
 
 def _split_ros_arguments(argv: Sequence[str]) -> tuple[list[str], list[str]]:
@@ -90,6 +103,8 @@ def _node_if_possible(settings: BenchSettings, for_ros: list[str]) -> AbstractCo
     try:
         from dpa_ros.ros.tools.bench_node import bench_node
     except ImportError as error:
+        if settings.mode == "node-eval":
+            raise InputError(f"node-eval needs ROS 2 ({error}); source it, or use latency-eval") from None
         if for_ros:
             raise InputError(f"--ros-args needs ROS 2 ({error}); source it, or use the options of --help") from None
         print(f"Not publishing on /diagnostics: ROS 2 cannot be imported ({error})", file=sys.stderr)
@@ -105,6 +120,8 @@ def _measure(settings: BenchSettings, files: Mapping[str, Path]) -> Report:
     # Only policy-eval needs the simulator's libraries, which a robot may lack.
     if settings.mode == "policy-eval":
         from dpa_ros.bench.episodes import bench_episodes as bench
+    elif settings.mode == "node-eval":
+        from dpa_ros.ros.tools.node_latency import bench_node_latency as bench
     elif settings.mode == "latency-eval":
         from dpa_ros.bench.latency import bench_latency as bench
     else:

@@ -1,5 +1,6 @@
 """`unet_bench` as a node, in a process of its own, heard through real rclpy."""
 
+import json
 import subprocess
 import sys
 
@@ -8,8 +9,8 @@ import pytest
 pytest.importorskip("rclpy")
 
 from factories import random_model, small_spec
-from robots import ROOT
-from ros_rig import running
+from robots import ROOT, arm_spec
+from ros_rig import PATIENCE, running
 
 from dpa_ros.checkpoint.native import save_native
 
@@ -31,3 +32,16 @@ def test_a_misspelt_parameter_suggests_the_right_one():
     command = sys.executable, "-m", "dpa_ros.cli.unet_bench", "--ros-args", "-p", "acelerated:=false"
     result = subprocess.run(command, capture_output=True, text=True, cwd=ROOT)
     assert result.returncode == 1 and "did you mean 'accelerated'" in result.stderr
+
+
+def test_node_eval_times_the_policy_node_and_a_bare_one(tmp_path):
+    save_native(random_model(arm_spec()), tmp_path / "policy")
+    options = ["--checkpoint", tmp_path / "policy", "--evals", 3, "--encoding", "yuyv", "--camera-size", "64x48"]
+    options += ["--parameter", f"record:={tmp_path / 'runs'}", "--json", tmp_path / "rows.json"]
+    with running(sys.executable, "-m", "dpa_ros.cli.unet_bench", "--mode", "node-eval", *options) as bench:
+        output = bench.communicate(timeout=4 * PATIENCE)[0]
+    assert bench.returncode == 0, output
+    [row] = json.loads((tmp_path / "rows.json").read_text())["rows"]
+    parts = [row[f"{name}_seconds"] for name in ("bare", "predict", "rest")]
+    assert row["p95_seconds"] >= row["median_seconds"] == pytest.approx(sum(parts)) and min(parts[:2]) > 0
+    assert row["encoding"] == "yuyv" and list((tmp_path / "runs").rglob("*.mcap"))
