@@ -12,7 +12,6 @@ import math
 from dataclasses import dataclass
 
 import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
 
 from dpa_ros.config.limits import Limits
 from dpa_ros.control.waypoints import Waypoints
@@ -47,13 +46,13 @@ class Path:
         self._limits, self._speed, self._acceleration = limits, speed, acceleration
         self.phases, positions, self._step = self._sampled(waypoints)
         self.positions = limits.normalised(_smoothed(positions))
-        steps = np.diff(self.positions, axis=0)
-        self._steps = np.vstack([steps[:1], steps])  # each leads to its sample
-        self._bends = limits.size(np.diff(self._steps, axis=0, append=steps[-1:])) / (acceleration * self._step**2)
-        sizes = limits.size(self._steps)
+        steps = _changes(self.positions)
+        steps = np.concatenate([steps[:1], steps, steps[-1:]])  # each leads to its sample, and one goes beyond
+        self._bends = limits.size(_changes(steps)) / (acceleration * self._step**2)
+        sizes = limits.size(steps[:-1])
         self._loads = sizes / (speed * self._step)  # shares of the speed limits
-        paces = np.minimum(np.diff(self.phases) / (self._step * SECOND), 1)
-        self._paces = np.append(paces[0], paces)
+        paces = np.minimum(_changes(self.phases) / (self._step * SECOND), 1)
+        self._paces = np.concatenate([paces[:1], paces])
         self._caps = _BEND_SHARE / np.maximum(self._bends.max(axis=1), _BEND_SHARE)
         # Between two samples the square may change by the difference of their budgets. More than 1 is never needed.
         changes = 2 * _PACE_SHARE * self._step**2 / np.maximum((sizes / acceleration).max(axis=1), _TINY)
@@ -75,7 +74,7 @@ class Path:
         indices, budgets = self._indices[ahead].astype(float), self._budgets[ahead].copy()
         indices[0], budgets[0] = index, self._budget(index)
         caps = np.minimum(self._caps[ahead], (pace / np.maximum(self._paces[ahead], _TINY)) ** 2)
-        nominal = np.diff(indices, prepend=index) * self._step
+        nominal = _changes(np.append(index, indices)) * self._step
         if ramped < (ramp := self._limits.ramp_time):
             loads = np.maximum(self._loads[ahead].max(axis=1), _TINY)
             soonest = np.maximum(ramped + nominal.cumsum(), np.sqrt(ramped**2 + 2 * ramp * (loads * nominal).cumsum()))
@@ -130,12 +129,19 @@ class Path:
 
     def _seconds(self, phases: np.ndarray, positions: np.ndarray) -> np.ndarray:
         """For each step: as long as it was trained to take, or as its fastest column needs."""
-        needed = (self._limits.size(np.diff(positions, axis=0)) / self._speed).max(axis=1)
-        return np.maximum(np.diff(phases) / SECOND, needed)
+        needed = (self._limits.size(_changes(positions)) / self._speed).max(axis=1)
+        return np.maximum(_changes(phases) / SECOND, needed)
+
+
+def _changes(values: np.ndarray) -> np.ndarray:
+    """`np.diff` along the first axis, without the checks that take longer than the work."""
+    return values[1:] - values[:-1]
 
 
 def _smoothed(positions: np.ndarray) -> np.ndarray:
     """Mirrored through both ends, so that those stay where they are."""
-    reach, origin = len(_SMOOTHING) // 2, positions[0]
-    padded = np.pad(positions - origin, ((reach, reach), (0, 0)), "reflect", reflect_type="odd")
-    return origin + sliding_window_view(padded, len(_SMOOTHING), axis=0) @ _SMOOTHING
+    count, width, padded = len(positions), len(_SMOOTHING), positions - positions[0]
+    while reach := min((count + width - 1 - len(padded)) // 2, count - 1):  # a short path is mirrored again
+        before, after = 2 * padded[0] - padded[reach:0:-1], 2 * padded[-1] - padded[-2 : -reach - 2 : -1]
+        padded = np.concatenate([before, padded, after])
+    return positions[0] + _SMOOTHING @ padded.take(np.arange(count)[:, None] + np.arange(width), axis=0)

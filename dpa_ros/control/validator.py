@@ -55,7 +55,8 @@ class Validator:
         ends[::3] -= knots[0, :-1]  # or a large position would round away a short segment's jerk
         along = (_QUINTIC @ ends.reshape(6, -1)).reshape(4, -1, *ends.shape[1:])
         positions, (velocity, acceleration, jerk) = along[0] + knots[0, :-1], along[1:] / scales[1:, None]
-        rates = np.array([*self._limits.rates(positions, velocity, acceleration), np.abs(jerk)]).max(axis=(1, 2))
+        rates = np.array([*self._limits.rates(positions, velocity, acceleration), np.abs(jerk)])
+        rates = rates.max(axis=1).max(axis=1)  # far quicker than both axes at once
 
         segment = int(times.searchsorted(now, side="right")) - 1
         powers = ((now - times[segment]) / spans[segment]) ** np.arange(6)
@@ -63,7 +64,8 @@ class Validator:
         self._require(np.abs(joined - current.position) <= self._slack, "place")
         for rate, limit, quantity in zip(rates, self._rates, _QUANTITIES, strict=True):
             self._require(rate <= limit, f"{quantity} limit")
-        self.check_inside(positions[:, segment:], knots[0, segment], current.position)
+        ahead = positions[:, segment:]
+        self.check_inside(np.array([ahead.min(axis=0), ahead.max(axis=0)]), knots[0, segment], current.position)
 
     def check_inside(self, positions: np.ndarray, *were: np.ndarray) -> None:
         """A joint that is outside its limits already may stay there, but go no further."""
