@@ -10,13 +10,15 @@ import threading
 import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
 from dpa_ros.control.actions import Origin
-from dpa_ros.observe.snapshot import Snapshot
+from dpa_ros.observe.images import Frame
+from dpa_ros.observe.snapshot import DamagedFrameError, Decoder, Snapshot
 from dpa_ros.spec import Provenance
 
 logger = logging.getLogger(__name__)
@@ -68,6 +70,26 @@ class ChunkRequest:
             return ChunkResult(self, actions, observation, seconds, getattr(policy, "_last_noise", None), provenance)
         except Exception as error:
             return ChunkResult(self, error, provenance=provenance)
+
+
+@dataclass(frozen=True)
+class Preparation:
+    """Work on the frames that the next chunk is expected to have as its older steps.
+
+    It only fills caches. A wrong guess costs time, and never changes what a chunk sees or gives.
+    """
+
+    decoder: Decoder
+    frames: dict[str, list[Frame]]
+
+    def run(self, policy: Predictor, is_too_late: Callable[[], bool]) -> None:
+        """On the thread that runs the chunks."""
+        encode = getattr(policy, "_encode_ahead", None)
+        with suppress(DamagedFrameError):  # the chunk will find that, and report it
+            for camera, steps in self.decoder.decode(self.frames).items():
+                for step in steps:
+                    if encode and not is_too_late():
+                        encode(camera, step, self.decoder.pictures[camera][step])
 
 
 @dataclass(frozen=True)

@@ -75,7 +75,7 @@ class Scheduler:
     ) -> ChunkRequest:
         """`takeover` is when a chunk that came at once would take over. `resting` is the command before any motion."""
         phase = timeline.phase(stamp)
-        snapshot = self._buffer.snapshot(stamp, lambda back: timeline.time(phase - back), starts_episode=starts_episode)
+        snapshot = self._buffer.snapshot(stamp, timeline.rewind(stamp), starts_episode=starts_episode)
         if self._last is None or self._robot.settings.shadow:
             return ChunkRequest(stamp, snapshot, starts_episode, phase, Origin(snapshot.observed, resting))
         robot, phases = self._robot, self._phases(phase)

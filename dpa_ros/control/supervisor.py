@@ -1,6 +1,6 @@
 """The states of control: it waits for inputs and controllers, runs chunks, and brakes when it cannot go on.
 
-Use it from one thread. Only `ChunkRequest.run` belongs on another.
+Use it from one thread. Only the `run` of a request or a preparation belongs on another.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ import numpy as np
 from dpa_ros.config.changes import needs_rest
 from dpa_ros.config.robot import RobotConfig
 from dpa_ros.control.clock import RobotClock
-from dpa_ros.control.inference import ChunkRequest, ChunkResult
+from dpa_ros.control.inference import ChunkRequest, ChunkResult, Preparation
 from dpa_ros.control.outputs.group import Outputs
 from dpa_ros.control.outputs.publisher import Publisher
 from dpa_ros.control.pacer import Pacer
@@ -93,7 +93,7 @@ class Supervisor:
         self._episode = _Episode()
         self._starts_episode = True  # the next chunk does
         self._requested_at: int | None = None  # while inference is busy
-        self._chunks = self._updated_at = 0
+        self._chunks = self._updated_at = self._prepared_at = 0
         self._start_move: StartMove  # while the state is MOVING_TO_START
         self._change: _Change | None = None  # asked for, and not yet in force
         self._changed_at = -_DISCOVERY_TIME  # when it braked for a change, or opened other publishers
@@ -257,6 +257,18 @@ class Supervisor:
         )
         pacer.hold = request.phase + self._scheduler.overlap
         return request
+
+    def next_preparation(self) -> Preparation | None:
+        """One for each observation between chunks, if the next chunk will soon be due."""
+        if self.state is not State.RUNNING or self._requested_at is not None:
+            return None
+        if (newest := self.buffer.newest_stamp()) is None or newest == self._prepared_at:
+            return None
+        self._prepared_at, timeline, snapshots = newest, self._pacer.timeline, self.buffer.snapshots
+        for stamp in self.buffer.coming_stamps(newest):
+            if self._scheduler.is_due(stamp, timeline):
+                return Preparation(snapshots.decoder, snapshots.older_frames(stamp, timeline.rewind(stamp)))
+        return None
 
     def finish(self, result: ChunkResult) -> ChunkEvent:
         plan = None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -35,14 +36,15 @@ class Waypoints:
 
     def linear(self, times: int | np.ndarray) -> np.ndarray:
         left, share, _ = self._locate(times)
-        return self.positions[left] + share * (self.positions[left + 1] - self.positions[left])
+        before, after = self.positions.take(np.array([left, left + 1]), axis=0)
+        return before + share * (after - before)
 
     def cubic(self, times: np.ndarray) -> np.ndarray:
         left, share, span = self._locate(times)
-        rise = self.positions[left + 1] - self.positions[left]
-        first, last = self.velocities[left] * (span / SECOND), self.velocities[left + 1] * (span / SECOND)
+        before, after = self.positions.take(ends := np.array([left, left + 1]), axis=0)
+        rise, (first, last) = after - before, self.velocities.take(ends, axis=0) * (span / SECOND)
         square, cube = 3 * rise - 2 * first - last, first + last - 2 * rise
-        return self.positions[left] + share * (first + share * (square + share * cube))
+        return before + share * (first + share * (square + share * cube))
 
     def approached(self, times: int | np.ndarray) -> np.ndarray:
         """Each waypoint is the target from the time of the one before. Of several at the end, only the first is."""
@@ -91,6 +93,11 @@ class Timeline:
     def time(self, phases: np.ndarray) -> np.ndarray:
         """When each was or will be reached. For one beyond what is planned, the plan's end."""
         return _between(phases, self._phases, self._times)
+
+    def rewind(self, time: int) -> Callable[[np.ndarray], np.ndarray]:
+        """From amounts of the plan's time before `time`, to when the plan was there."""
+        phase = self.phase(time)
+        return lambda back: self.time(phase - back)
 
     def plan(self, times: np.ndarray, phases: np.ndarray) -> None:
         """In place of what was planned from the first of `times` on."""

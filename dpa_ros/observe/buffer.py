@@ -30,7 +30,7 @@ class ObservationBuffer(Sources):
         self.malformed: Counter[str] = Counter()  # by topic
         self.last_malformed = ""
         self.publishers: Counter[str] = Counter()  # by topic, as far as the graph shows
-        self._snapshots = Snapshots(robot, self)
+        self.snapshots = Snapshots(robot, self)
         self._shapes = {item.name: item.shape for item in robot.spec.inputs}
         self._other_joints: set[str] = set()
         self._not_finite = ""
@@ -158,7 +158,7 @@ class ObservationBuffer(Sources):
 
     def snapshot(self, stamp: int, rewind: Rewind | None = None, *, starts_episode: bool = False) -> Snapshot:
         """With no `rewind`, the robot has been moving as fast as in training."""
-        return self._snapshots.take(
+        return self.snapshots.take(
             self._robot, stamp, rewind or (lambda back: stamp - back), starts_episode=starts_episode
         )
 

@@ -97,6 +97,11 @@ class Series:
         return _skew(self.lag) + self._or_arrival
 
     @property
+    def interval(self) -> int:
+        """Between its recent stamps, on average."""
+        return (self.stamps[-1] - self.stamps[0]) // max(len(self.stamps) - 1, 1)
+
+    @property
     def was_heard(self) -> bool:
         return self._heard_at is not None
 

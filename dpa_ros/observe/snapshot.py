@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -16,6 +17,7 @@ from dpa_ros.observe.masks import paint, read_mask
 from dpa_ros.observe.series import Series
 from dpa_ros.observe.sources import SLOWEST_PACE, Sources
 from dpa_ros.observe.vectors import assemble
+from dpa_ros.spec import ImageInput
 
 # For amounts of the plan's time before an observation, when the plan was there on the clock.
 Rewind = Callable[[np.ndarray], np.ndarray]
@@ -27,6 +29,51 @@ class DamagedFrameError(MalformedError):
         self.camera, self.frame = camera, frame
 
 
+class _Pictures:
+    """One camera's steps, fitted and masked. They are kept: fresh megabytes would cost a page fault for every 4 KiB."""
+
+    def __init__(self, robot: RobotConfig, camera: ImageInput, mask: np.ndarray | None) -> None:
+        self._camera, self._fit, self._mask = camera, robot.inputs[camera.name].fit, mask
+        self.values = np.empty(robot.spec.input_shape(camera), np.uint8)
+        self._frames: list[Frame | None] = [None] * len(self.values)  # that each step shows
+
+    def show(self, frames: Sequence[Frame]) -> list[int]:
+        """Returns the steps that changed. A frame that some step shows already is not decoded again."""
+        changed = [step for step, frame in enumerate(frames) if frame is not self._frames[step]]
+        for step in changed:
+            frame = frames[step]
+            picture = self.values[self._frames.index(frame)] if frame in self._frames else self._decoded(frame)
+            self.values[step], self._frames[step] = picture, frame
+        return changed
+
+    def _decoded(self, frame: Frame) -> np.ndarray:
+        try:
+            picture = fit(frame.rgb(), self._camera.size, self._fit)
+        except MalformedError as error:
+            raise DamagedFrameError(str(error), self._camera.name, frame) from None
+        return picture if self._mask is None else paint(picture, self._mask)
+
+
+class Decoder:
+    """Turns every camera's frames into its pictures, side by side. Use it from one thread at a time."""
+
+    def __init__(self, robot: RobotConfig, masks: Mapping[str, np.ndarray]) -> None:
+        self.masks = masks
+        self._cameras = {item.name: _Pictures(robot, item, masks.get(item.name)) for item in robot.spec.cameras}
+        self.pictures = {name: camera.values for name, camera in self._cameras.items()}
+        self._threads = ThreadPoolExecutor(thread_name_prefix="Decoder")
+
+    def decode(self, frames: Mapping[str, Sequence[Frame]], *, side_by_side: bool = True) -> dict[str, list[int]]:
+        """`frames` are each camera's first steps, or all. Returns the steps whose pictures have changed."""
+        names = list(frames)[1:] if side_by_side else []
+        others = {name: self._threads.submit(self._cameras[name].show, frames[name]) for name in names}
+        try:
+            own = {name: self._cameras[name].show(frames[name]) for name in frames if name not in others}
+        finally:
+            wait(others.values())
+        return own | {name: other.result() for name, other in others.items()}
+
+
 @dataclass(frozen=True)
 class Snapshot:
     """An observation whose frames are still undecoded, so that the inference thread does that work."""
@@ -34,48 +81,41 @@ class Snapshot:
     robot: RobotConfig
     frames: dict[str, list[Frame]]
     vectors: dict[str, np.ndarray]
-    pictures: dict[str, np.ndarray]
+    decoder: Decoder
     observed: np.ndarray  # as `Sources.positions`, at the observation's stamp
-    masks: dict[str, np.ndarray]
     frame_times: dict[str, list[int]]  # of each camera's steps
 
     def decode(self) -> dict[str, np.ndarray]:
-        """The next call overwrites the pictures: fresh megabytes would cost a page fault for every 4 KiB."""
-        for camera in self.robot.spec.cameras:
-            frames, pictures = self.frames[camera.name], self.pictures[camera.name]
-            for step, frame in enumerate(frames):
-                if step and frame is frames[step - 1]:
-                    pictures[step] = pictures[step - 1]
-                    continue
-                try:
-                    pictures[step] = fit(frame.rgb(), camera.size, self.robot.inputs[camera.name].fit)
-                except MalformedError as error:
-                    raise DamagedFrameError(str(error), camera.name, frame) from None
-                if camera.name in self.masks:
-                    pictures[step] = paint(pictures[step], self.masks[camera.name])
-        return self.vectors | self.pictures
+        """The decoder's next call overwrites the pictures."""
+        self.decoder.decode(self.frames)
+        return self.vectors | self.decoder.pictures
 
     def decode_aside(self) -> dict[str, np.ndarray]:
-        """Into pictures of its own, which are the caller's to keep."""
-        return replace(self, pictures={name: np.empty_like(own) for name, own in self.pictures.items()}).decode()
+        """On this thread alone, into pictures that are the caller's to keep."""
+        decoder = Decoder(self.robot, self.decoder.masks)
+        decoder.decode(self.frames, side_by_side=False)
+        return self.vectors | decoder.pictures
 
 
 class Snapshots:
     def __init__(self, robot: RobotConfig, sources: Sources) -> None:
-        cameras = robot.spec.cameras
         self._sources = sources
         self._starts: dict[str, np.ndarray] = {}  # each tool's pose when the episode began
-        self._pictures = {item.name: np.zeros(robot.spec.input_shape(item), np.uint8) for item in cameras}
-        masked = (item for item in cameras if robot.inputs[item.name].mask)
-        self._masks = {item.name: read_mask(item, robot.inputs[item.name]) for item in masked}
+        masked = (item for item in robot.spec.cameras if robot.inputs[item.name].mask)
+        self.decoder = Decoder(robot, {item.name: read_mask(item, robot.inputs[item.name]) for item in masked})
+
+    def older_frames(self, stamp: int, rewind: Rewind) -> dict[str, list[Frame]]:
+        """Of an observation that is still to come, those that are here already."""
+        times = self._times(stamp, rewind)
+        return {
+            name: [own.nearest(time) for time in times[name][:-1] if time < own.stamps[-1] + own.interval // 2]
+            for name, own in self._sources.cameras.items()
+        }
 
     def take(self, robot: RobotConfig, stamp: int, rewind: Rewind, *, starts_episode: bool) -> Snapshot:
-        sources, first = self._sources, self._sources.first_stamp()
-        pace = max(robot.period / max(stamp - int(rewind(np.array(robot.period))), robot.period), SLOWEST_PACE)
-        times = {
-            name: (*np.clip(rewind(stride * np.arange(steps - 1, 0, -1)), first, stamp).tolist(), stamp)
-            for name, (steps, stride) in sources.windows.items()
-        }
+        sources, times, pace = self._sources, self._times(stamp, rewind), 1.0
+        if sources.rates:
+            pace = max(robot.period / max(stamp - int(rewind(np.array(robot.period))), robot.period), SLOWEST_PACE)
         frames = {name: [series.nearest(time) for time in times[name]] for name, series in sources.cameras.items()}
         vectors = {name: _rows(series, times[name]) for name, series in sources.arrays.items()}
 
@@ -94,7 +134,15 @@ class Snapshots:
             own = times[item.name]
             vectors[item.name] = assemble(robot, item, partial(read, own), poses[own], self._starts)
         frame_times = {name: list(times[name]) for name in frames}
-        return Snapshot(robot, frames, vectors, self._pictures, sources.positions_at(stamp), self._masks, frame_times)
+        return Snapshot(robot, frames, vectors, self.decoder, sources.positions_at(stamp), frame_times)
+
+    def _times(self, stamp: int, rewind: Rewind) -> dict[str, tuple[int, ...]]:
+        """Of each input's steps. Most inputs share a window."""
+        first, windows, times = self._sources.first_stamp(), self._sources.windows, {}
+        for steps, stride in set(windows.values()):
+            older = rewind(stride * np.arange(steps - 1, 0, -1)).tolist()
+            times[steps, stride] = (*(min(max(time, first), stamp) for time in older), stamp)
+        return {name: times[window] for name, window in windows.items()}
 
 
 def _rows(series: Series, times: Sequence[int]) -> np.ndarray:

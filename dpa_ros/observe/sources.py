@@ -26,7 +26,7 @@ class Sources:
         delay = nanoseconds(max(source.delay for group in groups for source in group.values()))
         self.max_spread = min(timeout, SECOND)  # between the sources' lags
         self.windows = {item.name: (spec.steps_of(item), round(item.spacing * robot.period)) for item in spec.inputs}
-        window = max((steps - 1) * stride for steps, stride in self.windows.values())
+        self._window = window = max((steps - 1) * stride for steps, stride in self.windows.values())
         span = window + min(round(window / SLOWEST_PACE), SECOND) + self.max_spread + delay
         self.rules = rules = StampRules(timeout, nanoseconds(settings.max_clock_skew), settings.use_sim_time, span)
 
@@ -92,6 +92,12 @@ class Sources:
         frames = [series.newest_until(reached) for series in self.cameras.values()] or [reached]
         stamp = max((stamp for stamp in frames if stamp is not None), default=None)
         return stamp if stamp is not None and stamp >= self.first_stamp() else None
+
+    def coming_stamps(self, newest: int) -> list[int]:
+        """When frames are expected after `newest`, as far ahead as an observation could still reach back to it."""
+        cameras = [(own.stamps[-1], own.interval) for own in self.cameras.values() if own.interval]
+        stamps = (stamp for last, step in cameras for stamp in range(last, newest + self._window + step, step))
+        return sorted({stamp for stamp in stamps if stamp > newest})
 
     def positions(self, earlier: int = 0) -> np.ndarray:
         """The newest readings, or those so much `earlier`: each commanded joint, then each pose. NaN for none."""

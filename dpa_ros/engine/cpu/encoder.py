@@ -34,6 +34,8 @@ from dpa_ros.spec import ImageInput
 MAX_PIXELS = 2**23  # over a camera's frames, after the crop: four of 1920x1080. It bounds the tables of links.
 # Winograd's weights are eight times the bytes. With fewer patches to use them on, reading them costs what it saves.
 FEWEST_PATCHES = 16
+# A frame this large hides the reading of the weights, so each goes through on its own, and can do so ahead of a chunk.
+LONE_PIXELS = 2**16
 
 Norm = nn.GroupNorm | nn.BatchNorm2d
 
@@ -85,6 +87,9 @@ class CameraEncoder:
             )
         self._library, self._pool, self.backend = library, pool, resnet_placement(encoder)
         self._memory = memory = Memory()
+        self._steps, self._is_batched = images, height * width < LONE_PIXELS
+        self._ahead: dict[int, tuple[np.ndarray, np.ndarray]] = {}  # by step: a frame, and the ResNet's result
+        images = images if self._is_batched else 1
         self._spare: defaultdict[tuple[int, ...], list[np.ndarray]] = defaultdict(list)
 
         border = int(encoder.stem.conv.padding[0])
@@ -118,9 +123,23 @@ class CameraEncoder:
 
     def __call__(self, frames: np.ndarray) -> np.ndarray:
         """uint8 (images, H, W, 3) to (images, features)."""
+        if self._is_batched:
+            return self._head(self._encode(frames))
+        results = []
+        for step, frame in enumerate(frames):
+            known, result = self._ahead.pop(step, ((), self._result))
+            results.append(result if np.array_equal(known, frame) else self._encode(frame))
+        return self._head(np.concatenate(results))
+
+    def encode_ahead(self, step: int, frame: np.ndarray) -> None:
+        """For the next call, which uses it only if it has the same pixels at that step."""
+        if not self._is_batched:
+            self._ahead[step] = frame.copy(), self._encode(frame)
+
+    def _encode(self, frames: np.ndarray) -> np.ndarray:
         frames = np.ascontiguousarray(frames)
         self._library.dpa_cpu_encode(self._pool.address, ctypes.byref(self._struct), frames.ctypes.data)
-        return self._head(self._result)
+        return self._result.copy()
 
     def _pack_stem(self, stem: ConvNorm, pixels: np.ndarray) -> tuple[_Layer, np.ndarray]:
         """Three inputs a tap would be all overhead, so a tap is a whole line of the window: 7 pixels, 21 inputs."""
@@ -156,7 +175,7 @@ class CameraEncoder:
         images, height, width, _ = x.shape
         y = self._tensor(images, -(-height // stride), -(-width // stride), conv.out_channels)
         layer, output = self._pack_norm(norm, conv.bias, y, relu, residual)
-        if (side, stride) == (3, 1) and images * height * width >= FEWEST_PATCHES * PATCH**2:
+        if (side, stride) == (3, 1) and self._steps * height * width >= FEWEST_PATCHES * PATCH**2:
             layer.winograd = ctypes.pointer(pack_winograd(self._memory, conv.weight, x, output))
         else:
             reads = _windows(x, side, stride, int(conv.padding[0])).reshape(-1, side * side)

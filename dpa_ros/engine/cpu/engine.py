@@ -54,6 +54,11 @@ class CpuEngine:
         self._unnormalise = partial(_affine, np.array([spec.action.scale, spec.action.offset], np.float32))
         logger.info("Running %s", describe_placement(backends, KERNELS))
 
+    def encode_ahead(self, camera: str, step: int, picture: np.ndarray) -> None:
+        if encode := getattr(self._to_features[camera], "encode_ahead", None):
+            with self._lock:
+                encode(step, picture)
+
     def features(self, observation: Mapping[str, np.ndarray]) -> np.ndarray:
         """Of the spec's `feature_shape`."""
         parts = (encode(observation[name]) for name, encode in self._to_features.items())

@@ -93,15 +93,18 @@ class Listener:
     def drain(self) -> None:
         """Takes all that has arrived. An executor gives one message a turn, and a queue is not a silent sensor."""
         for feed in self.feeds:
-            for _ in range(feed.depth):
-                if (message := take_message(feed.subscription)) is None:
-                    break
-                feed.add(message, self._clock())
+            self._drain(feed)
 
     def close(self) -> None:
         self._node.destroy_timer(self._timer)
         for feed in self.feeds:
             self._unsubscribe(feed)
+
+    def _drain(self, feed: Subscribed) -> None:
+        for _ in range(feed.depth):
+            if (message := take_message(feed.subscription)) is None:
+                break
+            feed.add(message, self._clock())
 
     def _unsubscribe(self, feed: Subscribed) -> None:
         if feed.subscription is not None:
@@ -110,5 +113,7 @@ class Listener:
 
     def _on_message(self, feed: Subscribed, message: Any) -> None:
         feed.add(message, self._clock())
-        self.drain()
+        for other in self.feeds:  # the cameras come first, and joints that have passed their frames can wait
+            if other.message_type not in _FAST_TYPES or self._buffer.awaits_joints():
+                self._drain(other)
         self._on_news()

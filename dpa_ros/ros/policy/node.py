@@ -167,6 +167,7 @@ def run(arguments: Sequence[str]) -> int:
             with logging_to(node):
                 if not node.start():
                     return 1
+                gc.collect()  # loading has made a full collection due, which takes longer than a chunk
                 with Spinner(node) as spinner:
                     while True:
                         spinner.spin_once()

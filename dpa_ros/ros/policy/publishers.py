@@ -185,6 +185,7 @@ class Publishers:
         self._node, self._frame_id, self._stream = node, frame_id, stream
         self._stack = ExitStack()
         self.all: list[TopicPublisher | GripperClient] = []
+        self.has_stream = False
 
     def check(self, robot: RobotConfig) -> None:
         """Raises `InputError` if `open` would."""
@@ -203,7 +204,8 @@ class Publishers:
             else:
                 self.all.append(TopicPublisher(node, robot, output, self._frame_id))
             stack.callback(self.all[-1].close)
-        if any(output.type in _STREAMED for output in robot.outputs):
+        self.has_stream = any(output.type in _STREAMED for output in robot.outputs)
+        if self.has_stream:
             period = 1 / robot.settings.stream_rate
             stack.callback(node.destroy_timer, steady_timer(node, period, self._stream))
             if robot.settings.use_sim_time:  # which may run faster than the steady timer, or tick more slowly

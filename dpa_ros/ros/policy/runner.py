@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-import threading
+import math
 import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, wait
@@ -14,7 +14,7 @@ from rclpy.node import Node
 
 from dpa_ros.config.changes import check_change, check_live
 from dpa_ros.config.robot import RobotConfig
-from dpa_ros.control.inference import ChunkRequest, ChunkResult, InferenceThread
+from dpa_ros.control.inference import ChunkResult, InferenceThread
 from dpa_ros.control.outputs.publisher import Publisher
 from dpa_ros.control.status import State
 from dpa_ros.control.supervisor import Supervisor
@@ -32,7 +32,7 @@ logger = logging.getLogger(__name__)
 
 _UPDATE_SECONDS = 0.02
 _POLL_SECONDS = 0.2
-_QUICK_SECONDS = 0.005  # of inference, for which the executor may stand still
+_QUICK_SECONDS = 0.005  # of inference, for which the executor may stand still though it has a stream to pace
 _LAST_BRAKE_SECONDS = 3.0
 _LAST_MESSAGE_SECONDS = 0.1
 
@@ -44,8 +44,7 @@ class PolicyRunner:
         """`values` are the flat parameters, `policy` is their `checkpoint`, and `load` loads the other skills."""
         self._node, self._clock, self._services, self._values = node, node.get_clock(), services, values
         self._pending: Future[ChunkResult] | None = None
-        self._is_quick = False  # the last chunk was
-        self._started = threading.Semaphore(0)
+        self._asked_at, self._seconds = 0.0, math.inf  # when the last chunk was asked for, and how long it took
         # A simulation holds each chunk back until its own clock says that inference is over.
         self.delay: Callable[[Future[ChunkResult]], Future[ChunkResult]] = lambda pending: pending
         with ExitStack() as stack:
@@ -120,6 +119,8 @@ class PolicyRunner:
     def _update(self) -> None:
         self._on_finished()  # a guard condition can lose a trigger from another thread
         self._listener.drain()
+        if self.supervisor.state is State.RUNNING:
+            self._start_request()  # the executor puts its timers before a frame that is waiting
         if self.supervisor.state in (State.PAUSED, State.IDLE) and self.supervisor.status.is_commanding:
             self.publishers.poll()  # a teleoperator that starts now must be heard before the brake is over
         self.publishers.read()
@@ -155,19 +156,23 @@ class PolicyRunner:
         if self.supervisor.state is State.WAITING:
             self.publishers.advertise(True)
         if (request := self.supervisor.next_request()) is None:
-            return
-        policy = self._skills.policy(self.supervisor.robot.settings.skill)
-        pending = self._pending = self.delay(self._worker.submit(partial(self._infer, request, policy)))
-        # Hands over the interpreter's lock, which the executor would keep while it rebuilds its wait set.
-        self._started.acquire()
-        # A turn of the executor costs about as much as a quick chunk, so such a one is waited for here.
-        if self._is_quick and wait([pending], _QUICK_SECONDS).done:
-            return self._finish(pending)
+            return self._prepare()
+        self._asked_at = time.monotonic()
+        pending = self._pending = self.delay(self._worker.submit(partial(request.run, self._policy)))
+        # A quick chunk is waited for here, which keeps timers and the executor's own work out of its way.
+        patience = _QUICK_SECONDS if self.publishers.has_stream else _UPDATE_SECONDS
+        if self._seconds < patience and wait([pending], patience).done:
+            self._finish(pending)
+            return self._prepare()
         pending.add_done_callback(lambda _: self._finished.trigger())
 
-    def _infer(self, request: ChunkRequest, policy: Policy) -> ChunkResult:
-        self._started.release()
-        return request.run(policy)
+    def _prepare(self) -> None:
+        if (preparation := self.supervisor.next_preparation()) is not None:
+            self._worker.submit(partial(preparation.run, self._policy, lambda: self._pending is not None))
+
+    @property
+    def _policy(self) -> Policy:
+        return self._skills.policy(self.supervisor.robot.settings.skill)
 
     def _on_finished(self) -> None:
         if self._pending is not None and self._pending.done():
@@ -176,8 +181,8 @@ class PolicyRunner:
             self._start_request()
 
     def _finish(self, pending: Future[ChunkResult]) -> None:
-        result, self._pending = pending.result(), None
+        result, self._pending, self._seconds = pending.result(), None, time.monotonic() - self._asked_at
         self.publishers.read()
-        event, self._is_quick = self.supervisor.finish(result), 0 < result.predict_seconds < _QUICK_SECONDS
+        event = self.supervisor.finish(result)
         self._recorder.add_chunk(event, self.supervisor.status)
         self._reporter.add_chunk(event)

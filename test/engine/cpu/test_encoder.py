@@ -6,6 +6,7 @@ import torch
 from factories import random_model, random_observation, small_spec, vector
 
 from dpa_ros.engine.cpu.engine import CpuEngine
+from dpa_ros.engine.cpu.library import load_cpu_library
 from dpa_ros.errors import EngineUnavailableError
 from dpa_ros.model.schedule import unet_probe
 from dpa_ros.spec import EncoderSpec, ImageInput
@@ -93,3 +94,18 @@ def test_nan_stays_nan_through_relu_and_pooling(side):
 def test_huge_frames_are_refused_with_the_limit():
     with pytest.raises(EngineUnavailableError, match=r"2 frames of 4096x2160.*8,388,608 pixels"):
         make_engine(random_model(one_camera_spec((2160, 4096))))
+
+
+def test_a_frame_that_was_encoded_ahead_is_used_once_if_it_comes_and_changes_no_bit(monkeypatch):
+    spec, library = one_camera_spec((256, 256)), load_cpu_library()
+    monkeypatch.setattr("dpa_ros.engine.cpu.engine.load_cpu_library", lambda: library)
+    engine, observation = make_engine(random_model(spec)), random_observation(spec)
+    plain, frames, calls = engine.features(observation), observation["image"], []
+    encode = library.dpa_cpu_encode
+    monkeypatch.setattr(library, "dpa_cpu_encode", lambda *arguments: calls.append(encode(*arguments)))
+    for guess, left_to_encode in ((frames[0], 1), (None, 2), (frames[1], 2)):
+        if guess is not None:
+            engine.encode_ahead("image", 0, guess)
+        calls.clear()
+        np.testing.assert_array_equal(engine.features(observation), plain)
+        assert len(calls) == left_to_encode
