@@ -39,7 +39,10 @@ check_small_arm() {
 }
 check_umi() { unet_bench --mode latency-eval --evals 1000 --model umi "${timed[@]}"; }
 check_transformer() {
-    unet_bench --mode latency-eval --model transformer --engines torch-graph eager --baseline-seconds 2
+    for part in "" "--multiprocessors 24"; do
+        # shellcheck disable=SC2086
+        unet_bench --mode latency-eval --model transformer dit --peers --baseline-seconds 2 $part || return
+    done
 }
 check_kernels() { dpa bench kernels; }
 check_scores() {

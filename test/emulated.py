@@ -10,10 +10,10 @@ import pytest
 import torch
 from machine import need_engine
 
+from dpa_ros.engine.backends import denoiser_kernels
 from dpa_ros.engine.build import Recipe, build_library
 from dpa_ros.engine.cuda.engine import CudaEngine
 from dpa_ros.engine.cuda.library import SOURCES, Kernels
-from dpa_ros.engine.cuda.pipeline import Pipeline
 
 EMULATOR = Path(__file__).parent / "emulator"
 
@@ -64,5 +64,6 @@ class UnrecordedEngine:
 
 def engine_on(kernels, loop, model, schedule, timed=False, precision="fp16"):
     if kernels.device.type == "cpu":
-        return UnrecordedEngine(Pipeline(model, schedule, kernels, loop, timed=timed, precision=precision))
+        pipeline = denoiser_kernels(model, "cuda")
+        return UnrecordedEngine(pipeline(model, schedule, kernels, loop, timed=timed, precision=precision))
     return CudaEngine(loop, model, schedule, kernels.device, kernels=kernels, timed=timed, precision=precision)

@@ -7,7 +7,10 @@ import numpy as np
 import torch
 from machine import need_engine
 
+from dpa_ros.engine.eager import EagerEngine
 from dpa_ros.model.diffusion_policy import DiffusionPolicy
+from dpa_ros.model.guide import make_guide
+from dpa_ros.model.schedule import make_schedule
 from dpa_ros.policy import Policy
 from dpa_ros.spec import (
     PREDICTIONS,
@@ -113,6 +116,19 @@ def random_observation(spec, seed=0):
 
 def random_noise(spec, seed=0):
     return np.random.default_rng(seed).standard_normal(spec.noise_shape, np.float32)
+
+
+def action_error(engine, model, counts=(0, 1), guided=0):
+    """The largest distance from eager, over one chunk for each count of committed actions."""
+    spec, errors = model.spec, []
+    schedule = make_schedule(spec.sampler)
+    eager = EagerEngine(model, schedule, torch.device("cpu"))
+    for seed, count in enumerate(counts):
+        rows = np.random.default_rng(seed).uniform(-1, 1, (count + guided, spec.action_dim)).astype(np.float32)
+        guide = make_guide(spec, schedule, count, rows[count:]) if guided else None
+        arguments = random_observation(spec, seed), random_noise(spec, seed), rows[:count], guide
+        errors.append((engine.run(*arguments) - eager.run(*arguments)) / spec.action.scale)
+    return np.abs(errors).max()
 
 
 def policy_on(engine, model, **options):

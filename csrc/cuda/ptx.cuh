@@ -57,6 +57,12 @@ DEVICE void mma(float4& sums, uint2 top, uint2 bottom, uint2 b) {
       : "r"(top.x), "r"(bottom.x), "r"(top.y), "r"(bottom.y), "r"(b.x), "r"(b.y));
 }
 
+// Transposes 8 x 8 values of fp16, of which lane 4g + q holds columns 2q and 2q + 1 of row g.
+DEVICE uint32_t transpose_halves(uint32_t pair) {
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
+  return pair;
+}
+
 // Loads and stores that meet in L2, past the L1 caches, which other multiprocessors do not keep up to date.
 // Each 64-bit word arrives whole or not at all.
 DEVICE void load_relaxed(uint2 (&words)[1], const uint2* from) {

@@ -78,11 +78,10 @@ def bench_steps(suite: Suite) -> Report:
 
 def step_bytes(denoiser: torch.nn.Module, case: Case) -> int:
     """The bytes of weights that one step reads."""
-    if isinstance(denoiser, Dit) and case.engine not in COMPILED_PEERS:
+    if isinstance(denoiser, Dit) and case.engine != "onnxruntime":
         denoiser = denoiser.body
-    if is_baseline(case.engine):
+    if is_baseline(case.engine) or not isinstance(denoiser, Unet):
         return (4 if case.precision == "fp32" else 2) * sum(weight.numel() for weight in denoiser.parameters())
-    assert isinstance(denoiser, Unet)
     # Our engines take the linear layers out of the loop. An int8 layer has a float32 scale for each output.
     int8 = int8_layers(denoiser, case.precision)
     return sum(

@@ -33,18 +33,18 @@ def _table() -> dict[type[nn.Module], Backends]:
     # Imported here, since a denoiser's pipeline looks its encoders up in this table.
     from dpa_ros.engine.cpu.denoiser import Denoiser
     from dpa_ros.engine.cpu.encoder import CameraEncoder
-    from dpa_ros.engine.cuda.folded_transformer import folded_loop
     from dpa_ros.engine.cuda.half import VitInHalf, vit_with_our_norms
     from dpa_ros.engine.cuda.pipeline import Pipeline
     from dpa_ros.engine.cuda.torch_pipeline import dit_loop, unet_loop
+    from dpa_ros.engine.cuda.transformer.pipeline import TransformerPipeline
     from dpa_ros.engine.cuda.vision.encoder import FusedEncoder
 
     return {
         Encoder: Backends(cpu=CameraEncoder, cuda=FusedEncoder),
         Vit: Backends(cuda=vit_with_our_norms, pytorch=VitInHalf),
         Unet: Backends(cpu=Denoiser, cuda=Pipeline, pytorch=unet_loop),
-        Transformer: Backends(pytorch=folded_loop),
-        Dit: Backends(pytorch=dit_loop),
+        Transformer: Backends(cuda=TransformerPipeline),
+        Dit: Backends(cuda=TransformerPipeline, pytorch=dit_loop),
     }
 
 

@@ -12,6 +12,7 @@ import torch
 
 from dpa_ros.engine.cpu.engine import CpuEngine
 from dpa_ros.engine.cuda.engine import CudaEngine, TorchGraphEngine
+from dpa_ros.engine.cuda.pipeline import Pipeline
 from dpa_ros.engine.cuda.unet.loops import PersistentLoop, StagedLoop
 from dpa_ros.engine.devices import resolve_device
 from dpa_ros.engine.eager import EagerEngine
@@ -99,7 +100,7 @@ def make_engine(
 
 def _unless_outrun(engine: Engine) -> Engine:
     """`cuda-persistent` saves the launches, but a few multiprocessors on very fast memory read quicker without it."""
-    if isinstance(engine, CudaEngine) and engine.name == PersistentLoop.name:
+    if isinstance(engine, CudaEngine) and engine.name == PersistentLoop.name and isinstance(engine.pipeline, Pipeline):
         persistent, staged = engine.time_loops(PersistentLoop, StagedLoop)
         if persistent > 1.03 * staged:  # beyond the noise of the timing
             raise EngineUnavailableError(f"it is {persistent / staged - 1:.0%} slower for this policy on this GPU")

@@ -92,7 +92,7 @@ class Dit(nn.Module):
 
     def by_time(self, timesteps: Tensor) -> Tensor:
         size = self.spec.time_size
-        time = F.silu(self.time(sinusoids(timesteps, size, self.body.embed.weight.dtype)))
+        time = F.silu(self.time(sinusoids(timesteps, size, self.modulate[0].weight.dtype)))
         parts = _stacked([F.linear(time, linear.weight[:, :size], linear.bias) for linear in self.modulate])
         parts[:, 1::3] += 1  # the network gives each norm's weight less 1
         return parts
@@ -103,7 +103,8 @@ class Dit(nn.Module):
 
     def begin(self, timesteps: Sequence[float], conditioning: Tensor) -> Callable[[Tensor, int], Tensor]:
         """What gives the output for a sample at the timestep of that index."""
-        times = self.by_time(torch.tensor(timesteps, device=conditioning.device)).split(1, dim=2)
+        # Filled and not copied from the host, which a CUDA graph could not record.
+        times = self.by_time(torch.stack([conditioning.new_full((), each) for each in timesteps])).split(1, dim=2)
         rest = self.by_conditioning(conditioning)
         return lambda sample, index: self.body(sample, times[index] + rest)
 

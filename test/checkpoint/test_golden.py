@@ -8,13 +8,10 @@ import tarfile
 import numpy as np
 import pytest
 import torch
-from emulated import UnrecordedEngine
 from factories import policy_on
-from machine import need_half_norms_on_the_cpu
 
 from dpa_ros.checkpoint import load_model
 from dpa_ros.checkpoint.native import save_native
-from dpa_ros.engine.cuda.torch_pipeline import TorchPipeline
 from dpa_ros.engine.select import ENGINES
 from dpa_ros.model.schedule import make_schedule
 
@@ -69,7 +66,7 @@ def test_conditioning_and_schedule(case):
 @pytest.mark.parametrize("engine", ENGINES)
 def test_actions(case, engine):
     spec = case.model.spec
-    if spec.transformer and engine not in ("torch-graph", "eager"):
+    if spec.transformer and engine in ("cuda-graph", "cpu"):
         pytest.skip(f"{engine} runs only the UNet")
     actions = policy_on(engine, case.model, task=case.task).predict(case.observation, case.noise, whole_horizon=True)
     error = np.abs(spec.action.normalise(actions) - case.golden["actions_normalized"][spec.first_action :]).max()
@@ -83,20 +80,15 @@ def test_actions(case, engine):
     assert (off_by < tolerance * np.array(spec.action.scale)).all()
 
 
-@pytest.mark.parametrize("device", ["cpu", "gpu"])
-@pytest.mark.parametrize("case", ["stanford-transformer-image", "stanford-transformer-lowdim"], indirect=True)
-def test_the_folded_transformer_with_committed_actions_and_a_guide(case, device):
-    steps = None if device == "gpu" else 25  # fp16 is slow on a CPU
-    eager = policy_on("eager", case.model, steps=steps)
-    spec, folded = eager.spec, policy_on("torch-graph" if device == "gpu" else "eager", case.model, steps=steps)
-    if device == "cpu":
-        need_half_norms_on_the_cpu()
-        folded._engine = UnrecordedEngine(TorchPipeline(case.model, make_schedule(spec.sampler), torch.device("cpu")))
-    old, noise = case.golden["actions_executed"][::-1], case.noise[: spec.noise_shape[0]]
-    for committed, guide in ((None, None), (old[:3], None), (old[:2], old[2:])):
-        ours, exact = (each.predict(case.observation, noise, committed, guide=guide) for each in (folded, eager))
+@pytest.mark.parametrize("engine", ["cuda-persistent", "torch-graph"])
+@pytest.mark.parametrize("case", [name for name in CASES if "transformer" in name or "dit" in name], indirect=True)
+def test_a_transformer_with_committed_actions_and_a_guide(case, engine):
+    spec, policies = case.model.spec, [policy_on(name, case.model, task=case.task) for name in (engine, "eager")]
+    old = case.golden["actions_executed"][::-1]
+    for committed, guide in ((old[:3], None), (old[:2], old[2:])):
+        ours, exact = (each.predict(case.observation, case.noise, committed, guide=guide) for each in policies)
         error = np.abs((ours - exact) / spec.action.scale).max()
-        print(f"folded {case.name} {device} committed={committed is not None} guide={guide is not None} {error:.1e}")
+        print(f"committed {case.name} {engine} guide={guide is not None} {error:.1e}")
         assert error < 5e-3
 
 

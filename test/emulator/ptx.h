@@ -237,6 +237,13 @@ inline void mma(float4& sums, uint2 top, uint2 bottom, uint2 b) {
   sums = {sums.x + own.x, sums.y + own.y, sums.z + own.z, sums.w + own.w};
 }
 
+inline uint32_t transpose_halves(uint32_t pair) {
+  const emulator::Operands* lanes = emulator::exchange({{pair}});
+  const int g = threadIdx.x % 32 / 4, q = threadIdx.x % 4;
+  auto in_column_g = [&](int row) { return lanes[4 * row + g / 2].top.x >> g % 2 * 16 & 0xffff; };
+  return in_column_g(2 * q) | in_column_g(2 * q + 1) << 16;
+}
+
 template <int COUNT>
 void load_relaxed(uint2 (&words)[COUNT], const uint2* from) {
   std::copy_n(from, COUNT, words);

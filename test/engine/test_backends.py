@@ -8,6 +8,7 @@ import pytest
 import torch
 from emulated import UnrecordedEngine, engine_on, kernels_on
 from factories import (
+    action_error,
     policy_on,
     random_model,
     random_noise,
@@ -21,13 +22,10 @@ from machine import need_engine, need_half_norms_on_the_cpu
 from torch import nn
 
 from dpa_ros.engine.cuda.engine import TorchGraphEngine
-from dpa_ros.engine.cuda.folded_sampler import FoldedSampler
 from dpa_ros.engine.cuda.half import InHalf, UnetInHalf
 from dpa_ros.engine.cuda.torch_pipeline import TorchPipeline
 from dpa_ros.engine.cuda.unet.loops import StagedLoop
-from dpa_ros.engine.eager import EagerEngine
 from dpa_ros.errors import EngineUnavailableError
-from dpa_ros.model.guide import make_guide
 from dpa_ros.model.schedule import make_schedule
 from dpa_ros.policy import Policy
 from dpa_ros.spec import FINAL_GROUPS, FLOW, DitSpec, EncoderSpec, ImageInput, SamplerSpec, UnetSpec, VitSpec
@@ -85,18 +83,6 @@ def torch_graph(request):
     return lambda model: TorchGraphEngine(model, make_schedule(model.spec.sampler), torch.device("cuda", 0))
 
 
-def action_error(engine, model, counts=(0, 1), guided=0):
-    """The largest distance from eager, over one chunk for each count of committed actions."""
-    spec, errors = model.spec, []
-    schedule = make_schedule(spec.sampler)
-    for seed, count in enumerate(counts):
-        rows = np.random.default_rng(seed).uniform(-1, 1, (count + guided, spec.action_dim)).astype(np.float32)
-        guide = make_guide(spec, schedule, count, rows[count:]) if guided else None
-        arguments = random_observation(spec, seed), random_noise(spec, seed), rows[:count], guide
-        errors.append((engine.run(*arguments) - EagerEngine(model, schedule, CPU).run(*arguments)) / spec.action.scale)
-    return np.abs(errors).max()
-
-
 @pytest.mark.parametrize("seed", range(12))
 def test_torch_graph_gives_eagers_actions_on_awkward_shapes(torch_graph, seed):
     model = random_model(random_spec(seed)).half().float()
@@ -105,7 +91,7 @@ def test_torch_graph_gives_eagers_actions_on_awkward_shapes(torch_graph, seed):
 
 
 @pytest.mark.parametrize("seed", range(12))
-def test_the_folded_transformer_gives_eagers_actions_with_every_option(torch_graph, seed):
+def test_stanfords_transformer_gives_eagers_actions_with_every_option(torch_graph, seed):
     need_half_norms_on_the_cpu()
     model = random_model(random_transformer_spec(seed))
     before = {name: weight.clone() for name, weight in model.state_dict().items()}
@@ -130,24 +116,6 @@ def test_a_diffusion_transformer_gives_eagers_actions(torch_graph, dit, kind, pr
     engine = torch_graph(model := random_model(small_spec(inputs=inputs, sampler=sampler, **networks)))
     assert action_error(engine, model) == action_error(engine, model) < 5e-3
     assert action_error(engine, model, counts=[1], guided=2) < 1e-2
-
-
-@pytest.mark.parametrize("seed", range(16))
-def test_the_folded_sampler_is_the_models_own(seed):
-    spec = random_transformer_spec(seed)
-    spec = replace(spec, sampler=replace(spec.sampler, steps=5))
-    model, schedule, count = random_model(spec), make_schedule(spec.sampler), seed % 3
-    rows = np.random.default_rng(seed).uniform(-1, 1, (spec.future_steps, spec.action_dim)).astype(np.float32)
-    guide = tuple(map(torch.tensor, make_guide(spec, schedule, count, rows[count:])))
-    features, noise, rows = torch.randn(spec.feature_shape), torch.tensor(random_noise(spec, seed)), torch.tensor(rows)
-
-    def predict(x, index):
-        return model.denoiser(x[None], torch.tensor([schedule.timesteps[index]]), features.view(1, -1))[0]
-
-    is_committed = torch.arange(len(rows))[:, None] < count
-    folded = FoldedSampler(spec, schedule, CPU)(predict, features, noise, rows, guide, is_committed)
-    (exact,) = model.denoise(features[None], noise[None], schedule, rows[None, :count], guide)
-    torch.testing.assert_close(folded, exact, atol=1e-4, rtol=0)
 
 
 def test_torch_graph_takes_any_number_of_committed_actions_and_a_guide(torch_graph):

@@ -8,6 +8,7 @@ struct FilmLaunch {
   const float* table;          // [steps][size]
   float* film;
   int size, steps, conditioning_octets;  // size is a multiple of BLOCK_ROWS
+  bool has_silu;                         // in place of Mish, for a diffusion transformer's modulations
 };
 
 constexpr int WARP_ROWS = 4, BLOCK_ROWS = 32, FILM_THREADS = 32 * BLOCK_ROWS / WARP_ROWS;
@@ -28,8 +29,9 @@ __global__ void film_kernel(const __grid_constant__ FilmLaunch launch) {
       weights[i] =
           load_streaming(launch.weight + size_t(first_row + warp * WARP_ROWS + i) * launch.conditioning_octets + octet);
     float4 a = launch.conditioning[2 * octet], b = launch.conditioning[2 * octet + 1];
-    a = {mish(a.x), mish(a.y), mish(a.z), mish(a.w)};
-    b = {mish(b.x), mish(b.y), mish(b.z), mish(b.w)};
+    auto active = [&](float x) { return launch.has_silu ? silu(x) : mish(x); };
+    a = {active(a.x), active(a.y), active(a.z), active(a.w)};
+    b = {active(b.x), active(b.y), active(b.z), active(b.w)};
 #pragma unroll
     for (int i = 0; i < WARP_ROWS; i++) {
       uint4 w = weights[i];

@@ -36,7 +36,7 @@ struct SampleValue {
   }
 };
 
-// One value's step, with everything but the UNet's output.
+// One value's step, with everything but the denoiser's output.
 struct SampleStep {
   SampleValue next;
   StepCoefficients coefficients = {};
@@ -57,10 +57,10 @@ struct SampleStep {
 
   DEVICE bool is_loaded() const { return next.at >= 0; }
 
-  // Takes the UNet's output, and returns the next step's input.
-  DEVICE float apply(const Sampler& sampler, float y) const {
+  // Takes the denoiser's output, and returns the next step's input. `deferred` is RK4's sum, at the end of its step.
+  DEVICE float apply(const Sampler& sampler, float y, float deferred = 0) const {
     float clean = clean_estimate(coefficients, x, y);
-    float value = next_sample(coefficients, x, y, clean, previous_clean, noise);
+    float value = next_sample(coefficients, x, y, clean, previous_clean, noise) + deferred;
     if (guide_weight != 0) value += guide_weight * (guide - clean);
     return next.store(sampler, value, clean);
   }

@@ -81,7 +81,8 @@ struct Job {
 // For `dpa bench kernels`: when the last of a stage's jobs passed each mark.
 enum Mark { INPUT_READY, MULTIPLIED, PUBLISHED, MARKS };
 
-DEVICE void mark(const Chunk& chunk, const Stage& stage, Job job, Mark which) {
+template <class AnyStage>
+DEVICE void mark(const Chunk& chunk, const AnyStage& stage, Job job, Mark which) {
   if (chunk.timeline && threadIdx.x % THREADS == 0)
     atomic_max(chunk.timeline + (job.step * chunk.stage_count + stage.index) * MARKS + which, nanoseconds());
 }

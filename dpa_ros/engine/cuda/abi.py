@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ TAP_PASS_ROWS = 4
 SHARED_PROLOGUE = -1
 RING_BARRIERS = 32
 PRODUCT_PITCH = 8 * WARPS + 8
+TILE, PANEL_CHANNELS = 16, 64
 MAX_CONV2D_WARPS = 16
 MARKS = ("input ready", "multiplied", "published")
 
@@ -41,6 +43,10 @@ class Struct(ctypes.Structure):
             raise TypeError(f"the kernels read float32, but {wrong} of {type(self).__name__} hold float64")
         self.referents = values
         super().__init__(**{k: v.data_ptr() if isinstance(v, torch.Tensor) else v for k, v in values.items()})
+
+
+def on_device(structs: Sequence[Struct], device: torch.device) -> torch.Tensor:
+    return torch.frombuffer(bytearray().join(map(bytes, structs)), dtype=torch.uint8).to(device)
 
 
 class Source(Struct):
@@ -88,7 +94,35 @@ class BeginLaunch(Struct):
 
 
 class FilmLaunch(Struct):
-    _fields_ = (*_pointers("weight conditioning table film"), *_ints("size steps conditioning_octets"))
+    _fields_ = (
+        *_pointers("weight conditioning table film"),
+        *_ints("size steps conditioning_octets"),
+        ("has_silu", ctypes.c_bool),
+    )
+
+
+class Table(Struct):
+    _fields_ = (*_pointers("values"), *_ints("step_stride"))
+
+
+class Linear(Struct):
+    _fields_ = (
+        *_pointers("weights bias rotation stream"),
+        *_fields(Table, "norm memory residual gate"),
+        *_ints("index input output panels packet_bytes n_tiles job_tiles jobs first_block keys head_panels reach"),
+        ("has_gelu", ctypes.c_bool),
+    )
+
+
+class TransformerLaunch(Struct):
+    _fields_ = (
+        ("chunk", Chunk),
+        *_pointers("stages tensors deferred_sums"),
+        ("deferred", ctypes.c_float * 4),
+        *_fields(ctypes.c_float, "inverse_width epsilon"),
+        *_ints("deferred_count tensor_words m_tiles first_row blocks shared_bytes packets_in_flight"),
+        ("is_wide", ctypes.c_bool),
+    )
 
 
 class StepCoefficients(ctypes.Structure):

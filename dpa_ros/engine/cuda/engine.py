@@ -25,6 +25,7 @@ from dpa_ros.errors import EngineUnavailableError
 from dpa_ros.model.diffusion_policy import DiffusionPolicy
 from dpa_ros.model.guide import Guide
 from dpa_ros.model.schedule import Schedule
+from dpa_ros.model.unet import Unet
 
 AnyPipeline = TypeVar("AnyPipeline", bound=BasePipeline)
 
@@ -135,8 +136,8 @@ class TorchGraphEngine(GraphEngine[TorchPipeline]):
 
 
 def _encoder_kernels(model: DiffusionPolicy, device: torch.device) -> Kernels | None:
-    """A denoiser that has kernels comes here to do without them. For any other this is the fastest engine."""
-    if backends_of(model.denoiser).cuda or not any(backends_of(encoder).cuda for encoder in model.encoders):
+    """A UNet comes here only to do without our kernels. Any other denoiser may just have a shape that they lack."""
+    if isinstance(model.denoiser, Unet) or not any(backends_of(encoder).cuda for encoder in model.encoders):
         return None
     try:
         return Kernels.for_device(device)

@@ -3,20 +3,21 @@
 from __future__ import annotations
 
 import copy
-from typing import cast
+from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
 
 from dpa_ros.engine.backends import PYTORCH, backends_of
 from dpa_ros.engine.cuda.base_pipeline import BasePipeline
-from dpa_ros.engine.cuda.folded_sampler import FoldedSampler, Loop
 from dpa_ros.engine.cuda.half import InHalf, UnetInHalf
 from dpa_ros.engine.cuda.library import Kernels
 from dpa_ros.engine.plan import unrounded_layer_size
 from dpa_ros.model.diffusion_policy import DiffusionPolicy
-from dpa_ros.model.dit import Dit
 from dpa_ros.model.schedule import Schedule
+
+# The normalised actions, from the features, the noise, the committed actions, the guide, and which rows are committed.
+Loop = Callable[[Tensor, Tensor, Tensor, tuple[Tensor, Tensor], Tensor], Tensor]
 
 
 class TorchPipeline(BasePipeline):
@@ -56,13 +57,6 @@ def unet_loop(model: DiffusionPolicy, schedule: Schedule, device: torch.device) 
 
 
 def dit_loop(model: DiffusionPolicy, schedule: Schedule, device: torch.device) -> Loop:
-    """The modulations are taken before the loop and in fp32, since every step would repeat their rounding."""
-    dit, sample = cast(Dit, model.denoiser), FoldedSampler(model.spec, schedule, device)
-    by_time, body = dit.by_time(torch.tensor(schedule.timesteps)).to(device), InHalf(dit.body, device)
-    own = copy.deepcopy(dit, {id(dit.body): nn.Identity()}).to(device)
-
-    def loop(features: Tensor, noise: Tensor, committed: Tensor, guide: tuple[Tensor, Tensor], held: Tensor) -> Tensor:
-        modulations = (by_time + own.by_conditioning(features.view(1, -1))).split(1, dim=2)
-        return sample(lambda x, index: body(x[None], modulations[index])[0], features, noise, committed, guide, held)
-
-    return loop
+    """The modulations stay before the loop, and in fp32."""
+    body = model.denoiser.get_submodule("body")
+    return plain_loop(model, schedule, device, copy.deepcopy(model.denoiser, {id(body): InHalf(body, device)}))

@@ -136,6 +136,7 @@ def test_the_bits_stay_the_same_while_another_process_keeps_the_gpu_busy():
     [
         ("graph and (longest or more-groups or may_change or 64x2x2p or 4x2x2)", "stage prologue begin film"),
         ("persistent and (16x8x1p or 32x2x1 or may_change) or lap_the_ring or shared_prologue_repeats", "persistent"),
+        ("eagers_actions and (stanford3 or dit-rk4 or dit-default or many-heads)", "transformer"),
         (
             "encoder_layer or resizes or scheduler or the_stem or keypoint",
             "conv2d 11norm preprocess scheduler stem keypoint moments",
@@ -143,11 +144,12 @@ def test_the_bits_stay_the_same_while_another_process_keeps_the_gpu_busy():
         # All kernels: PyTorch's fp16 cuBLAS kernel faults if racecheck is told to leave it out.
         ("film_vectors or outlier", ""),
     ],
-    ids=["stage", "persistent", "small", "film-and-vit"],
+    ids=["stage", "persistent", "transformer", "small", "film-and-vit"],
 )
 def test_the_kernels_are_clean_under_compute_sanitizer(tool, chosen, watched):
     here = Path(__file__).parent
-    tests = [here / "test_unet.py", here / "test_kernels.py", here.parent / "test_umi_encoders.py"]
+    tests = [here / f"test_{name}.py" for name in ("unet", "transformer", "kernels")]
+    tests.append(here.parent / "test_umi_encoders.py")
     filters = [word for name in watched.split() for word in ("--kernel-name", f"kns={name}_kernel")]
     command = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1", *filters, sys.executable, "-m", "pytest"]
     command += ["-q", "-k", f"gpu and ({chosen})", *tests]

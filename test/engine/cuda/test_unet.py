@@ -1,7 +1,6 @@
 """Both CUDA engines against the PyTorch model."""
 
 import copy
-import os
 from dataclasses import replace
 from itertools import product
 
@@ -34,21 +33,9 @@ from dpa_ros.model.schedule import make_schedule, unet_probe
 from dpa_ros.spec import PRECISIONS, PREDICTIONS, SAMPLERS, ActionSpec, SamplerSpec, UnetSpec
 
 
-@pytest.fixture(params=["emulator", "gpu"])
-def target(request):
-    return request.param
-
-
 @pytest.fixture(params=[StagedLoop, PersistentLoop], ids=["graph", "persistent"])
 def loop(request):
     return request.param
-
-
-@pytest.fixture(autouse=True)
-def patience(monkeypatch):
-    """racecheck slows a block that works far more than one that polls, which would give up on it."""
-    if os.environ.get("DPA_TEST_SANITIZER"):
-        monkeypatch.setattr("dpa_ros.engine.cuda.pipeline.SPIN_LIMIT", 1 << 27)
 
 
 @pytest.fixture(params=PRECISIONS)

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import torch
-
 from dpa_ros.engine.cuda import abi
 from dpa_ros.engine.cuda.library import Kernels
 from dpa_ros.engine.cuda.unet.stages import DeviceStages
@@ -27,10 +25,9 @@ class PersistentLoop:
             if stage.packets:
                 allowed = BYTES_IN_FLIGHT / blocks / (2 if stage.packets <= SHORT_JOB_PACKETS else 1)
                 stage.packets_in_flight = max(round(allowed / stage.packet_bytes), 1)
-        table = torch.frombuffer(bytearray().join(map(bytes, stages.structs)), dtype=torch.uint8)
         self.launch = abi.PersistentLaunch(
             chunk=chunk,
-            stages=table.to(kernels.device),
+            stages=abi.on_device(stages.structs, kernels.device),
             stage_count=len(stages.structs),
             blocks=blocks,
             ring_begin=ring_begin(len(stages.structs)),

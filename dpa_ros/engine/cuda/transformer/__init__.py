@@ -1,0 +1,1 @@
+"""Both transformers' denoising loop, on one kernel."""
