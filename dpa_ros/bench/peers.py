@@ -26,6 +26,7 @@ from dpa_ros.engine.matrix_products import as_matrix_products
 from dpa_ros.engine.select import Engine
 from dpa_ros.errors import EngineUnavailableError
 from dpa_ros.model.diffusion_policy import DiffusionPolicy
+from dpa_ros.model.dit import Dit
 from dpa_ros.model.guide import Guide
 from dpa_ros.model.schedule import Schedule, make_schedule
 
@@ -83,8 +84,10 @@ def _compiled(model: DiffusionPolicy, device: torch.device) -> DiffusionPolicy:
     peer, dtype = copy.deepcopy(model), peer_dtype(device)
     for index, encoder in enumerate(peer.encoders):
         peer.encoders[index] = _ChannelsLast(encoder, dtype)
-    denoiser = compiled(as_matrix_products(peer.denoiser).to(device, dtype))
-    peer.add_module(peer.denoiser_name, _InPrecision(denoiser, dtype))
+    # A diffusion transformer's modulations stay out of the loop, as they do in our engines.
+    owner, name = (peer.denoiser, "body") if isinstance(peer.denoiser, Dit) else (peer, peer.denoiser_name)
+    denoiser = compiled(as_matrix_products(owner.get_submodule(name)).to(device, dtype))
+    owner.add_module(name, _InPrecision(denoiser, dtype))
     if model.spec.cameras:
         peer.features = compiled(peer.features)  # type: ignore[method-assign]
     return peer.to(device)
@@ -107,10 +110,10 @@ class _InPrecision(nn.Module):
         super().__init__()
         self._forward, self._dtype = forward, dtype
 
-    def forward(self, sample: Tensor, timesteps: Tensor, conditioning: Tensor) -> Tensor:
+    def forward(self, sample: Tensor, *others: Tensor) -> Tensor:
         # Strides that changed between steps would compile the UNet again, in the middle of a capture.
         sample = sample.to(self._dtype, memory_format=torch.contiguous_format, copy=True)
-        return self._forward(sample, timesteps, conditioning.to(self._dtype)).float()
+        return self._forward(sample, *others[:-1], others[-1].to(self._dtype)).float()
 
 
 class _GraphedEngine:
