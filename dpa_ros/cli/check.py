@@ -37,7 +37,7 @@ def run(args: argparse.Namespace) -> int:
         raise InputError(f"--seconds must be from 0.1 to 600, not {args.seconds:g}")
     namespace = args.namespace.strip("/")
     overrides = {name: value for name in ("checkpoint", "precision", "task") if (value := getattr(args, name))}
-    values = read_config(args.config, f"/{namespace}/policy_node" if namespace else None) | overrides
+    values = read_config(args.config, f"/{namespace}/policy_node" if namespace else "") | overrides
     parse(NodeSettings, values)  # a misspelt name should not wait for torch to load
     prepare_node()
     from dpa_ros.ros.policy.node import load

@@ -38,8 +38,9 @@ Entries = list[tuple[tuple[str, ...], Any]]  # each value with the keys that lea
 def read_config(path: str | Path, node: str | None = None) -> dict[str, object]:
     """Takes a ROS parameter file or bare parameters. Files that it names are looked for beside it.
 
-    `node` is the full name of the node that it is read for; None takes the one that the file names. A blank that
-    must be filled in is None, which `parse` refuses unless a value is laid over it.
+    `node` is the full name of the node that it is read for; None takes the one that the file names, and "" the one
+    that it names in the root namespace. A blank that must be filled in is None, which `parse` refuses unless a value
+    is laid over it.
     """
     path = user_path(path)
     sections = _sections(_read_entries(path), path)
@@ -129,8 +130,8 @@ def _sections(entries: Entries, path: Path) -> dict[str, Entries]:
 
 def _matching(sections: list[str], node: str | None, path: Path) -> list[str]:
     """Those that ROS would give the node. If none of them names it, a plain `policy_node` serves in any namespace."""
-    if node is None:
-        named = [name for name in sections if not name.endswith("*")]
+    if not node:
+        named = [name for name in sections if not name.endswith("*") and (node is None or "/" not in name.strip("/"))]
         # With a section for every node, those of other names are taken to be other nodes'.
         named = [name for name in named if name.rpartition("/")[2] == _NODE] or named * (named == sections)
         if len(named) > 1 and _NODE not in named:
@@ -145,7 +146,8 @@ def _matching(sections: list[str], node: str | None, path: Path) -> list[str]:
     is_named = any(matches(name) and not name.endswith("*") for name in sections)
     own = [name for name in sections if matches(name) or (not is_named and name in ("", _NODE))]
     if not own:
-        raise InputError(f"{path} has parameters for {', '.join(sections)}, but none for {node}; mend either name")
+        cure = "mend the section's name, or the node's namespace"
+        raise InputError(f"{path} has parameters for {', '.join(sections)}, but none for {node}; {cure}")
     if others := [name for name in sections if name not in own and name.endswith(("*", _NODE))]:
         logger.info("This node is %s, so it leaves out what %s has under %s", node, path, ", ".join(others))
     return own

@@ -152,6 +152,17 @@ def test_the_check_command_fails_with_no_robot(rig, checkpoint, capsys):
     assert "top_camera/image_raw: nothing publishes it" in capsys.readouterr().out
 
 
+@pytest.mark.parametrize("own", ["/**", "policy_node", "renamed"])
+def test_check_leaves_out_another_namespaces_section_as_the_node_does(own, tmp_path, capsys):
+    sections = {own: "max_speed: -1", "/sim/policy_node": "max_speed: -2"}
+    (config := tmp_path / "arms.yaml").write_text(
+        "\n".join(f"{name}: {{ros__parameters: {{{line}}}}}" for name, line in sections.items())
+    )
+    assert main(["check", str(config)]) == 1
+    assert ("none for /policy_node" if own == "renamed" else "not '-1'") in capsys.readouterr().err
+    assert main(["check", str(config), "--namespace", "sim"]) == 1 and "not '-2'" in capsys.readouterr().err
+
+
 def test_the_line_that_check_suggests_starts_the_node_in_shadow(rig, checkpoint, tmp_path, capsys, monkeypatch):
     config = shutil.copy(EXAMPLE, tmp_path / "my arm #2: $HOME's.yaml")
     monkeypatch.setattr(Checker, "check", lambda *_: [])
