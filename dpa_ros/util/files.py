@@ -36,7 +36,7 @@ STANDIN_JSON = FileKind("report of dpa standin", _REPORT + '"environment":.*"lat
 EPISODES_CSV = FileKind(
     "table of dpa eval", r"\Aengine,sampler,sampler_steps,seed,score,success,steps(,precision)?\r?\n"
 )
-ROBOT_CONFIG = FileKind("config from dpa init", r"\A#[^\n]*dpa check THIS_FILE|(\A|\n)policy_node:")
+ROBOT_CONFIG = FileKind("config from dpa init", r"\A#[^\n]*dpa check THIS_FILE")
 PLOT = FileKind("plot from dpa_ros", MARK, (".png", ".svg", ".pdf"))
 VIDEO = FileKind("video from dpa_ros", MARK, (".gif", ".mp4"))
 

@@ -41,7 +41,8 @@ def test_only_an_earlier_output_of_its_kind_is_replaced(name, stored, tmp_path, 
     command = f"{OUTPUTS[name]} {path}".replace(f"--overwrite {path}", f"{path} --overwrite")
     Image.new("RGB", (8, 8)).save(photo := tmp_path / "photo.gif")
     others = [other for other in OUTPUTS if other != name and not other.startswith("new")]
-    for other in (photo, "two_skills.yaml", "steady/policy.json", "steady/weights.safetensors", *others):
+    by_hand = Path(__file__).parents[2] / "config/example_arm.yaml"
+    for other in (photo, by_hand, "two_skills.yaml", "steady/policy.json", "steady/weights.safetensors", *others):
         shutil.copy(other, path)
         assert surface.run(command) == 1 and "so it is kept" in capsys.readouterr().err
         assert path.read_bytes() == Path(other).read_bytes()
