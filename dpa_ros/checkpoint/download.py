@@ -15,8 +15,7 @@ from urllib.parse import quote
 from dpa_ros.checkpoint import native
 from dpa_ros.checkpoint.config import Config
 from dpa_ros.checkpoint.importers import lerobot, lerobot_dit
-from dpa_ros.checkpoint.importers.lerobot_statistics import state_file
-from dpa_ros.checkpoint.importers.lerobot_steps import POSTPROCESSOR_NAME, PREPROCESSOR_NAME
+from dpa_ros.checkpoint.importers.lerobot_processors import POSTPROCESSOR_NAME, PREPROCESSOR_NAME, state_file
 from dpa_ros.errors import InputError
 from dpa_ros.util.files import cache_folder
 from dpa_ros.util.text import one_line

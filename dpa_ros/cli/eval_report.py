@@ -11,8 +11,7 @@ from dpa_ros.bench.timing import describe_hardware
 from dpa_ros.checkpoint import load_model
 from dpa_ros.pusht.evaluate.evaluation import Evaluation
 from dpa_ros.pusht.evaluate.experiment import Experiment
-from dpa_ros.pusht.evaluate.figures import save_grid, save_plot
-from dpa_ros.pusht.evaluate.results import save_csv, save_json, summarise
+from dpa_ros.pusht.evaluate.results import save_csv, save_grid, save_json, save_plot, summarise
 from dpa_ros.pusht.sim.score import summary_line
 from dpa_ros.util.text import Column, format_seconds, format_table
 

@@ -24,8 +24,7 @@ from dpa_ros.util.text import printable
 if TYPE_CHECKING:
     from dpa_ros.model.diffusion_policy import DiffusionPolicy
     from dpa_ros.replay.compare import ComparedPolicy, Comparison
-    from dpa_ros.replay.source import SampleSource, SourceEpisode
-    from dpa_ros.replay.summary import RecordingSummary
+    from dpa_ros.replay.source import RecordingSummary, SampleSource, SourceEpisode
 
 logger = logging.getLogger(__name__)
 
@@ -78,8 +77,7 @@ def run(args: argparse.Namespace) -> int:
 def _report(comparison: Comparison, args: argparse.Namespace, files: Mapping[str, Path]) -> None:
     from dpa_ros.bench.timing import describe_hardware
     from dpa_ros.engine.select import resolve_device
-    from dpa_ros.replay.plot import save_plot
-    from dpa_ros.replay.report import FORMAT_VERSION, describe, results
+    from dpa_ros.replay.report import FORMAT_VERSION, describe, results, save_plot
 
     found, hardware = results(comparison), describe_hardware(resolve_device(args.device))
     title = printable(f"{args.checkpoint} on the {found['kind']} {args.source}")

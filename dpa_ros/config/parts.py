@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from dpa_ros.config.fields import suggestion
-from dpa_ros.config.rotation_forms import ROTATION_FORMS, RotationForm
+from dpa_ros.config.rotations import ROTATION_FORMS, RotationForm
 from dpa_ros.config.settings import NodeSettings
 from dpa_ros.errors import InputError
 

@@ -12,7 +12,7 @@ from scipy.spatial.transform import Rotation
 
 from dpa_ros.record.format import MEASURED, POSE_VALUES, SENT, PointEntry, StatusEntry, TrajectoryEntry, topic_under
 from dpa_ros.replay.recording_entries import DueRow, RecordedChunk, Setup
-from dpa_ros.replay.summary import Moved
+from dpa_ros.replay.source import Moved
 from dpa_ros.util.clock import MILLISECOND, SECOND
 
 _SAME_TIME = 25 * MILLISECOND

@@ -14,8 +14,7 @@ from dpa_ros.record.format import ACTIONS, COMMITTED, GUIDE, NOISE, ROW_TIMES, S
 from dpa_ros.replay.bag_files import Bag, Gap
 from dpa_ros.replay.motion import MotionTally
 from dpa_ros.replay.recording_entries import RecordedChunk, Setup, read_entries
-from dpa_ros.replay.source import Sample, SampleSource, SourceEpisode
-from dpa_ros.replay.summary import RecordingSummary, Run, Slowed, Stopped
+from dpa_ros.replay.source import RecordingSummary, Run, Sample, SampleSource, Slowed, SourceEpisode, Stopped
 from dpa_ros.spec import PolicySpec
 from dpa_ros.util.clock import SECOND
 from dpa_ros.util.text import printable

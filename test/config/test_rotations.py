@@ -5,7 +5,7 @@ import pytest
 from scipy.spatial.transform import Rotation, Slerp
 
 from dpa_ros.config import rotations
-from dpa_ros.config.rotation_forms import ROTATION_FORMS
+from dpa_ros.config.rotations import ROTATION_FORMS
 
 pytestmark = pytest.mark.filterwarnings("ignore:Gimbal lock")
 RANDOM = np.random.default_rng(0)

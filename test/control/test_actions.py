@@ -24,7 +24,7 @@ from robots import PERIOD, START, Bench, Recorder, Scripted
 from scipy.spatial.transform import Rotation
 from world import World
 
-from dpa_ros.config.rotation_forms import ROTATION_FORMS
+from dpa_ros.config.rotations import ROTATION_FORMS
 from dpa_ros.config.settings import ACTION_REFERENCES
 from dpa_ros.control.actions import ActionSpace, Origin
 from dpa_ros.control.status import Cause

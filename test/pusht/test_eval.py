@@ -20,8 +20,8 @@ from dpa_ros.errors import DpaError, InputError
 from dpa_ros.policy import Policy
 from dpa_ros.pusht.evaluate.evaluation import Evaluation, Journal
 from dpa_ros.pusht.evaluate.experiment import Experiment, Played
-from dpa_ros.pusht.evaluate.figures import best_and_worst, save_plot
 from dpa_ros.pusht.evaluate.play import chunk_noise, run_episodes
+from dpa_ros.pusht.evaluate.results import best_and_worst, save_plot
 from dpa_ros.pusht.evaluate.rollout import Rollout, Workers
 from dpa_ros.pusht.sim.score import EpisodeResult
 from dpa_ros.spec import ActionSpec, SamplerSpec, VectorInput

@@ -25,7 +25,7 @@ from dpa_ros.pusht.evaluate.experiment import MAX_EPISODES, Played
 from dpa_ros.pusht.sim import pusht, score
 from dpa_ros.pusht.sim.pusht import PushT
 from dpa_ros.pusht.sim.score import EpisodeResult
-from dpa_ros.pusht.train import loop, practice, rounds
+from dpa_ros.pusht.train import loop, rounds
 from dpa_ros.pusht.train.demos import Demos
 from dpa_ros.pusht.train.learner import Learner
 from dpa_ros.pusht.train.recipe import RoundSettings, TrainSettings
@@ -47,7 +47,7 @@ def source(tmp_path):
 @pytest.fixture
 def easy(monkeypatch):
     """Every episode succeeds at its first step, in this process."""
-    monkeypatch.setattr(practice, "default_count", lambda: 0)
+    monkeypatch.setattr(rounds, "default_count", lambda: 0)
     for module in (pusht, score):
         monkeypatch.setattr(module, "SUCCESS_COVERAGE", 0.5)
     monkeypatch.setattr(pusht, "coverage", lambda _: 1.0)
@@ -62,22 +62,22 @@ def test_each_starts_quickest_success_is_kept_whole_and_the_ending_of_every_othe
         return Played(EpisodeResult.from_coverage(seed, coverage, steps), np.empty((0, 8, 2)))
 
     tries = [tried(1, 0.96, 200), tried(1, 0.97, 90), tried(1, 0.76, 300), tried(2, 0.74, 300), tried(2, 0.94, 300)]
-    kept = [(tries.index(played), steps) for played, steps in practice._worth_learning(tries)]
+    kept = [(tries.index(played), steps) for played, steps in rounds._worth_learning(tries)]
     assert kept == [(0, 32), (1, 300), (2, 32), (4, 32)]
 
 
 def test_practice_plays_unseen_starts_and_its_workers_give_lessons_that_end_at_the_goal(monkeypatch):
-    tries, play = [], practice.play
+    tries, play = [], rounds.play
 
     def watched(*arguments):
         for played in play(*arguments):
             tries.append(played.result)
             yield played
 
-    monkeypatch.setattr(practice, "play", watched)
-    monkeypatch.setattr(practice, "MAX_STEPS", 72)
-    monkeypatch.setattr(practice, "NEAR_COVERAGE", 0.1)
-    lessons, rate = practice.practise(load_model("pusht"), 4, 0, CPU, threading.Event())
+    monkeypatch.setattr(rounds, "play", watched)
+    monkeypatch.setattr(rounds, "MAX_STEPS", 72)
+    monkeypatch.setattr(rounds, "NEAR_COVERAGE", 0.1)
+    lessons, rate = rounds.practise(load_model("pusht"), 4, 0, CPU, threading.Event())
 
     assert len(tries) == 16 and min(result.seed for result in tries) > 2**62 + MAX_EPISODES
     assert rate == sum(result.success for result in tries) / 16

@@ -11,22 +11,24 @@ from typing import Any, NamedTuple
 from dpa_ros.checkpoint.config import Config
 from dpa_ros.checkpoint.importers import lerobot_dit
 from dpa_ros.checkpoint.importers.keypoints import take_grid
-from dpa_ros.checkpoint.importers.lerobot_run import FrameSizes, run_frame_sizes, with_frame_size
-from dpa_ros.checkpoint.importers.lerobot_statistics import BUFFER_PREFIXES, Feature, read_statistics
-from dpa_ros.checkpoint.importers.lerobot_steps import (
+from dpa_ros.checkpoint.importers.lerobot_processors import (
+    BUFFER_PREFIXES,
     CROP_RESIZE,
     NORMALISE,
     POSTPROCESSOR_NAME,
     PREPROCESSOR_NAME,
     TOKENIZE,
     UNNORMALISE,
+    Feature,
     Pipelines,
     name_at,
     options_of,
     read_pipelines,
+    read_statistics,
     with_anchor,
     with_crop_and_resize,
 )
+from dpa_ros.checkpoint.importers.lerobot_run import FrameSizes, run_frame_sizes, with_frame_size
 from dpa_ros.checkpoint.importers.names import LEROBOT_ENCODER, LEROBOT_UNET, Layout
 from dpa_ros.checkpoint.importers.options import RESNETS, image_size, read_sampler, read_unet, steps_that_fit
 from dpa_ros.checkpoint.pitfalls import warn_of_standardised_actions
