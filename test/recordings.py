@@ -113,7 +113,7 @@ class MadeUpRun:
             buffer.add_frame("camera", self.now, lambda shown=shown: shown, self.now)
             buffer.add_joints("joint_states", self.now, JOINTS, [0.0] * 3, self.now)
             self.snapshot, offsets = buffer.snapshot(self.now), round(PERIOD / pace) * np.arange(rows + 1)
-            times = dict.fromkeys(("stamp", "finished"), self.now) | {"frame_times": {"camera": [self.now] * 2}}
+            times = dict.fromkeys(("stamp", "finished"), self.now)
             plan = {"row_times": self.now + offsets[1:], "actions": path[1:].astype(np.float32)}
             plan["waypoints"] = TrajectoryEntry(WAYPOINTS, JOINTS, self.now, offsets, path)
             rest = dict.fromkeys(("committed", "guide", "noise", "provenance")) | {"predict_seconds": 0.0}

@@ -9,6 +9,7 @@ from pathlib import Path
 from dpa_ros.bench.report import Report
 from dpa_ros.bench.timing import describe_hardware
 from dpa_ros.checkpoint import load_model
+from dpa_ros.cli.main import memory_explained
 from dpa_ros.pusht.evaluate.evaluation import Evaluation
 from dpa_ros.pusht.evaluate.experiment import Experiment
 from dpa_ros.pusht.evaluate.results import save_csv, save_grid, save_json, save_plot, summarise
@@ -46,7 +47,8 @@ def evaluate_and_report(checkpoint: str, experiment: Experiment, files: Mapping[
     title = f"{checkpoint} on PushT, seeds {experiment.seeds[0]} to {experiment.seeds[-1]}"
     hardware = describe_hardware(evaluation.device)
     try:
-        evaluation.run()
+        with memory_explained(f"use a --batch-size below {evaluation.slots}"):
+            evaluation.run()
     finally:
         if evaluation.finished:
             _print_tables(evaluation, title, hardware)

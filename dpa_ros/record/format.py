@@ -6,7 +6,6 @@ An entry only refers to what the node has made anyway, and never changes again. 
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from importlib.util import find_spec
 
@@ -73,7 +72,6 @@ class ChunkEntry:
     stamp: int
     finished: int  # once its commands had gone
     snapshot: Snapshot
-    frame_times: Mapping[str, Sequence[int]]  # by camera, of each step of the observation
     committed: np.ndarray | None
     guide: np.ndarray | None
     noise: np.ndarray | None

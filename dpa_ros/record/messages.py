@@ -19,15 +19,7 @@ from dpa_ros.config.robot import RobotConfig
 from dpa_ros.observe.images import CompressedFrame, Frame
 from dpa_ros.observe.snapshot import DamagedFrameError
 from dpa_ros.record import format as names
-from dpa_ros.record.format import (
-    ChunkEntry,
-    Entry,
-    Message,
-    PointEntry,
-    StatusEntry,
-    TrajectoryEntry,
-    topic_under,
-)
+from dpa_ros.record.format import ChunkEntry, Entry, Message, PointEntry, StatusEntry, TrajectoryEntry
 from dpa_ros.util.clock import MILLISECOND, SECOND
 
 # These types are the same in every distribution.
@@ -90,7 +82,7 @@ def setup_message(chunk: ChunkEntry) -> Message:
 def input_topics(robot: RobotConfig) -> dict[str, str]:
     topics: dict[str, str] = {}
     for index, item in enumerate(robot.spec.inputs):
-        topic = topic_under(names.CAMERA if item in robot.spec.cameras else names.VECTOR, item.name)
+        topic = names.topic_under(names.CAMERA if item in robot.spec.cameras else names.VECTOR, item.name)
         while topic in topics.values():
             topic += f"_{index}"
         topics[item.name] = topic
@@ -137,7 +129,7 @@ def _observation(chunk: ChunkEntry) -> Iterator[Message]:
     for vector in snapshot.robot.spec.vectors:
         yield _array(topics[vector.name], observation[vector.name].astype(np.float64))
     for name, frames in snapshot.frames.items():
-        for time, frame, picture in zip(chunk.frame_times[name], frames, observation[name], strict=True):
+        for time, frame, picture in zip(snapshot.frame_times[name], frames, observation[name], strict=True):
             data = _compressed(frame, picture)
             label = "jpeg" if data[0] == 0xFF else "png"
             yield _message(topics[name], _new("sensor_msgs/CompressedImage", _header(time), label, data))

@@ -82,7 +82,6 @@ class Recorder:
             stamp=request.stamp,
             finished=event.time,
             snapshot=request.snapshot,
-            frame_times=request.snapshot.frame_times,
             committed=request.committed,
             guide=request.guide,
             noise=result.noise,

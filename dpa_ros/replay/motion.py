@@ -8,8 +8,9 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from scipy.spatial.transform import Rotation
 
+from dpa_ros.config.limits import POSE_SIZE
+from dpa_ros.config.pose_limits import apart
 from dpa_ros.record.format import MEASURED, POSE_VALUES, SENT, PointEntry, StatusEntry, TrajectoryEntry, topic_under
 from dpa_ros.replay.recording_entries import DueRow, RecordedChunk, Setup
 from dpa_ros.replay.source import Moved
@@ -36,7 +37,6 @@ class _Measures:
         self._columns = [*joints, *(f"{pose}.{value}" for pose in poses for value in POSE_VALUES)]
         self._at_origin = np.array([0.0] * len(joints) + [0, 0, 0, 0, 0, 0, 1] * len(poses))
         self._wraps = np.array(setup.limits.get("continuous", []), bool)
-        self._widths = np.array([1] * len(joints) + [3, 3] * len(poses), int)  # in a difference
         self._first_columns = [*joints, *(f"{pose}.{value}" for pose in poses for value in ("x", "qx"))]
 
     def among(self, columns: Sequence[str]) -> list[int]:
@@ -44,16 +44,11 @@ class _Measures:
 
     def distances(self, columns: Sequence[str], first: np.ndarray, second: np.ndarray) -> np.ndarray:
         """(rows, measures), between rows that have these columns."""
-        return self._lengths(self._differences(columns, first, second))
-
-    def _differences(self, columns: Sequence[str], first: np.ndarray, second: np.ndarray) -> np.ndarray:
         first, second, joints = self._whole(columns, first), self._whole(columns, second), len(self._wraps)
-        gaps = first - second
-        parts = [np.where(self._wraps, (gaps[:, :joints] + np.pi) % (2 * np.pi) - np.pi, gaps[:, :joints])]
-        for start in range(joints, len(self._columns), len(POSE_VALUES)):
-            to, back = (Rotation.from_quat(rows[:, start + 3 : start + 7]) for rows in (first, second))
-            parts += [gaps[:, start : start + 3], (to * back.inv()).as_rotvec()]
-        return np.hstack(parts)
+        gaps = (first - second)[:, :joints]
+        of_joints = np.abs(np.where(self._wraps, (gaps + np.pi) % (2 * np.pi) - np.pi, gaps))
+        poses = (slice(start, start + POSE_SIZE) for start in range(joints, len(self._columns), POSE_SIZE))
+        return np.hstack([of_joints, *(apart(first[:, pose], second[:, pose]) for pose in poses)])
 
     def _whole(self, columns: Sequence[str], rows: np.ndarray) -> np.ndarray:
         rows = np.atleast_2d(rows)
@@ -61,9 +56,6 @@ class _Measures:
         known = [index for index, name in enumerate(columns) if name in self._columns]
         whole[:, [self._columns.index(columns[index]) for index in known]] = rows[:, known]
         return whole
-
-    def _lengths(self, differences: np.ndarray) -> np.ndarray:
-        return np.sqrt(np.add.reduceat(differences**2, np.cumsum(self._widths) - self._widths, axis=1))
 
 
 class MotionTally:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
@@ -26,19 +26,14 @@ def open_video(path: str | os.PathLike[str], period: float = 0.1) -> Iterator[Ca
     """
     path = writable_file(path, VIDEO)
     ending: BaseException | None = None
-    try:
-        with written_aside(path) as aside:
-            aside.touch()
-            encoder = (_Gif if path.suffix.lower() == ".gif" else _Mp4)(aside, period)
-            try:
-                yield encoder.add
-            except BaseException as error:
-                ending = error
-            encoder.close()
-            if not encoder.started:
-                raise _NoPicturesError
-    except _NoPicturesError:
-        pass
+    with suppress(_NoPicturesError), written_aside(path) as aside:
+        aside.touch()
+        encoder = (_Gif if path.suffix.lower() == ".gif" else _Mp4)(aside, period)
+        try:
+            yield encoder.add
+        except BaseException as error:
+            ending = error
+        encoder.close()
     if ending is not None:
         raise ending
 
@@ -52,10 +47,6 @@ class _Gif:
         self._milliseconds = 10 * round(100 * period)  # a GIF counts in hundredths
         self._file: BinaryIO = path.open("wb")
         self._last: np.ndarray | None = None
-
-    @property
-    def started(self) -> bool:
-        return self._last is not None
 
     def add(self, picture: np.ndarray) -> None:
         # Only the box that changed is stored; a picture that did not change still needs one pixel.
@@ -74,16 +65,14 @@ class _Gif:
     def close(self) -> None:
         self._file.write(b"!\xfe" + bytes([len(MARK)]) + MARK.encode() + b"\0;")  # a comment, and the end
         self._file.close()
+        if self._last is None:
+            raise _NoPicturesError
 
 
 class _Mp4:
     def __init__(self, path: Path, period: float) -> None:
         self._path, self._period = path, period
         self._writer: cv2.VideoWriter | None = None
-
-    @property
-    def started(self) -> bool:
-        return self._writer is not None
 
     def add(self, picture: np.ndarray) -> None:
         if self._writer is None:
@@ -95,7 +84,8 @@ class _Mp4:
         self._writer.write(cv2.cvtColor(picture, cv2.COLOR_RGB2BGR))
 
     def close(self) -> None:
-        if self._writer is not None:
-            self._writer.release()
-            with self._path.open("ab") as file:  # a box that players pass over
-                file.write((8 + len(MARK)).to_bytes(4, "big") + b"free" + MARK.encode())
+        if self._writer is None:
+            raise _NoPicturesError
+        self._writer.release()
+        with self._path.open("ab") as file:  # a box that players pass over
+            file.write((8 + len(MARK)).to_bytes(4, "big") + b"free" + MARK.encode())

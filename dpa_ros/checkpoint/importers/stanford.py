@@ -11,26 +11,9 @@ import numpy as np
 import torch
 
 from dpa_ros.checkpoint.config import Config
+from dpa_ros.checkpoint.importers import names, workspace
 from dpa_ros.checkpoint.importers.keypoints import tidy_robomimic_head
-from dpa_ros.checkpoint.importers.names import (
-    ORIGINAL_UNET,
-    ROBOMIMIC_ENCODER,
-    TORCHVISION_ENCODER,
-    Layout,
-    Rules,
-    transformer_rules,
-)
 from dpa_ros.checkpoint.importers.options import RESNETS, read_unet, steps_that_fit
-from dpa_ros.checkpoint.importers.workspace import (
-    FIXED_STEP_OPTIONS,
-    HYDRA_KEYS,
-    class_name,
-    listed_inputs,
-    read_normaliser,
-    read_scheduler,
-    trained_weights,
-    without_statistics,
-)
 from dpa_ros.checkpoint.statistics import floats
 from dpa_ros.checkpoint.tensors import StoredTensor, Tensors
 from dpa_ros.checkpoint.weights import build_model
@@ -50,13 +33,13 @@ _LOWDIM_DEFAULTS = TransformerSpec(width=768, layers=12, heads=12, causal=False)
 class _Inputs(NamedTuple):
     items: list[ImageInput | VectorInput]
     encoders: dict[str, EncoderSpec]  # by the prefix of their weights
-    rules: Rules = ()
+    rules: names.Rules = ()
 
 
 def load_stanford(config: Config, state_dicts: object, settings: Config) -> DiffusionPolicy:
     policy = config.table("policy")
-    kind = class_name(policy, (_HYBRID, _IMAGE, _LOWDIM, _HYBRID_TRANSFORMER, _LOWDIM_TRANSFORMER))
-    tensors = trained_weights(config, state_dicts)
+    kind = workspace.class_name(policy, (_HYBRID, _IMAGE, _LOWDIM, _HYBRID_TRANSFORMER, _LOWDIM_TRANSFORMER))
+    tensors = workspace.trained_weights(config, state_dicts)
     antialias = settings.flag("antialias", None)
     settings.refuse_unknown()
 
@@ -73,7 +56,7 @@ def load_stanford(config: Config, state_dicts: object, settings: Config) -> Diff
     if (is_lowdim or is_transformer) and policy.flag("pred_action_steps_only", False):
         horizon, first_action = action_steps, 0
     if is_lowdim:
-        inputs = _Inputs([read_normaliser(tensors, "obs", (policy.size("obs_dim"),)).vector("obs")], {})
+        inputs = _Inputs([workspace.read_normaliser(tensors, "obs", (policy.size("obs_dim"),)).vector("obs")], {})
         action_dim = policy.size("action_dim")
     else:
         inputs = _image_inputs(policy, tensors, antialias) if kind == _IMAGE else _hybrid_inputs(policy, tensors)
@@ -81,28 +64,28 @@ def load_stanford(config: Config, state_dicts: object, settings: Config) -> Diff
     denoiser = _denoiser(policy, kind)
     spec = PolicySpec(
         inputs=tuple(inputs.items),
-        action=read_normaliser(tensors, "action", (action_dim,)).action(),
+        action=workspace.read_normaliser(tensors, "action", (action_dim,)).action(),
         encoders=tuple(inputs.encoders.values()),
         unet=denoiser if isinstance(denoiser, UnetSpec) else None,
         transformer=denoiser if isinstance(denoiser, TransformerSpec) else None,
-        sampler=read_scheduler(policy),
+        sampler=workspace.read_scheduler(policy),
         obs_steps=obs_steps,
         horizon=horizon,
         action_steps=steps_that_fit(action_steps, first_action, horizon),
         first_action=first_action,
         inpaint=not policy.flag("obs_as_cond" if is_transformer else "obs_as_global_cond", not is_lowdim),
     )
-    policy.insist(FIXED_STEP_OPTIONS)
-    policy.refuse_unknown(HYDRA_KEYS)
+    policy.insist(workspace.FIXED_STEP_OPTIONS)
+    policy.refuse_unknown(workspace.HYDRA_KEYS)
     if latency := config.value("n_latency_steps", 0):
         logger.warning("n_latency_steps is %s: chunks keep those leading actions, as the policy gives them", latency)
 
-    weights = without_statistics(tensors)
-    rules = ORIGINAL_UNET
+    weights = workspace.without_statistics(tensors)
+    rules = names.ORIGINAL_UNET
     if isinstance(denoiser, TransformerSpec):
         _tidy_transformer(weights, "model.", spec, denoiser)
-        rules = transformer_rules(denoiser.has_memory)
-    return build_model(spec, weights, Layout("model.", rules, list(inputs.encoders), inputs.rules).stored_name)
+        rules = names.transformer_rules(denoiser.has_memory)
+    return build_model(spec, weights, names.Layout("model.", rules, list(inputs.encoders), inputs.rules).stored_name)
 
 
 def _denoiser(policy: Config, kind: str) -> UnetSpec | TransformerSpec:
@@ -113,22 +96,22 @@ def _denoiser(policy: Config, kind: str) -> UnetSpec | TransformerSpec:
     model = policy.table("model")
     denoiser: UnetSpec | TransformerSpec
     if kind == _LOWDIM:
-        class_name(model, ["ConditionalUnet1D"])
+        workspace.class_name(model, ["ConditionalUnet1D"])
         denoiser = read_unet(model, "cond_predict_scale", UnetSpec(kernel_size=3, film_scale=False))
         sizes = ["input_dim", "global_cond_dim"]
     else:
-        class_name(model, ["TransformerForDiffusion"])
+        workspace.class_name(model, ["TransformerForDiffusion"])
         denoiser = _read_transformer(model, _LOWDIM_DEFAULTS)
         sizes = ["input_dim", "output_dim", "horizon", "n_obs_steps", "cond_dim", "obs_as_cond"]
-    model.refuse_unknown((*HYDRA_KEYS, *sizes))  # the weights' shapes vouch for these
+    model.refuse_unknown((*workspace.HYDRA_KEYS, *sizes))  # the weights' shapes vouch for these
     return denoiser
 
 
 def _hybrid_inputs(policy: Config, tensors: Tensors) -> _Inputs:
     crop, central = policy.sizes("crop_shape", 2, (76, 76)), policy.flag("eval_fixed_crop", False)
     encoder = EncoderSpec(norm="group" if policy.flag("obs_encoder_group_norm", False) else "batch", keypoints=32)
-    inputs = _Inputs([], {}, ROBOMIMIC_ENCODER)
-    for item in listed_inputs(policy.table("shape_meta"), tensors):
+    inputs = _Inputs([], {}, names.ROBOMIMIC_ENCODER)
+    for item in workspace.listed_inputs(policy.table("shape_meta"), tensors):
         if isinstance(item, ImageInput):
             item = replace(item, encoder=len(inputs.encoders), crop=crop)
             prefix = f"obs_encoder.obs_nets.{item.name}."
@@ -144,14 +127,14 @@ def _hybrid_inputs(policy: Config, tensors: Tensors) -> _Inputs:
 
 def _image_inputs(policy: Config, tensors: Tensors, antialias: bool | None) -> _Inputs:
     options = policy.table("obs_encoder")
-    class_name(options, ["MultiImageObsEncoder"])
+    workspace.class_name(options, ["MultiImageObsEncoder"])
     shared, group_norm = options.flag("share_rgb_model", False), options.flag("use_group_norm", False)
     norm = "group" if group_norm and not shared else "batch"  # the original never converts a shared backbone
     crops = options.flag("random_crop", True)  # without it, the original builds a centre crop but never applies it
     mean, std = (_IMAGENET_MEAN, _IMAGENET_STD) if options.flag("imagenet_norm", False) else (np.zeros(3), np.ones(3))
 
-    listed = sorted(listed_inputs(options.table("shape_meta"), tensors), key=lambda item: item.name)
-    inputs = _Inputs([], {}, TORCHVISION_ENCODER)
+    listed = sorted(workspace.listed_inputs(options.table("shape_meta"), tensors), key=lambda item: item.name)
+    inputs = _Inputs([], {}, names.TORCHVISION_ENCODER)
     for camera in (item for item in listed if isinstance(item, ImageInput)):
         prefix = f"obs_encoder.key_model_map.{'rgb' if shared else camera.name}."
         inputs.encoders[prefix] = EncoderSpec(_resnet_depth(options.table("rgb_model"), camera.name), norm=norm)
@@ -173,16 +156,16 @@ def _image_inputs(policy: Config, tensors: Tensors, antialias: bool | None) -> _
             )
         inputs.items.append(camera)
     inputs.items.extend(item for item in listed if isinstance(item, VectorInput))
-    options.refuse_unknown((*HYDRA_KEYS, "rgb_model", "resize_shape", "crop_shape"))
+    options.refuse_unknown((*workspace.HYDRA_KEYS, "rgb_model", "resize_shape", "crop_shape"))
     return inputs
 
 
 def _resnet_depth(model: Config, camera: str) -> int:
     if "_target_" not in model and camera in model:
         model = model.table(camera)
-    class_name(model, ["get_resnet", "get_r3m"])
+    workspace.class_name(model, ["get_resnet", "get_r3m"])
     depth = RESNETS[model.choice("name", RESNETS)]
-    model.refuse_unknown((*HYDRA_KEYS, "weights", "pretrained", "progress", "zero_init_residual"))
+    model.refuse_unknown((*workspace.HYDRA_KEYS, "weights", "pretrained", "progress", "zero_init_residual"))
     return depth
 
 
@@ -194,8 +177,7 @@ def _size_for(camera: str, options: Config, key: str) -> tuple[int, int] | None:
 
 
 def _read_transformer(config: Config, defaults: TransformerSpec) -> TransformerSpec:
-    for training_only in ("p_drop_emb", "p_drop_attn"):
-        config.value(training_only, None)
+    config.ignore("p_drop_emb", "p_drop_attn")  # for training only
     has_memory, memory_layers = config.flag("time_as_cond", True), config.integer("n_cond_layers", 0)
     return TransformerSpec(
         width=config.integer("n_emb", defaults.width),

@@ -12,18 +12,9 @@ import torch
 import torch.nn.functional as F
 
 from dpa_ros.checkpoint.config import Config
+from dpa_ros.checkpoint.importers import workspace
 from dpa_ros.checkpoint.importers.names import ORIGINAL_UNET, Layout, Rules, numbered_resnet
 from dpa_ros.checkpoint.importers.options import RESNETS, read_unet
-from dpa_ros.checkpoint.importers.workspace import (
-    FIXED_STEP_OPTIONS,
-    HYDRA_KEYS,
-    class_name,
-    listed_inputs,
-    read_normaliser,
-    read_scheduler,
-    trained_weights,
-    without_statistics,
-)
 from dpa_ros.checkpoint.tensors import StoredTensor, Tensors, reshaped, stored_weight
 from dpa_ros.checkpoint.weights import build_model
 from dpa_ros.errors import InputError
@@ -94,15 +85,15 @@ def is_umi(config: Config) -> bool:
 
 
 def load_umi(config: Config, state_dicts: object, settings: Config) -> DiffusionPolicy:
-    tensors = trained_weights(config, state_dicts)
+    tensors = workspace.trained_weights(config, state_dicts)
     settings.refuse_unknown()
     policy, task = config.table("policy"), config.table("task", {})
     options, action = policy.table("obs_encoder"), policy.table("shape_meta").table("action")
-    class_name(policy, [_POLICY])
-    class_name(options, ["TimmObsEncoder"])
+    workspace.class_name(policy, [_POLICY])
+    workspace.class_name(options, ["TimmObsEncoder"])
     task.table("dataset", {}).insist({"temporally_independent_normalization": False})
     options.insist({"global_pool": ""})
-    policy.insist({"obs_as_global_cond": True, **FIXED_STEP_OPTIONS})
+    policy.insist({"obs_as_global_cond": True, **workspace.FIXED_STEP_OPTIONS})
 
     reference = _reference(task.table("pose_repr", {}))
     inputs = _inputs(options.table("shape_meta"), action, tensors)
@@ -118,7 +109,7 @@ def load_umi(config: Config, state_dicts: object, settings: Config) -> Diffusion
         action=_action(action, tensors, reference),
         encoders=tuple(encoders),
         unet=read_unet(policy, "cond_predict_scale", UnetSpec()),
-        sampler=read_scheduler(policy),
+        sampler=workspace.read_scheduler(policy),
         obs_steps=max((item.steps or 1 for item in inputs), default=1),
         horizon=action.integer("horizon"),
         action_steps=action.integer("horizon"),
@@ -126,9 +117,9 @@ def load_umi(config: Config, state_dicts: object, settings: Config) -> Diffusion
         by_input=True,
         usual_rate=_SCRIPT_RATE,
     )
-    options.refuse_unknown((*HYDRA_KEYS, *_INERT_ENCODER_OPTIONS, *_BACKBONE_OPTIONS, "transforms"))
-    policy.refuse_unknown((*HYDRA_KEYS, *_TRAINING_OPTIONS))
-    return build_model(spec, without_statistics(tensors), layout.stored_name)
+    options.refuse_unknown((*workspace.HYDRA_KEYS, *_INERT_ENCODER_OPTIONS, *_BACKBONE_OPTIONS, "transforms"))
+    policy.refuse_unknown((*workspace.HYDRA_KEYS, *_TRAINING_OPTIONS))
+    return build_model(spec, workspace.without_statistics(tensors), layout.stored_name)
 
 
 def _inputs(shape_meta: Config, action: Config, tensors: Tensors) -> list[ImageInput | VectorInput]:
@@ -137,7 +128,7 @@ def _inputs(shape_meta: Config, action: Config, tensors: Tensors) -> list[ImageI
     if period <= 0:
         raise InputError(f"{action.full_name('down_sample_steps')} must be above 0, not {period:g}")
     items = []
-    for item in sorted(listed_inputs(shape_meta, tensors), key=lambda item: item.name):
+    for item in sorted(workspace.listed_inputs(shape_meta, tensors), key=lambda item: item.name):
         entry = listed.table(item.name)
         if isinstance(item, VectorInput) and entry.flag("ignore_by_policy", False):
             continue
@@ -168,7 +159,7 @@ def _framed(cameras: list[ImageInput], options: Config) -> list[ImageInput]:
         region = round((height - side) / 2), round((width - side) / 2), side, side
         cameras = [replace(camera, region=region, resize=(height, height)) for camera in cameras]
         changes.append("crops the centre")
-    if skipped := [class_name(transform, _AUGMENTATIONS) for transform in transforms]:
+    if skipped := [workspace.class_name(transform, _AUGMENTATIONS) for transform in transforms]:
         changes.append(f"leaves out {', '.join(skipped)}")
     if changes:
         logger.warning("UMI augments its images at random even in use; dpa_ros %s", " and ".join(changes))
@@ -204,7 +195,7 @@ def _with_meaning(item: VectorInput, reference: str) -> VectorInput:
 
 
 def _action(entry: Config, tensors: Tensors, reference: str) -> ActionSpec:
-    action = read_normaliser(tensors, "action", entry.sizes("shape", 1)).action()
+    action = workspace.read_normaliser(tensors, "action", entry.sizes("shape", 1)).action()
     if action.size % _ARM_COLUMNS:
         return action
     arms = [f"robot{index}" for index in range(action.size // _ARM_COLUMNS)]

@@ -14,13 +14,12 @@ from dataclasses import asdict, dataclass, field
 from itertools import product
 
 import numpy as np
-import torch
 from tqdm import tqdm
 from tqdm.contrib.logging import logging_redirect_tqdm
 
 from dpa_ros.checkpoint.fingerprint import key_text
 from dpa_ros.engine.select import require_precision, resolve_device
-from dpa_ros.errors import DpaError, EngineBrokenError, EngineUnavailableError
+from dpa_ros.errors import EngineBrokenError, EngineUnavailableError
 from dpa_ros.model.diffusion_policy import DiffusionPolicy
 from dpa_ros.policy import Policy, check_task
 from dpa_ros.pusht.evaluate.experiment import Experiment, Played, Variant
@@ -95,11 +94,8 @@ class Evaluation:
             progress_bar(total=self.total, initial=self.finished, unit="episode", smoothing=0) as bar,
             logging_redirect_tqdm(),
         ):
-            try:
-                for scored in self.scored:
-                    self._play_variant(scored, workers, bar)
-            except torch.cuda.OutOfMemoryError:
-                raise DpaError(f"the GPU ran out of memory; use a --batch-size below {self.slots}") from None
+            for scored in self.scored:
+                self._play_variant(scored, workers, bar)
 
     def _play_variant(self, scored: Scored, workers: Workers, bar: tqdm) -> None:
         bar.set_description(str(scored.variant), refresh=False)
