@@ -23,6 +23,7 @@ from dpa_ros.bench.settings import MODEL_SIZES
 from dpa_ros.bench.timing import describe_hardware
 from dpa_ros.checkpoint import load_model
 from dpa_ros.checkpoint.native import check_destination, save_native
+from dpa_ros.cli.arguments import output_files
 from dpa_ros.cli.main import run_command
 from dpa_ros.engine.quantise import Convolution, int8_layers
 from dpa_ros.engine.select import resolve_device
@@ -39,6 +40,7 @@ from dpa_ros.pusht.train.demos import load_demos
 from dpa_ros.pusht.train.learner import Learner
 from dpa_ros.pusht.train.recipe import TrainSettings, pusht_spec
 from dpa_ros.spec import PRECISIONS, EncoderSpec, PolicySpec, SamplerSpec, UnetSpec
+from dpa_ros.util.files import BENCHMARK_JSON
 from dpa_ros.util.intervals import Estimate
 from dpa_ros.util.text import Column, Row
 
@@ -133,7 +135,7 @@ def describe_quantised(model: DiffusionPolicy) -> str:
 
 
 def run(args: argparse.Namespace) -> int:
-    device = resolve_device(args.device)
+    files, device = output_files(args, json=BENCHMARK_JSON), resolve_device(args.device)
     baseline = Experiment(args.episodes, max_steps=args.max_steps, engines=("eager",), device=args.device)
     ours = replace(baseline, engines=(args.engine,), precisions=PRECISIONS)
     bundled = load_model("pusht")
@@ -153,8 +155,8 @@ def run(args: argparse.Namespace) -> int:
         finished += evaluations
         report.rows += [{"policy": name, **row} for row in study(model, evaluations)]
         report.notes.append(f"{name}: {describe_quantised(model)}.")
-        if args.json:
-            report.save_json(args.json)
+        if "json" in files:
+            report.save_json(files["json"])
     print(report)
     for evaluation in finished:
         evaluation.journal.remove()

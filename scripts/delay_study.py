@@ -21,8 +21,11 @@ from tqdm import tqdm
 from dpa_ros import Policy, load_policy
 from dpa_ros.bench.report import Report
 from dpa_ros.bench.timing import describe_hardware
+from dpa_ros.cli.arguments import output_files
+from dpa_ros.cli.main import run_command
 from dpa_ros.config.settings import SEAMS
 from dpa_ros.pusht.evaluate.delay_study import DelayedEpisode, play_delayed
+from dpa_ros.util.files import BENCHMARK_JSON, PLOT, save_figure
 from dpa_ros.util.text import Column
 
 LABELS = {
@@ -78,10 +81,10 @@ def plot(rows: list[dict[str, Any]], path: Path) -> None:
     scores.set(xlabel="added delay (ms)", ylabel="mean score")
     jumps.set(xlabel="added delay (ms)", ylabel="target's jump at a seam (px)", ylim=(0, None))
     jumps.legend(frameon=False)
-    figure.savefig(path, dpi=100)
+    save_figure(figure, path)
 
 
-def main() -> None:
+def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     add = parser.add_argument
     add("--checkpoint", default="pusht", help="a PushT policy (default: %(default)s)")
@@ -94,7 +97,11 @@ def main() -> None:
     add("--json", type=Path, metavar="FILE", help="save the results")
     add("--plot", type=Path, metavar="FILE", help="draw them")
     args = parser.parse_args()
+    return run_command(lambda: run(args))
 
+
+def run(args: argparse.Namespace) -> int:
+    files = output_files(args, json=BENCHMARK_JSON, plot=PLOT)
     engine = policy_of(args.checkpoint, args.device).engine_name  # built once, before the workers start
     title = f"Real-time PushT: {args.checkpoint} on the {engine} engine, {args.episodes} episodes a row"
     report = Report("delay-study", title, describe_hardware(torch.device(args.device)), COLUMNS)
@@ -105,11 +112,12 @@ def main() -> None:
             summary = summarise(list(itertools.islice(episodes, args.episodes)))
             report.rows.append({"delay_ms": delay_ms, "seam": seam, **summary})
     print(report)
-    if args.json:
-        report.save_json(args.json)
-    if args.plot:
-        plot(report.rows, args.plot)
+    if "json" in files:
+        report.save_json(files["json"])
+    if "plot" in files:
+        plot(report.rows, files["plot"])
+    return 0
 
 
 if __name__ == "__main__":
-    main()
+    raise SystemExit(main())

@@ -1,5 +1,6 @@
 """No output option replaces a file that is not an earlier output of its kind."""
 
+import runpy
 import shutil
 from pathlib import Path
 
@@ -53,3 +54,12 @@ def test_only_an_earlier_output_of_its_kind_is_replaced(name, stored, tmp_path, 
     assert surface.run(command) == 0 and path.stat().st_ino != first
     if "--video" in command:
         assert cv2.VideoCapture(str(path)).read()[0] if name.endswith("mp4") else Image.open(path).n_frames > 1
+
+
+@pytest.mark.parametrize("command", ["delay_study.py --json", "accuracy_study.py demos.npz wide --json"])
+def test_the_studies_keep_another_file_too(command, tmp_path, monkeypatch, capsys):
+    script, *options = command.split()
+    (config := tmp_path / "robot.yaml").write_text("rate: 30")
+    monkeypatch.setattr("sys.argv", [script, *options, str(config)])
+    assert runpy.run_path(str(Path(__file__).parents[2] / "scripts" / script))["main"]() == 1
+    assert "so it is kept" in capsys.readouterr().err and config.read_text() == "rate: 30"
