@@ -9,7 +9,7 @@ from robots import JOINTS, START, Bench, Scripted
 from dpa_ros.control.outputs.publisher import ControllerInfo, ControllerState, OtherCommand, Replacement
 from dpa_ros.mock.controllers import CYCLE, ForwardController
 from dpa_ros.mock.hardware import Arm
-from dpa_ros.mock.trajectory_controller import Rules, Trajectory, TrajectoryController
+from dpa_ros.mock.trajectory_controller import Rules, TrajectoryController, TrajectoryMessage
 from dpa_ros.util.clock import MILLISECOND, SECOND
 
 TICK = 10 * MILLISECOND
@@ -121,7 +121,7 @@ class World(Bench):
 
         if isinstance(self.controller, TrajectoryController):
             rest, duration = np.zeros((1, 3)), round(seconds * SECOND)
-            put(Trajectory(JOINTS, 0, [duration], [goal], rest, rest), OtherCommand(duration=duration))
+            put(TrajectoryMessage(JOINTS, 0, [duration], [goal], rest, rest), OtherCommand(duration=duration))
             return self.run(seconds)
         for point in np.linspace(self.controller.command, goal, round(seconds * SECOND / TICK)):
             put(point, OtherCommand(point))
@@ -134,7 +134,7 @@ class World(Bench):
     def send(self, command):
         self.messages.append(command)
         fields = command.positions, command.velocities, command.accelerations
-        self.down.put(Trajectory(JOINTS, command.stamp, command.offsets, *fields), self.steady())
+        self.down.put(TrajectoryMessage(JOINTS, command.stamp, command.offsets, *fields), self.steady())
 
     def send_point(self, position):
         self.messages.append(position)
@@ -172,7 +172,7 @@ class World(Bench):
         for message in self.down.take(now):
             self._is_teleoperated = isinstance(message, Foreign)
             message = message.message if self._is_teleoperated else message
-            controller.receive(*((message, robot_time) if isinstance(message, Trajectory) else (message,)))
+            controller.receive(*((message, robot_time) if isinstance(message, TrajectoryMessage) else (message,)))
         controller.cycle(robot_time)
         self.commands.append(controller.command)
         self.positions.append(self.arm.positions.copy())

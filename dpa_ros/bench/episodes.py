@@ -10,7 +10,7 @@ import numpy as np
 from dpa_ros.bench.models import seeded_observation
 from dpa_ros.bench.report import Report
 from dpa_ros.bench.suite import Case, Suite, add_speed_ups
-from dpa_ros.bench.timing import Timing, describe_hardware
+from dpa_ros.bench.timing import TimingSummary, describe_hardware
 from dpa_ros.model.diffusion_policy import DiffusionPolicy
 from dpa_ros.policy import Policy
 from dpa_ros.pusht.evaluate.play import TimedEpisode, run_episodes
@@ -41,7 +41,7 @@ def bench_episodes(suite: Suite) -> Report:
         add_speed_ups(rows)
         report.rows += rows
     for case, episodes in played.items():
-        timing = Timing.of(np.concatenate([episode.chunk_seconds for episode in episodes]))
+        timing = TimingSummary.of(np.concatenate([episode.chunk_seconds for episode in episodes]))
         report.notes.append(
             f"{case}: {summary_line([episode.result for episode in episodes])}, "
             f"{format_seconds(timing.median)} per chunk (p99 {format_seconds(timing.p99)})"
@@ -70,5 +70,5 @@ def _play(suite: Suite, model: DiffusionPolicy, case: Case) -> list[TimedEpisode
 
 
 def _row(model: str, case: Case, episode: TimedEpisode) -> Row:
-    median = Timing.of(np.array(episode.chunk_seconds)).median
+    median = TimingSummary.of(np.array(episode.chunk_seconds)).median
     return {"model": model, **case._asdict(), **asdict(episode.result), "median_seconds": median}

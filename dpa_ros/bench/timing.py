@@ -24,13 +24,13 @@ WARM_UP_SECONDS = 0.2  # an idle GPU takes a while to raise its clock
 
 
 @dataclass(frozen=True)
-class Timing:
+class TimingSummary:
     median: float  # seconds
     p99: float
     count: int
 
     @classmethod
-    def of(cls, seconds: np.ndarray) -> Timing:
+    def of(cls, seconds: np.ndarray) -> TimingSummary:
         return cls(float(np.median(seconds)), float(np.percentile(seconds, 99)), len(seconds))
 
 
@@ -47,7 +47,7 @@ def time_calls(
     time_limit: float = math.inf,
     after: Callable[[Result], object] | None = None,
     label: str = "",
-) -> Timing:
+) -> TimingSummary:
     """Times `count` calls, or as many as fit `time_limit`. `call` must wait for its device; `after` is not timed."""
     seconds = []
     end = time.perf_counter() + time_limit
@@ -60,7 +60,7 @@ def time_calls(
             after(result)
         if stop > end and len(seconds) >= FEWEST_CALLS:
             break
-    return Timing.of(np.array(seconds))
+    return TimingSummary.of(np.array(seconds))
 
 
 def relative_error(values: np.ndarray, exact: np.ndarray) -> float:

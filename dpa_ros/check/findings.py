@@ -30,17 +30,17 @@ class Topic:
 
     name: str
     wanted_type: str
-    peer_types: Sequence[str]  # one for each publisher of an input, or subscriber of a command
+    endpoint_types: Sequence[str]  # one for each publisher of an input, or subscriber of a command
     best_effort: bool = False
     needs_durability: bool = False
     publishers: Sequence[str] = ()  # the nodes that publish on a command topic
     alternatives: Sequence[str] = ()  # other topics of the wanted type
 
     def missing(self, verb: str, start: str) -> str:
-        if self.wanted_type in self.peer_types:
+        if self.wanted_type in self.endpoint_types:
             return ""
-        if self.peer_types:
-            found = ", ".join(sorted(set(self.peer_types)))
+        if self.endpoint_types:
+            found = ", ".join(sorted(set(self.endpoint_types)))
             return f"it carries {found}, not {self.wanted_type}; name another topic, or set its `transport` or `type`"
         others = f"; others of its type: {', '.join(self.alternatives[:8])}" if self.alternatives else ""
         hint = suggestion(self.name, self.alternatives) or others

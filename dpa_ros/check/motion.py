@@ -111,7 +111,7 @@ def first_move(robot: RobotConfig, measured: np.ndarray, target: np.ndarray) -> 
     for name in robot.commanded_poses:
         distance, angle = apart(*(row[robot.pose_columns(name)] for row in (measured, target)))
         moves.append(f"{distance:.3g} m and {angle:.3g} rad for {name}")
-    return Finding(OK, "first move", f"at most {', and '.join(moves)} from the measured pose")
+    return Finding(OK, "first move", f"at most {', and '.join(moves)} from where the robot is")
 
 
 def latency(robot: RobotConfig, input_age: float, inference: float, engine: str) -> Finding:

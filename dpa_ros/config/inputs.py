@@ -14,7 +14,7 @@ from dpa_ros.config.settings import ABSOLUTE, ArraySettings, InputSettings, Node
 from dpa_ros.errors import InputError
 from dpa_ros.spec import ImageInput, PolicySpec, VectorInput
 
-# Makers' data sheets and teach pendants give millimetres and degrees.
+# Manufacturers' data sheets and teach pendants give millimetres and degrees.
 _LARGEST_OFFSETS = {
     "tool_xyz": (3, "metres"),
     "base_xyz": (50, "metres"),

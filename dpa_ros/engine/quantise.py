@@ -49,9 +49,9 @@ def dequantised(model: DiffusionPolicy, precision: str = "int8") -> DiffusionPol
     """The PyTorch model that an engine of this precision stands for. `model` is left as it is."""
     if precision != "int8" or model.spec.unet is None:
         return model
-    twin = copy.deepcopy(model)
-    for layer in int8_layers(twin.unet, precision):
+    reference = copy.deepcopy(model)
+    for layer in int8_layers(reference.unet, precision):
         weight = layer.weight.transpose(0, 1) if layer.transposed else layer.weight
         values, scale = quantise(weight)
         weight.copy_(values * scale[:, None, None])
-    return twin
+    return reference

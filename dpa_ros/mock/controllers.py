@@ -68,22 +68,22 @@ class Controller:
 
 
 class ForwardController(Controller):
-    """Passes on the newest positions that it has heard, however far away they are."""
+    """Passes on the newest positions that it has received, however far away they are."""
 
-    _heard: np.ndarray | None = None
+    _received: np.ndarray | None = None
 
     def activate(self) -> None:
         super().activate()
-        self._heard = None
+        self._received = None
 
     def receive(self, positions: Sequence[float] | np.ndarray) -> None:
         if len(positions) != len(self.arm.joints) or not np.isfinite(positions).all():
             raise RejectedError(f"it must hold {len(self.arm.joints)} finite values")
-        self._heard = np.array(positions, np.float64)
+        self._received = np.array(positions, np.float64)
 
     def _update(self, elapsed: int) -> None:
-        if self._heard is not None:
-            self.command = self._heard
+        if self._received is not None:
+            self.command = self._received
 
 
 class VelocityController(ForwardController):
@@ -91,19 +91,19 @@ class VelocityController(ForwardController):
 
     def __init__(self, arm: Arm, now: int, timeout: float = math.inf) -> None:
         super().__init__(arm, now)
-        self._timeout, self._heard_at = timeout, now
+        self._timeout, self._received_at = timeout, now
 
     def receive(self, positions: Sequence[float] | np.ndarray) -> None:
         super().receive(positions)
-        self._heard_at = self.time
+        self._received_at = self.time
 
     def _update(self, elapsed: int) -> None:
-        if self._heard is not None and self.time - self._heard_at <= self._timeout:
-            self.command = self.command + self._heard * elapsed / SECOND
+        if self._received is not None and self.time - self._received_at <= self._timeout:
+            self.command = self.command + self._received * elapsed / SECOND
 
 
 class CartesianController(ForwardController):
-    """Goes for the newest pose that it has heard, however far away. It transforms nothing, so it takes one frame."""
+    """Goes for the newest pose that it has received, however far away. It transforms nothing, so it takes one frame."""
 
     def __init__(self, hand: Hand, now: int, frame: str) -> None:
         super().__init__(hand, now)
@@ -117,7 +117,7 @@ class CartesianController(ForwardController):
         self.receive(pose)
 
 
-class Outcome(Enum):
+class GoalOutcome(Enum):
     REACHED = auto()
     STALLED = auto()
     REPLACED = auto()
@@ -125,10 +125,10 @@ class Outcome(Enum):
 
 
 @dataclass(eq=False)
-class Goal:
+class GripperGoal:
     position: float
     effort: float
-    outcome: Outcome | None = None  # once it has ended
+    outcome: GoalOutcome | None = None  # once it has ended
 
 
 class GripperController(Controller):
@@ -142,17 +142,17 @@ class GripperController(Controller):
         super().__init__(arm, now)
         self.speed, self.preempts, self.held, self.widest = speed, preempts, -math.inf, math.inf
         self.goal, self.effort = float(arm.positions[0]), 0.0  # of the last that it began
-        self.goals: list[Goal] = []  # those that have not ended
+        self.goals: list[GripperGoal] = []  # those that have not ended
 
-    def receive(self, positions: Sequence[float] | np.ndarray, effort: float = 0.0) -> Goal:
+    def receive(self, positions: Sequence[float] | np.ndarray, effort: float = 0.0) -> GripperGoal:
         if len(positions) != 1 or not np.isfinite([*positions, effort]).all():
             raise RejectedError("it must hold one finite position")
-        goal = Goal(float(positions[0]), effort)
+        goal = GripperGoal(float(positions[0]), effort)
         if goal.position > self.widest:
-            goal.outcome = Outcome.TOO_WIDE
+            goal.outcome = GoalOutcome.TOO_WIDE
             return goal
         if self.preempts and self.goals:
-            self.goals.pop().outcome = Outcome.REPLACED
+            self.goals.pop().outcome = GoalOutcome.REPLACED
         self.goals.append(goal)
         self.goal, self.effort = self.goals[0].position, self.goals[0].effort
         return goal
@@ -164,4 +164,4 @@ class GripperController(Controller):
         stride, end = self.speed * elapsed / SECOND, max(self.goal, self.held)
         self.command = np.clip(end, self.command - stride, self.command + stride)
         if self.command[0] == end:
-            self.goals.pop(0).outcome = Outcome.REACHED if end == self.goal else Outcome.STALLED
+            self.goals.pop(0).outcome = GoalOutcome.REACHED if end == self.goal else GoalOutcome.STALLED

@@ -51,7 +51,7 @@ class Rules(Enum):
 
 
 @dataclass(frozen=True)
-class Trajectory:
+class TrajectoryMessage:
     """A JointTrajectory. Point i is due `offsets[i]` after `stamp`, and a stamp of zero means now."""
 
     names: Sequence[str]
@@ -147,7 +147,7 @@ class TrajectoryController(Controller):
         super().activate()
         self._hold()
 
-    def receive(self, message: Trajectory, now: int, as_goal: bool = False) -> None:
+    def receive(self, message: TrajectoryMessage, now: int, as_goal: bool = False) -> None:
         """The next cycle takes the newest. One that comes while the controller is inactive is dropped.
 
         A goal lasts until a trajectory has been played to its end: its own, or the one that replaced it.
@@ -161,7 +161,7 @@ class TrajectoryController(Controller):
     def _hold(self) -> None:
         self._points = [Point(self.time, self.arm.positions[None])]
         self._spline = _Spline(self._points)
-        self._start = self._cursor = self.time  # the cursor is the moment of the spline that it has reached
+        self._start = self._cursor = self.time  # the cursor is the time in the spline that it has reached
         self._commanded = Point(self.time, self.reference)
         self._waiting = None
         self._holding, self.has_goal = True, False
@@ -191,7 +191,7 @@ class TrajectoryController(Controller):
         self._start, self._cursor = stamp or self.time, self.time
         self._points = [Point(self._start + offset, state) for offset, state in points]
         origin, first = self._origin(), self._points[0]
-        # A first point that is not in the future gets no lead-in: the command steps onto the message's curve.
+        # A first point that is not in the future gets no lead-in: the command steps onto the message's spline.
         points = [origin, *self._points] if first.time > origin.time else self._points
         self._spline = _Spline(points, self.interpolates)
 
@@ -208,14 +208,14 @@ class TrajectoryController(Controller):
         return Point(time, state)
 
     def _blended(self, stamp: int, points: list[Point]) -> list[Point]:
-        """The old points until a future stamp, a bridge on the old curve, and the new points. Times count from now."""
+        """The old points until a future stamp, a bridge on the old spline, and the new points. Times count from now."""
         wait = round(max(stamp - self.time, 0) * self.scaling)
         kept = [Point(time - self._cursor, state) for time, state in self._points if 0 < time - self._cursor < wait]
         bridge = [Point(wait, self._spline.at(self._cursor + wait))] if points[0].time > 0 else []
         return [*kept, *bridge, *(Point(wait + offset, state) for offset, state in points)]
 
 
-def _checked_points(message: Trajectory, joints: Sequence[str], now: int) -> list[Point]:
+def _checked_points(message: TrajectoryMessage, joints: Sequence[str], now: int) -> list[Point]:
     """In the controller's order of joints, and timed from the stamp. Raises `RejectedError`."""
     names, offsets = list(message.names), [int(offset) for offset in message.offsets]
     if sorted(names) != sorted(joints):

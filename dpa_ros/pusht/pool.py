@@ -60,7 +60,7 @@ class Pool(Generic[Job, Answer]):
             connection.close()
 
     def _start_one(self) -> None:
-        # multiprocessing would import the caller's main module again, and its children would hear Ctrl-C.
+        # multiprocessing would import the caller's main module again, and its children would get Ctrl-C.
         ours, theirs = Pipe()
         with theirs:
             process = subprocess.Popen(

@@ -111,7 +111,7 @@ def topic_under(parent: str, name: str) -> str:
     return "/".join([parent, *(f"n{word}" if word[0].isdigit() else word for word in words)])
 
 
-def target_names(robot: RobotConfig) -> tuple[str, ...]:
+def waypoint_names(robot: RobotConfig) -> tuple[str, ...]:
     """For the columns of a waypoint."""
     if not robot.action_parts:
         return tuple(f"action_{column}" for column in range(robot.spec.action_dim))

@@ -90,7 +90,7 @@ def input_topics(robot: RobotConfig) -> dict[str, str]:
 
 
 def action_names(robot: RobotConfig) -> list[str]:
-    return value_names(robot.action_parts) or list(names.target_names(robot))
+    return value_names(robot.action_parts) or list(names.waypoint_names(robot))
 
 
 def _chunk(chunk: ChunkEntry) -> Iterator[Message]:

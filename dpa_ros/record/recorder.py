@@ -27,8 +27,8 @@ from dpa_ros.record.format import (
     StatusEntry,
     TrajectoryEntry,
     require_bag_libraries,
-    target_names,
     topic_under,
+    waypoint_names,
 )
 from dpa_ros.util.files import user_path
 
@@ -73,7 +73,7 @@ class Recorder:
             self._episode, self._episode_start = status.episode, request.stamp
         if (rows := event.asked) is not None:
             start, row_times = int(rows.times[0]), rows.times[1:]
-            names = target_names(request.snapshot.robot)
+            names = waypoint_names(request.snapshot.robot)
             waypoints = TrajectoryEntry(WAYPOINTS, names, start, rows.times - start, rows.positions)
         chunk = ChunkEntry(
             number=self._chunks,
@@ -103,7 +103,7 @@ class Recorder:
         self.add_status(state.value, status.episode, cause, sentence, state.is_moving, *slowed)
         if (now := sample()) is None:
             return
-        names = target_names(now.robot)
+        names = waypoint_names(now.robot)
         if now.measured_at != self._measured_at:
             writer.put(
                 PointEntry(
@@ -161,7 +161,7 @@ class _Tap:
         clock: Callable[[], int],
     ) -> None:
         self._publisher, self._put, self._clock = publisher, put, clock
-        self._topic, self._names = topic_under(SENT, output.topic), target_names(robot)
+        self._topic, self._names = topic_under(SENT, output.topic), waypoint_names(robot)
         self._is_velocity = robot.takes_velocities(output)
         if output.type != "rows":
             self._names = tuple(self._names[column] for column in robot.columns_of(output))

@@ -106,7 +106,7 @@ class _Topics:
         return topic if self._types.get(topic) in kinds else None
 
     def _input(self, feed: Feed, namespace: str) -> str | None:
-        """People often record only the compressed twin of a camera's topic."""
+        """People often record only the compressed version of a camera's topic."""
         topic = _resolved(feed.topic, namespace)
         choices = [(topic, feed.type)] + [(f"{topic}/compressed", COMPRESSED_IMAGE)] * (feed.type == IMAGE)
         return next((name for name, kind in choices if self._types.get(name) == kind), None)

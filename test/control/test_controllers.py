@@ -10,7 +10,7 @@ from world import Wandering, World
 
 from dpa_ros.control.outputs.publisher import Replacement
 from dpa_ros.control.status import Cause, Slowdown, State
-from dpa_ros.mock.trajectory_controller import Rules, Trajectory
+from dpa_ros.mock.trajectory_controller import Rules, TrajectoryMessage
 from dpa_ros.util.clock import MILLISECOND, SECOND
 
 with_and_without_state = pytest.mark.parametrize("has_state", [True, False], ids=["state", "no state"])
@@ -204,7 +204,7 @@ def test_a_stop_brakes_a_scaled_controller_too(options, scaling):
 @with_and_without_state
 def test_a_goal_on_the_action_server_is_another_commander_and_gets_no_brake(has_state):
     world, rest = World(Scripted(speed=0.5), has_state=has_state).run(1), np.zeros((1, 3))
-    world.controller.receive(Trajectory(JOINTS, 0, [SECOND], [[-0.5] * 3], rest, rest), world.now, as_goal=True)
+    world.controller.receive(TrajectoryMessage(JOINTS, 0, [SECOND], [[-0.5] * 3], rest, rest), world.now, as_goal=True)
 
     def tell():
         world.info = replace(world.info, open_goals=int(world.controller.has_goal))

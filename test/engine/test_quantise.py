@@ -20,10 +20,10 @@ def test_each_output_channel_has_its_own_scale_and_rounds_to_nearest():
     assert scale.tolist() == pytest.approx([2, 1e-4, 0])
 
 
-def test_the_twin_differs_in_the_layers_that_the_plan_marks_and_those_are_most_of_the_bundled_policy():
+def test_the_reference_differs_in_the_layers_that_the_plan_marks_and_those_are_most_of_the_bundled_policy():
     model = load_model("pusht")
-    plan, twin = make_plan(model, [0], "int8"), make_plan(dequantised(model), [0])
-    for stage, rounded in zip(plan.stages, twin.stages, strict=True):
+    plan, reference = make_plan(model, [0], "int8"), make_plan(dequantised(model), [0])
+    for stage, rounded in zip(plan.stages, reference.stages, strict=True):
         pairs = [(stage.weight, rounded.weight)]
         if stage.shortcut and stage.shortcut.weight is not None:
             pairs.append((stage.shortcut.weight, rounded.shortcut.weight))

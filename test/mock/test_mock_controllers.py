@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 from pytest import approx
 
-from dpa_ros.mock.controllers import CYCLE, ForwardController, GripperController, Outcome, RejectedError
+from dpa_ros.mock.controllers import CYCLE, ForwardController, GoalOutcome, GripperController, RejectedError
 from dpa_ros.mock.hardware import Arm
-from dpa_ros.mock.trajectory_controller import Rules, Trajectory, TrajectoryController
+from dpa_ros.mock.trajectory_controller import Rules, TrajectoryController, TrajectoryMessage
 from dpa_ros.util.clock import MILLISECOND, SECOND
 
 START = 100 * SECOND
@@ -24,7 +24,9 @@ def active(pose=0.0, lag=0.0, wraps=(), **options):
 def send(controller, stamp, *points):
     """Each point is its milliseconds from the stamp, a position, and perhaps a velocity and an acceleration."""
     offsets, *fields = zip(*points, strict=True)
-    message = Trajectory(["a"], stamp, np.array(offsets) * MILLISECOND, *(np.array(field)[:, None] for field in fields))
+    message = TrajectoryMessage(
+        ["a"], stamp, np.array(offsets) * MILLISECOND, *(np.array(field)[:, None] for field in fields)
+    )
     controller.receive(message, controller.time)
 
 
@@ -73,7 +75,7 @@ def test_the_command_is_a_cycle_ahead_of_the_reference_from_jazzy_on(rules, comm
 def test_joints_are_matched_by_name():
     controller = TrajectoryController(Arm(["a", "b"], [0, 0], 0), START)
     controller.activate()
-    controller.receive(Trajectory(["b", "a"], 0, [CYCLE], [[1, 2]]), START)
+    controller.receive(TrajectoryMessage(["b", "a"], 0, [CYCLE], [[1, 2]]), START)
     assert controller.run_until(FIRST)[-1].tolist() == [2, 1]
 
 
@@ -198,13 +200,13 @@ def test_a_rejected_message_says_why_and_leaves_the_last_one_running(changes, re
     legal = {"names": ["b", "a"], "stamp": 0, "offsets": [SECOND, 2 * SECOND], "positions": [[0, 0], [1, 2]]}
     controller = TrajectoryController(Arm(["a", "b"], [0, 0], 0.1), START)
     controller.activate()
-    controller.receive(Trajectory(**legal), START)
+    controller.receive(TrajectoryMessage(**legal), START)
     with pytest.raises(RejectedError, match=reason):
-        controller.receive(Trajectory(**legal | changes), START)
+        controller.receive(TrajectoryMessage(**legal | changes), START)
     assert controller.run_until(FIRST + 2 * SECOND)[-1].tolist() == [2, 1]
 
 
-def test_a_forward_controller_steps_to_what_it_hears_while_active():
+def test_a_forward_controller_steps_to_what_it_receives_while_active():
     controller = ForwardController(Arm(["a", "b"], [0.1, 0.2], 0.1), START)
     controller.receive([1, 2])
     controller.activate()
@@ -255,7 +257,7 @@ def test_with_no_interpolation_it_steps_from_point_to_point():
 
 def test_a_message_replaces_a_goal_which_then_ends_with_it():
     controller = active()
-    controller.receive(Trajectory(["a"], 0, [SECOND], [[1]]), START, as_goal=True)
+    controller.receive(TrajectoryMessage(["a"], 0, [SECOND], [[1]]), START, as_goal=True)
     after(controller, 500)
     send(controller, 0, (100, 0.5))
     assert controller.has_goal and controller.goals_replaced == 1
@@ -263,7 +265,7 @@ def test_a_message_replaces_a_goal_which_then_ends_with_it():
 
 
 @pytest.mark.parametrize(
-    ("preempts", "first", "lowest"), [(True, Outcome.REPLACED, 0.9), (False, Outcome.STALLED, 0.3)]
+    ("preempts", "first", "lowest"), [(True, GoalOutcome.REPLACED, 0.9), (False, GoalOutcome.STALLED, 0.3)]
 )
 def test_a_grippers_goal_replaces_the_last_or_waits_for_it_and_one_too_wide_moves_nothing(preempts, first, lowest):
     gripper = GripperController(Arm(["a"], [1], 0), START, speed=1, preempts=preempts)
@@ -273,5 +275,5 @@ def test_a_grippers_goal_replaces_the_last_or_waits_for_it_and_one_too_wide_move
     gripper.run_until(START + 100 * MILLISECOND)
     goals += [gripper.receive([0.95]), gripper.receive([1.5])]
     commands = gripper.run_until(START + 2 * SECOND)
-    assert [goal.outcome for goal in goals] == [first, Outcome.REACHED, Outcome.TOO_WIDE]
+    assert [goal.outcome for goal in goals] == [first, GoalOutcome.REACHED, GoalOutcome.TOO_WIDE]
     assert (np.min(commands), commands[-1][0]) == approx((lowest, 0.95), abs=0.003)

@@ -5,7 +5,7 @@ import pytest
 
 from dpa_ros.mock.controllers import CYCLE
 from dpa_ros.mock.hardware import Arm
-from dpa_ros.mock.trajectory_controller import Trajectory, TrajectoryController
+from dpa_ros.mock.trajectory_controller import TrajectoryController, TrajectoryMessage
 from dpa_ros.util.clock import SECOND
 
 JOINTS = ("first", "second")
@@ -27,7 +27,7 @@ def messages(recording):
         arrival = nanoseconds(heard)
         for drop in drops[np.abs(recording["time"][drops] - heard) < 0.04]:
             arrival = np.clip(arrival, times[drop] + 1, times[drop + 1])
-        yield int(arrival), Trajectory(JOINTS, int(nanoseconds(stamp)), *points)
+        yield int(arrival), TrajectoryMessage(JOINTS, int(nanoseconds(stamp)), *points)
 
 
 def replay(recording, lag, **options):

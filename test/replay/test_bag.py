@@ -108,7 +108,7 @@ def test_a_pose_takes_its_commands_and_a_gripper_its_readings(tmp_path):
     np.testing.assert_allclose(sample.actions[0], [0.408 + LEAD, 0, 0.3, 1, 0, 0, 0, 0.03], atol=3e-4)
 
 
-def test_a_namespace_and_a_compressed_twin_are_found(tmp_path, caplog):
+def test_a_namespace_and_a_compressed_topic_are_found(tmp_path, caplog):
     topics = {"/cell/a/image/compressed": (20, bags.compressed), "/cell/a/joint_states": INPUTS["/joint_states"]}
     samples = samples_of(write_bag(tmp_path / "bag", topics | {"/other/joint_states": (1, bags.joint_state)}))
     assert samples[1].observation["camera"][1, 0, 0].tolist() == [200, 0, 16]

@@ -15,7 +15,7 @@ from trajectory_msgs.msg import JointTrajectory
 
 from dpa_ros.control.outputs.publisher import Replacement
 from dpa_ros.control.status import State
-from dpa_ros.mock.trajectory_controller import Rules, Trajectory
+from dpa_ros.mock.trajectory_controller import Rules, TrajectoryMessage
 from dpa_ros.ros.messages import time_message
 from dpa_ros.ros.mock.node import Behaviour, MockRobotNode
 from dpa_ros.ros.policy import controller, runner
@@ -177,7 +177,7 @@ def test_a_stream_goes_by_its_managers_word_that_it_is_active(rig):
 
 def test_a_goal_on_the_controllers_action_server_is_left_alone(rig):
     loop, rest = Loop(rig).run(0.8), np.zeros((1, 3))
-    goal = Trajectory(JOINTS, 0, [1000 * MILLISECOND], [[-0.2] * 3], rest, rest)
+    goal = TrajectoryMessage(JOINTS, 0, [1000 * MILLISECOND], [[-0.2] * 3], rest, rest)
     loop.controller.receive(goal, rig.now, as_goal=True)
     assert loop.run(1.2).path[-1] == pytest.approx([-0.2] * 3) and not loop.controller.goals_replaced
     assert "action server" in rig.until_status("stopped")["message"] and rig.status["cause"] == "other_publisher"

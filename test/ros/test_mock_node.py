@@ -23,7 +23,7 @@ from trajectory_msgs.msg import JointTrajectory, JointTrajectoryPoint
 from dpa_ros.cli.main import main
 from dpa_ros.config.config_file import read_config
 from dpa_ros.errors import DpaError
-from dpa_ros.mock.trajectory_controller import Rules, Trajectory
+from dpa_ros.mock.trajectory_controller import Rules, TrajectoryMessage
 from dpa_ros.ros.messages import read_time
 from dpa_ros.ros.mock.node import Behaviour, MockRobotNode
 from dpa_ros.util.clock import MILLISECOND, SECOND
@@ -144,7 +144,7 @@ def test_the_manager_lists_its_controllers_and_clamps_their_commands_if_it_enfor
 
 def test_a_goal_shows_on_the_actions_status_topic(rig):
     statuses = rig.listen(GoalStatusArray, "arm/follow_joint_trajectory/_action/status")
-    start(rig).controllers[0].receive(Trajectory(JOINTS, 0, [SECOND // 2], [[0.1] * 3]), rig.now, as_goal=True)
+    start(rig).controllers[0].receive(TrajectoryMessage(JOINTS, 0, [SECOND // 2], [[0.1] * 3]), rig.now, as_goal=True)
     rig.until(lambda: statuses)
     play(rig, 600)
     rig.until(lambda: len(statuses) == 2)

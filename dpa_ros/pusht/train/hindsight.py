@@ -28,7 +28,7 @@ def finished(demos: Demos) -> Demos:
 
 
 def lesson(job: tuple[Played, int]) -> Demos:
-    """At most so many steps of a try, up to its best moment, and ending on the goal."""
+    """At most so many steps of a try, up to its best step, and ending on the goal."""
     played, most_steps = job
     world, actions = PushT(played.result.seed), played.chunks.reshape(-1, 2)[: played.result.steps]
     states, coverages = [world.state], []

@@ -27,13 +27,13 @@ from dpa_ros.mock.controllers import (
     CartesianController,
     Controller,
     ForwardController,
-    Goal,
+    GoalOutcome,
     GripperController,
-    Outcome,
+    GripperGoal,
     RejectedError,
 )
 from dpa_ros.mock.peaks import Peaks, PosePeaks
-from dpa_ros.mock.trajectory_controller import Rules, Trajectory, TrajectoryController
+from dpa_ros.mock.trajectory_controller import Rules, TrajectoryController, TrajectoryMessage
 from dpa_ros.util.clock import SECOND
 
 logger = logging.getLogger(__name__)
@@ -119,7 +119,7 @@ class TopicInterface(Interface):
             self.controller.receive(message.position if isinstance(message, JointState) else message.data)
         elif isinstance(self.controller, TrajectoryController):
             points = message.points
-            trajectory = Trajectory(
+            trajectory = TrajectoryMessage(
                 message.joint_names,
                 Time.from_msg(message.header.stamp).nanoseconds,
                 [Duration.from_msg(point.time_from_start).nanoseconds for point in points],
@@ -178,9 +178,9 @@ class GripperInterface(Interface):
             raise InputError(f"a gripper's action server needs control_msgs, with its {kind}; {cure}") from None
         self._host, self._on_goal = host, on_goal
         self._server: ActionServer | None = None
-        self._newest: Goal | None = None
+        self._newest: GripperGoal | None = None
         self._handles: dict[Any, Any] = {}  # by goal, until it ends
-        self._outcomes: dict[bytes, Outcome] = {}  # by goal id, until the result is made
+        self._outcomes: dict[bytes, GoalOutcome] = {}  # by goal id, until the result is made
 
     def advance(self, now: int) -> None:
         super().advance(now)
@@ -214,7 +214,7 @@ class GripperInterface(Interface):
 
     def _result(self, handle: Any) -> Any:
         outcome = self._outcomes.pop(bytes(handle.goal_id.uuid))
-        result = self._kind.Result(stalled=outcome is Outcome.STALLED, reached_goal=outcome is Outcome.REACHED)
+        result = self._kind.Result(stalled=outcome is GoalOutcome.STALLED, reached_goal=outcome is GoalOutcome.REACHED)
         if hasattr(result, "state"):
             result.state.position = self.controller.arm.positions.tolist()
         else:

@@ -65,8 +65,8 @@ class Checker(Node):
 
         sizes = {robot.inputs[name].topic: s.values[-1].size for name, s in buffer.cameras.items() if s.values}
         for feed in self._listener.feeds:
-            peers = self.get_publishers_info_by_topic(resolved(self, feed.topic))
-            topic = self._topic(feed.topic, feed.message_type, peers, best_effort=not feed.reliable)
+            endpoints = self.get_publishers_info_by_topic(resolved(self, feed.topic))
+            topic = self._topic(feed.topic, feed.message_type, endpoints, best_effort=not feed.reliable)
             yield inputs.input_topic(topic, sizes.get(feed.topic), small_buffer_cure())
         yield from inputs.timing(robot, buffer, rates, now)
         yield from inputs.live_poses(robot, buffer)
@@ -157,17 +157,17 @@ class Checker(Node):
         return controller, info, has_sent_state
 
     def _command_topic(self, name: str, message_type: Any) -> Topic:
-        peers = self.get_subscriptions_info_by_topic(resolved(self, name))
-        durable = any(peer.qos_profile.durability == DurabilityPolicy.TRANSIENT_LOCAL for peer in peers)
+        endpoints = self.get_subscriptions_info_by_topic(resolved(self, name))
+        durable = any(info.qos_profile.durability == DurabilityPolicy.TRANSIENT_LOCAL for info in endpoints)
         publishers = [node_name(info) for info in self.get_publishers_info_by_topic(resolved(self, name))]
         rivals = [] if self._robot.settings.allow_idle_publishers else publishers
-        return self._topic(name, message_type, peers, needs_durability=durable, publishers=rivals)
+        return self._topic(name, message_type, endpoints, needs_durability=durable, publishers=rivals)
 
-    def _topic(self, name: str, message_type: Any, peers: Sequence[Any], **more: Any) -> Topic:
+    def _topic(self, name: str, message_type: Any, endpoints: Sequence[Any], **more: Any) -> Topic:
         wanted = f"{message_type.__module__.partition('.')[0]}/msg/{message_type.__name__}"
         own = {resolved(self, feed.topic) for feed in self._listener.feeds}
         others = [topic for topic, types in self.get_topic_names_and_types() if wanted in types and topic not in own]
-        return Topic(resolved(self, name), wanted, [peer.topic_type for peer in peers], alternatives=others, **more)
+        return Topic(resolved(self, name), wanted, [info.topic_type for info in endpoints], alternatives=others, **more)
 
     def _spin_until(self, is_done: Callable[[], bool], seconds: float) -> None:
         end = time.monotonic() + seconds

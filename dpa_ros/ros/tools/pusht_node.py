@@ -163,10 +163,10 @@ class PushTNode(Node):
         self._image.publish(image_message(draw_image(state, self.settings.image_size or self._policy_side), self._now))
 
     def _draw(self, world: PushT, chunk: np.ndarray | None) -> None:
-        watched = self._picture.get_subscription_count() > 0
-        if watched or self._film is not None:
+        is_shown = self._picture.get_subscription_count() > 0
+        if is_shown or self._film is not None:
             picture = draw_picture(world.state, chunk, f"seed {world.seed}  score {world.result.score:.2f}")
-            if watched:
+            if is_shown:
                 self._picture.publish(image_message(picture, self._now))
             if self._film is not None:
                 self._film(picture)
