@@ -87,8 +87,8 @@ def test_practice_plays_unseen_starts_and_its_workers_give_lessons_that_end_at_t
 
 
 def test_rounds_go_on_from_the_weights_with_the_last_two_rounds_lessons(source, tmp_path, easy, monkeypatch):
-    seen, make = [], loop._make_learner
-    monkeypatch.setattr(loop, "_make_learner", lambda demos, *rest: seen.append(demos) or make(demos, *rest))
+    seen, mirrored = [], Demos.with_mirror_images
+    monkeypatch.setattr(Demos, "with_mirror_images", lambda demos: seen.append(demos) or mirrored(demos))
     result = rounds.improve(source, RoundSettings(rounds=3, starts=2), DEMOS, tmp_path / "out", BRIEF, CPU)
     assert (result.finished, result.updates) == (True, 6)
     a_round = 2 * 4 * 8  # starts, tries, and a step held for a chunk

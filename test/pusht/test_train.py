@@ -20,7 +20,7 @@ from dpa_ros.pusht.sim.drawing import draw_image
 from dpa_ros.pusht.sim.pusht import PushT
 from dpa_ros.pusht.train import loop, recipe
 from dpa_ros.pusht.train.batches import Batches
-from dpa_ros.pusht.train.demos import load_demos
+from dpa_ros.pusht.train.demos import Demos, load_demos
 from dpa_ros.pusht.train.learner import Graphed, Learner
 from dpa_ros.pusht.train.loop import train
 from dpa_ros.pusht.train.recipe import TrainSettings, pusht_spec
@@ -165,7 +165,7 @@ def test_nothing_is_overwritten_or_mixed_unasked(data, tmp_path, tiny):
 
 
 def test_a_place_that_cannot_be_written_is_refused_before_the_data_is_prepared(data, monkeypatch):
-    monkeypatch.setattr(loop, "_make_learner", lambda *_: pytest.fail("the data was prepared"))
+    monkeypatch.setattr(Demos, "with_mirror_images", lambda *_: pytest.fail("the data was prepared"))
     with pytest.raises(InputError, match="is not a folder"):
         train(load_demos(data), data / "policy", BRIEF, CPU)
 

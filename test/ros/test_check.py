@@ -167,7 +167,7 @@ def test_the_line_that_check_suggests_starts_the_node_in_shadow(rig, checkpoint,
     config = shutil.copy(EXAMPLE, tmp_path / "my arm #2: $HOME's.yaml")
     monkeypatch.setattr(Checker, "check", lambda *_: [])
     with monkeypatch.context() as no_ros2:
-        no_ros2.setattr("dpa_ros.cli.hints._ros2_finds_the_package", lambda: False)
+        no_ros2.setenv("PATH", str(tmp_path))
         assert main(["check", str(config), "--checkpoint", str(checkpoint), "--namespace", rig.namespace]) == 0
     *_, line, verdict = capsys.readouterr().out.splitlines()
     assert verdict == "Ready: failures 0, warnings 0"
