@@ -20,6 +20,7 @@ from dpa_ros.util.text import one_line
 logger = logging.getLogger(__name__)
 
 MAX_CONFIG_BYTES = 256 * 1024
+OWN_PARAMETERS = ("start_type_description_service", "qos_overrides.")  # rclpy declares these on every node
 _MAX_DEPTH = 12
 _MAX_ENTRIES = 20_000
 _SECTION = "ros__parameters"
@@ -168,7 +169,8 @@ def _parameters(entries: Entries, path: Path) -> dict[str, object]:
             )
         if name in values:
             raise InputError(f"{name!r} is given twice in {path}, nested and with dots; keep one")
-        if value is not None or not _MAY_BE_BLANK.fullmatch(name):
+        is_dumped = name.startswith(OWN_PARAMETERS) or (name, value) == ("config", "")  # by `ros2 param dump`
+        if not is_dumped and (value is not None or not _MAY_BE_BLANK.fullmatch(name)):
             values[name] = value
     # Configs from `dpa init` before 0.3 say that this blank, with nothing beside it, means no controller.
     if [item for item in values.items() if item[0].startswith("controllers.arm.")] == [("controllers.arm.topic", None)]:

@@ -24,7 +24,9 @@ from dpa_ros.util.files import user_path
 
 T = TypeVar("T")
 _WANTED = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
-_OTHER_TYPE = re.compile(r"true|false|yes|no|on|off|null|none|[-+]?\d+(\.\d*)?", re.IGNORECASE)
+_OTHER_TYPE = re.compile(
+    r"true|false|yes|no|on|off|null|none|[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|\.inf|\.nan)", re.IGNORECASE
+)
 
 
 class ReadOnce(str):

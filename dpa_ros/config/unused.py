@@ -40,7 +40,7 @@ def _of_outputs(robot: RobotConfig) -> Iterator[Unused]:
     if settings.engine not in ("", "eager"):
         yield "", "accelerated", f"`engine` insists on {settings.engine}"
     if not robot.action_parts:
-        yield "", f"{_RATES} {_DISTANCES} action_scale speed", _RAW
+        yield "", f"{_RATES} {_DISTANCES} action_reference action_scale speed", _RAW
     if not robot.is_limited:
         fields = "max_command_delay stall_timeout" + " ramp_time" * bool(settings.ramp_time)
         yield "", fields, "no speed is limited" if robot.action_parts else _RAW

@@ -15,8 +15,6 @@ from rclpy.subscription import Subscription
 
 logger = logging.getLogger(__name__)
 
-OWN_PARAMETERS = ("start_type_description_service", "qos_overrides.")  # rclpy declares these on every node
-
 
 class QuietGroup(MutuallyExclusiveCallbackGroup):
     """Its subscriptions wake the executor only while `wakes()`. Their messages wait for `take_message`."""

@@ -10,9 +10,10 @@ from rcl_interfaces.msg import FloatingPointRange, IntegerRange, ParameterDescri
 from rclpy.node import Node
 from rclpy.parameter import Parameter
 
+from dpa_ros.config.config_file import OWN_PARAMETERS
 from dpa_ros.config.fields import Declaration, flatten, parse
 from dpa_ros.errors import InputError
-from dpa_ros.ros.compat import OWN_PARAMETERS, was_given
+from dpa_ros.ros.compat import was_given
 
 
 class Parameters:

@@ -6,13 +6,14 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+import yaml
 from factories import random_model, small_pusht_spec, vector
 from robots import ARM, EXAMPLE, ROOT, arm_spec, example_spec, make_arm
 
 from dpa_ros.checkpoint.native import save_native
 from dpa_ros.cli.main import main
 from dpa_ros.config.config_file import read_config
-from dpa_ros.config.fields import parse
+from dpa_ros.config.fields import flatten, parse
 from dpa_ros.config.robot import make_robot_config
 from dpa_ros.config.settings import NodeSettings
 from dpa_ros.errors import InputError
@@ -121,6 +122,7 @@ per_joint:
         ("record: false", "record must be a path"),
         ("record: 1", "record must be a path"),
         ("urdf: None", "urdf must be a path"),
+        *((f"record: {number}", "record must be a path") for number in ("1e3", ".5", ".inf", "-.NaN")),
         ("inputs: {camera: {mask: off}}", "mask must be a path"),
         ("inputs: {camera: {rotate: 45}}", "one of 0, 90, 180, 270"),
         ("controllers: {arm: {topic: no}}", "topic must be a path or a name"),
@@ -198,6 +200,7 @@ SERVED = {"controllers.arm.topic": "a", "controllers.hand.topic": "b", "controll
         *((RAW, name, 0.25) for name in ("max_speed", "max_jerk", "max_first_move", "max_tracking_error", "ramp_time")),
         *((RAW, f"per_joint.elbow.{name}", 0.25) for name in ("min", "max", "max_speed", "max_acceleration")),
         (RAW, "action_scale", 2),
+        (RAW, "action_reference", "relative"),
         (RAW | {"inputs.state.topic": "state"}, "per_joint.elbow.scale", 2),
         ({"inputs.state.topic": "state"}, "per_joint.elbow.input_scale", 2),
         ({"inputs.state.joints": ["shoulder", "elbow", "neck"]}, "per_joint.neck.max", 2),
@@ -300,3 +303,12 @@ def test_a_plain_section_serves_in_any_namespace_unless_another_names_the_node(t
     config.write_text("/left/policy_node: {ros__parameters: {rate: 1}}")
     with pytest.raises(InputError, match="none for /right/policy_node"):
         read_config(config, "/right/policy_node")
+
+
+def test_what_ros2_param_dump_writes_is_a_config(tmp_path):
+    settings = make_arm(**{"controllers.arm.topic": "arm", "per_joint.elbow.max": 2.0}).settings
+    shown = {name: list(value) or [""] if isinstance(value, tuple) else value for name, value, _ in flatten(settings)}
+    shown |= {"start_type_description_service": True, "qos_overrides": {"/clock": {"subscription": {"depth": 1}}}}
+    (config := tmp_path / "dump.yaml").write_text(yaml.dump({"/policy_node": {"ros__parameters": shown}}))
+    values = read_config(config, "/policy_node")
+    assert "config" not in values and make_robot_config(values, arm_spec()).settings == settings
