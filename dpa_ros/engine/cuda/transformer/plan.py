@@ -78,7 +78,7 @@ class TransformerPlan:
         def norm(layer: nn.LayerNorm) -> Tensor:
             return self._table(padded(torch.stack([layer.bias, layer.weight]), PANEL_CHANNELS)[None])
 
-        spec, start = network.spec, network.positions
+        spec, start = network.spec, network.positions.detach()
         if not spec.has_memory:  # the timestep's token gets zeros for its sample, and so only the bias
             time = network.time_tokens(timesteps) - network.embed.bias
             start = start + F.pad(time, (0, 0, 0, self._tokens - 1))
