@@ -9,6 +9,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -26,7 +27,9 @@ from dpa_ros.bench.settings import BenchSettings
 from dpa_ros.bench.suite import Suite
 from dpa_ros.bench.timing import describe_hardware, time_calls, warm_up
 from dpa_ros.checkpoint.native import save_native
+from dpa_ros.config.fields import parse
 from dpa_ros.config.robot import RobotConfig, make_robot_config
+from dpa_ros.config.settings import NodeSettings
 from dpa_ros.errors import DpaError, InputError
 from dpa_ros.model.diffusion_policy import DiffusionPolicy
 from dpa_ros.observe.feeds import read_time
@@ -141,9 +144,9 @@ def _time_predict(settings: BenchSettings, model: DiffusionPolicy, own: dict[str
 
 
 def _time_node(settings: BenchSettings, spec: PolicySpec, own: dict[str, Any], facts: Row, encoding: str) -> Row:
-    given = {name: yaml.safe_load(value) for name, _, value in (text.partition(":=") for text in settings.parameters)}
+    given = dict(map(_parameter, settings.parameters))
     values = own | {name: facts[name] for name in ("engine", "sampler", "steps")} | {"threads": settings.threads or 0}
-    values |= _arm_for(spec, encoding, given.get("rate", 30), facts["predict_seconds"]) | given
+    values |= _arm_for(spec, encoding, parse(NodeSettings, given).rate or 30, facts["predict_seconds"]) | given
     config, namespace = make_robot_config(values, spec), f"/dpa_bench_{os.getpid()}"
     (path := Path(own["checkpoint"], "robot.yaml")).write_text(yaml.safe_dump(values))
     ros = ["--ros-args", "-r", f"__ns:={namespace}", "-r", f"{DIAGNOSTICS}:=diagnostics", "--log-level", "warn"]
@@ -159,6 +162,14 @@ def _time_node(settings: BenchSettings, spec: PolicySpec, own: dict[str, Any], f
         robot.destroy_node()
     rest = row["median_seconds"] - bare["median_seconds"] - facts["predict_seconds"]
     return {"encoding": encoding, **row, "bare_seconds": bare["median_seconds"], "rest_seconds": rest}
+
+
+def _parameter(text: str) -> tuple[str, object]:
+    name, sign, value = text.partition(":=")
+    with suppress(yaml.YAMLError):
+        if sign:
+            return name, yaml.safe_load(value)
+    raise InputError(f"cannot read the parameter {text!r}; write it as ROS does, as in rate:=10")
 
 
 def _arm_for(spec: PolicySpec, encoding: str, rate: float, predict_seconds: float) -> dict[str, Any]:
