@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -11,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from dpa_ros.bench.settings import is_baseline
-from dpa_ros.util.files import save_figure, written_aside
+from dpa_ros.util.files import save_figure, save_report
 from dpa_ros.util.text import Column, Row, format_seconds, format_table, plain_cell
 
 FORMAT_VERSION = 1
@@ -55,7 +54,6 @@ class Report:
             for row in self.rows
         ]
         content = {
-            "format_version": FORMAT_VERSION,
             "benchmark": self.benchmark,
             "hardware": self.hardware,
             **self.facts,
@@ -63,8 +61,7 @@ class Report:
             "notes": self.notes,
             "failures": self.failures,
         }
-        with written_aside(path) as aside:
-            aside.write_text(json.dumps(content, indent=2) + "\n")
+        save_report(path, FORMAT_VERSION, content)
 
 
 def save_plot(report: Report, path: Path) -> None:
