@@ -52,7 +52,7 @@ class Listener:
     ) -> None:
         self._node, self._buffer, self._clock, self._on_news = node, buffer, clock, on_news
         # A turn of the executor costs ten times as much as a JointState, and arms send up to a thousand a second.
-        self._joint_gate = QuietGroup(buffer.awaits_joints)
+        self._joint_group = QuietGroup(buffer.awaits_joints)
         frames = robot.spec.obs_steps + 3
         kinds = {
             feeds.IMAGE: (Image, frames),
@@ -87,7 +87,7 @@ class Listener:
                     feed.topic,
                     partial(self._on_message, feed),
                     QoSProfile(depth=feed.depth, reliability=policy),
-                    callback_group=self._joint_gate if feed.message_type in _FAST_TYPES else None,
+                    callback_group=self._joint_group if feed.message_type in _FAST_TYPES else None,
                 )
 
     def drain(self) -> None:

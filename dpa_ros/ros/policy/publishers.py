@@ -68,7 +68,7 @@ class TopicPublisher:
         self._node, self._output, self._names = node, output, partial(robot.joint_names.at, output)
         self._topic = resolved(node, output.topic)
         is_monitored, takes_trajectories = robot.is_limited and not robot.settings.shadow, output.type == "trajectory"
-        # A command must not be delivered late, when a broken link comes back. PushT's rows may wait for a slow machine.
+        # A command must not be delivered late, when the network comes back. PushT's rows may wait for a slow machine.
         expires = is_monitored or output.type == "rows"
         self._qos = QoSProfile(depth=1, lifespan=Duration(nanoseconds=LIFESPAN * expires))
         self._publisher: Any = None

@@ -122,7 +122,7 @@ class PolicyRunner:
         if self.supervisor.state is State.RUNNING:
             self._start_request()  # the executor puts its timers before a frame that is waiting
         if self.supervisor.state in (State.PAUSED, State.IDLE) and self.supervisor.status.is_commanding:
-            self.publishers.poll()  # a teleoperator that starts now must be heard before the brake is over
+            self.publishers.poll()  # a teleoperator that starts now must be noticed before the brake is over
         self.publishers.read()
         self.supervisor.update()
         self._report()
