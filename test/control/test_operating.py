@@ -370,3 +370,13 @@ def test_an_episode_that_deactivating_ends_keeps_the_cause_of_its_stop():
         and not world.supervisor.activate()
         and world.supervisor.state is State.IDLE
     )
+
+
+@each_world
+def test_no_command_is_still_on_its_way_when_the_arm_is_handed_over(options):
+    world = World(Scripted(speed=0.8), **options).run(1)
+    world.supervisor.end()
+    sent = [len(world.messages)]
+    while world.supervisor.status.is_commanding:
+        sent.append(len(world.run(0.01).messages))
+    assert sent[-9] == sent[-1] == len(world.run(1).messages)

@@ -19,6 +19,7 @@ from dpa_ros.util.clock import MILLISECOND, nanoseconds
 
 _SIMULATED_TICK = 35 * MILLISECOND  # a simulator may step no faster than its cameras
 _LAST_POINT_COPIES = 5
+_DELIVERY_TIME = 100 * MILLISECOND  # so that no point is still on its way when another node is told to take over
 
 
 class StreamOutput(SplineOutput):
@@ -65,15 +66,21 @@ class StreamOutput(SplineOutput):
         if spline is None or time - self._sent_at < self._period // 2:
             return
         self._sent_at = time
-        self._send(spline, time)
+        if not self._is_silent:
+            self._send(spline, time)
         if self._is_braking and time >= spline.end:
             self._copies_left -= 1
-            if self._copies_left <= 0:
+            if -self._copies_left * self._period >= _DELIVERY_TIME:
                 self.yield_control(self._limits.normalised(spline.rest))
 
     def clock_jumped(self, jump: int, now: int) -> None:
         if self._spline is not None:
             self._spline, self._sent_at = self._spline.delayed(jump), self._sent_at + jump
+
+    @property
+    def _is_silent(self) -> bool:
+        """Whether the brake's last point has been sent."""
+        return self._is_braking and self._copies_left <= 0
 
     def _time(self, now: int) -> int:
         return now - self.slip
@@ -107,7 +114,7 @@ class VelocityOutput(StreamOutput):
         return reading
 
     def yield_control(self, point: np.ndarray | None = None) -> None:
-        if self._spline is not None:
+        if self._spline is not None and not self._is_silent:
             self.publisher.send_point(np.zeros(len(self.columns)))
         super().yield_control()
 
