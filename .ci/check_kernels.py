@@ -18,8 +18,6 @@ from dpa_ros.engine.cuda.library import FLAGS, SOURCES, target_flag
 from dpa_ros.engine.cuda.toolkit import find_nvcc, search_flags
 
 MAX_SPILL_BYTES = 128  # a thread's. A few registers that are stored once a job cost nothing
-# Before sm_90 the transformers' attention is short of registers. This bound only keeps that from growing.
-MAX_TRANSFORMER_SPILL_BYTES = 256
 
 
 def faults(report: str) -> list[str]:
@@ -29,8 +27,7 @@ def faults(report: str) -> list[str]:
     # A kernel's tile shapes never run together, and share one frame. It may hold more than spills.
     sizes = re.findall(r"Function properties for (\S+)\s+(\d+) bytes stack frame, (\d+) bytes spill stores", report)
     spills = {kernel: min(int(frame), int(stores)) for kernel, frame, stores in sizes}
-    limit = MAX_TRANSFORMER_SPILL_BYTES if "transformer_kernel" in report else MAX_SPILL_BYTES
-    return complaints + [f"{kernel} spills {size} bytes" for kernel, size in spills.items() if size > limit]
+    return complaints + [f"{kernel} spills {size} bytes" for kernel, size in spills.items() if size > MAX_SPILL_BYTES]
 
 
 def check(source: Path, architecture: int) -> list[str]:

@@ -160,6 +160,7 @@ DEVICE void fence_before_copies() {}
 
 // A block of 12 warps has 168 registers a thread, of which addresses and counters leave this many.
 constexpr int OPERAND_REGISTERS = 112;
+constexpr bool ATTENTION_HAS_ROOM = false;  // in its registers, for the transformer's next weights
 DEVICE void claim_registers() {}
 DEVICE void release_registers() {}
 
@@ -193,6 +194,7 @@ DEVICE void fence_before_copies() { asm volatile("fence.proxy.async.shared::cta;
 
 // Four warps of 12 hand some of their registers to the other eight.
 constexpr int OPERAND_REGISTERS = 176;
+constexpr bool ATTENTION_HAS_ROOM = true;
 DEVICE void claim_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 224;"); }
 DEVICE void release_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 56;"); }
 #endif

@@ -288,6 +288,7 @@ inline void named_barrier_arrive(unsigned threads) {
 inline void __trap() { abort(); }
 inline void named_barrier_sync(unsigned threads) { emulator::meet(emulator::block->named_barrier, threads); }
 constexpr int OPERAND_REGISTERS = 144;
+constexpr bool ATTENTION_HAS_ROOM = false;
 inline void claim_registers() {}
 inline void release_registers() {}
 

@@ -51,15 +51,17 @@ DEVICE void take_weights(Ring& ring, int packet_bytes, bool has_panel, Panel& we
   ring.release(slot, loaded);
 }
 
-// The input is read once, and stays in registers for all the job's tiles.
-template <int PASSES, class Epilogue, class Prologue>
+// The input is read once, and stays in registers for all the job's tiles. What else the first tile needs is loaded
+// while the input is on its way, if the prologue HAS_ROOM for it.
+template <int PASSES, class Epilogue, bool HAS_ROOM = true, class Prologue>
 DEVICE void run_job(const TransformerLaunch& launch, const Linear& stage, Job job, Ring& ring, Prologue prologue) {
   const int end = end_tile(stage, job), warp = own_panel(0), panels = stage.panels, packet_bytes = stage.packet_bytes;
   Epilogue epilogue = {};
   Panel weights, input[PASSES];
+  if (!HAS_ROOM) prologue(input);
   epilogue.load(launch, stage, job, job.n_tile, end);
   take_weights(ring, packet_bytes, warp < panels, weights);
-  prologue(input);
+  if (HAS_ROOM) prologue(input);
   mark(launch.chunk, stage, job, INPUT_READY);
 
 #pragma unroll 1
@@ -121,7 +123,7 @@ __global__ void __launch_bounds__(TRANSFORMER_THREADS, 1)
     else if (stage.norm.values)
       run_job<PASSES, LayerEpilogue>(launch, stage, job, ring, normed);
     else if (stage.keys)
-      run_job<PASSES, LayerEpilogue>(launch, stage, job, ring, attended);
+      run_job<PASSES, LayerEpilogue, ATTENTION_HAS_ROOM>(launch, stage, job, ring, attended);
     else
       run_job<HIDDEN_PASSES, LayerEpilogue>(launch, stage, job, ring, plain);
   });
