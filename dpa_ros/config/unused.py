@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from dpa_ros.config.fields import flatten
 from dpa_ros.config.limits import twist_joints
 from dpa_ros.config.parts import POSITION, Kind, sources_of
-from dpa_ros.config.settings import NodeSettings
+from dpa_ros.config.settings import ABSOLUTE, NodeSettings
 from dpa_ros.errors import InputError
 
 if TYPE_CHECKING:
@@ -40,7 +40,9 @@ def _of_outputs(robot: RobotConfig) -> Iterator[Unused]:
     if settings.engine not in ("", "eager"):
         yield "", "accelerated", f"`engine` insists on {settings.engine}"
     if not robot.action_parts:
-        yield "", f"{_RATES} {_DISTANCES} action_reference action_scale speed", _RAW
+        yield "", f"{_RATES} {_DISTANCES} action_scale speed", _RAW
+        if settings.action_reference != ABSOLUTE:  # which lets a seam hold the rows
+            yield "", "action_reference", _RAW
     if not robot.is_limited:
         fields = "max_command_delay stall_timeout" + " ramp_time" * bool(settings.ramp_time)
         yield "", fields, "no speed is limited" if robot.action_parts else _RAW

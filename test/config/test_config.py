@@ -220,6 +220,10 @@ def test_a_setting_that_would_do_nothing_is_refused(base, name, value):
         make_arm(**base, **{name: value})
 
 
+def test_undecoded_actions_may_be_called_absolute_so_that_a_seam_holds_them():
+    assert make_arm(**RAW, action_reference="absolute").action_parts == ()
+
+
 def test_limits_that_state_nothing_are_taken_for_any_robot():
     assert make_arm(**RAW, max_speed=1, max_first_move=0.5, max_tracking_error=math.inf).limits is None
 
