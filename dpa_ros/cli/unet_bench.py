@@ -56,7 +56,7 @@ def _make_parser() -> argparse.ArgumentParser:
     add("--device", help=arguments.DEVICE)
     add("--multiprocessors", type=int, metavar="N", help=MULTIPROCESSORS)
     add("--threads", type=int, metavar="N", help="CPU threads, the same for every engine (default: torch's)")
-    add("--sampler", help="ddpm, ddim, dpm++, euler or rk4 (default: by the mode, as docs/unet_bench.md says)")
+    add("--sampler", help="ddpm, ddim, dpm++, euler or rk4 (default: by the mode, as docs/reference.md says)")
     add("--task", help=f"{arguments.TASK}, in policy-eval")
     add("--steps", type=int, metavar="N", help="denoising steps in a chunk, the same for every engine")
     add("--seed", type=int, metavar="N", help="policy-eval's first episode (default: %(default)s)")

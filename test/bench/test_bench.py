@@ -214,7 +214,7 @@ def test_the_derived_bounds_in_the_docs_follow_from_the_bytes_of_a_step():
     half, int8 = (steps.step_bytes(unet, suite.Case("cuda-graph", each)) for each in ("fp16", "int8"))
     assert half == 2 * sum(weight.numel() for weight in unet.parameters() if weight.ndim == 3)
     assert 0.5 < int8 / half < 0.502
-    page = (Path(__file__).parents[2] / "docs/benchmarks.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/results.md").read_text()
     rows = re.findall(r"\| ([\d,.]+) GB/s \| ([\d.]+) ms \| ([\d.]+) ms \|", page)
     assert len(rows) > 3 and f"{half / 1e6:.0f} MB in fp16 and {int8 / 1e6:.0f} MB in int8" in page
     for bandwidth, *times in rows:
