@@ -100,7 +100,8 @@ def test_any_change_shows_what_it_would_have_changed(run, saved, replay, request
 @pytest.mark.parametrize("engine", ["cuda-persistent", "cuda-graph", "torch-graph"])
 def test_a_gpus_engine_repeats_its_recording(tmp_path, saved, replay, engine):
     need_engine(engine)
-    world = RecordedWorld(tmp_path / "runs", load_policy(saved / "a", engine=engine, seed=7), replan_steps=2).run(3)
+    policy = load_policy(saved / "a", engine=engine, seed=7)
+    world = RecordedWorld(tmp_path / "runs", policy, replan_steps=2, seam="guide").run(3)
     found, _ = replay(saved / "a", world.close())
     assert any(result.request.guide is not None for result in world.results)
     assert found["variants"][0]["identical_chunks"] == found["chunks"] == len(world.results) > 5

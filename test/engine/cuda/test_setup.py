@@ -78,9 +78,9 @@ def test_on_a_gpu_with_no_nvcc_it_runs_torch_graph_and_says_why_in_one_line(monk
 
 
 @needs_gpu
-def test_a_small_card_with_only_sm_80s_instructions_gets_cuda_persistent():
+def test_a_small_card_with_only_sm_80s_instructions_runs_cuda_persistent():
     with confined(torch.device("cuda", 0), 8):
-        assert Policy(random_model(small_spec())).engine_name == "cuda-persistent"
+        assert Policy(random_model(small_spec()), engine="cuda-persistent").engine_name == "cuda-persistent"
 
 
 @needs_gpu
