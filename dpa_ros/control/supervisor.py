@@ -229,6 +229,10 @@ class Supervisor:
             self._apply_change(self.now())
             self._advance_episode(self.now())
 
+    def has_left_the_arm(self) -> bool:
+        """Whether the brake is over, and none of its points can still overwrite another commander's."""
+        return not self._outputs.are_commanding and self._outputs.have_delivered(self.now())
+
     def stream(self) -> None:
         """Call it at the stream rate."""
         with self._stopping():

@@ -74,6 +74,14 @@ def test_a_teleoperator_is_left_alone_and_the_policy_goes_on_from_there(options,
     world.assert_smooth()
 
 
+def test_a_stream_has_left_the_arm_only_once_its_last_point_has_had_time_to_arrive():
+    world, counts = World(kind="stream").run(1), []
+    world.supervisor.pause()
+    while not world.supervisor.has_left_the_arm():
+        counts.append(len(world.run(0.01).messages))
+    assert counts[0] < counts[-50] == counts[-1] and len(counts) < 120
+
+
 def test_a_resume_waits_for_a_controller_whose_clock_is_behind_to_end_its_brake():
     world = World(Scripted(speed=0.03), has_state=False, lag=0, skew=-80 * MILLISECOND).run(1.5)
     world.supervisor.pause()
@@ -370,13 +378,3 @@ def test_an_episode_that_deactivating_ends_keeps_the_cause_of_its_stop():
         and not world.supervisor.activate()
         and world.supervisor.state is State.IDLE
     )
-
-
-@each_world
-def test_no_command_is_still_on_its_way_when_the_arm_is_handed_over(options):
-    world = World(Scripted(speed=0.8), **options).run(1)
-    world.supervisor.end()
-    sent = [len(world.messages)]
-    while world.supervisor.status.is_commanding:
-        sent.append(len(world.run(0.01).messages))
-    assert sent[-9] == sent[-1] == len(world.run(1).messages)

@@ -132,6 +132,9 @@ class Outputs:
             if isinstance(output, StreamOutput):
                 output.stream(now)
 
+    def have_delivered(self, now: int) -> bool:
+        return all(now >= output.delivered_at for output in self.all if isinstance(output, StreamOutput))
+
     def tracking_problem(self, now: int) -> str:
         """For an arm that is further from its command than any plan would have taken that."""
         if not self._robot.action_parts or self._robot.settings.shadow:

@@ -19,12 +19,13 @@ from dpa_ros.util.clock import MILLISECOND, nanoseconds
 
 _SIMULATED_TICK = 35 * MILLISECOND  # a simulator may step no faster than its cameras
 _LAST_POINT_COPIES = 5
-_DELIVERY_TIME = 100 * MILLISECOND  # so that no point is still on its way when another node is told to take over
+_DELIVERY_TIME = 500 * MILLISECOND  # nothing confirms a point, and a busy listener may have dozens queued
 
 
 class StreamOutput(SplineOutput):
     _sent_at = 0  # the last point's time on the spline
     _copies_left = 0
+    delivered_at = 0  # by when its last point has been taken
 
     def configure(self, robot: RobotConfig, controller: ControllerSettings, publisher: Publisher) -> None:
         super().configure(robot, controller, publisher)
@@ -65,22 +66,17 @@ class StreamOutput(SplineOutput):
         spline, time = self._spline, self._time(now)
         if spline is None or time - self._sent_at < self._period // 2:
             return
-        self._sent_at = time
-        if not self._is_silent:
-            self._send(spline, time)
+        self._sent_at, self.delivered_at = time, now + _DELIVERY_TIME
+        self._send(spline, time)
         if self._is_braking and time >= spline.end:
             self._copies_left -= 1
-            if -self._copies_left * self._period >= _DELIVERY_TIME:
+            if self._copies_left <= 0:
                 self.yield_control(self._limits.normalised(spline.rest))
 
     def clock_jumped(self, jump: int, now: int) -> None:
+        self.delivered_at += jump
         if self._spline is not None:
             self._spline, self._sent_at = self._spline.delayed(jump), self._sent_at + jump
-
-    @property
-    def _is_silent(self) -> bool:
-        """Whether the brake's last point has been sent."""
-        return self._is_braking and self._copies_left <= 0
 
     def _time(self, now: int) -> int:
         return now - self.slip
@@ -114,7 +110,7 @@ class VelocityOutput(StreamOutput):
         return reading
 
     def yield_control(self, point: np.ndarray | None = None) -> None:
-        if self._spline is not None and not self._is_silent:
+        if self._spline is not None:
             self.publisher.send_point(np.zeros(len(self.columns)))
         super().yield_control()
 

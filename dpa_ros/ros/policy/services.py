@@ -89,7 +89,7 @@ class Services:
         """The reply waits for the brake, so that whoever asked may then command the arm."""
         deadline = time.monotonic() + _BRAKE_SECONDS
         await self._until(
-            lambda: supervisor.state.is_in_charge or not supervisor.status.is_commanding or time.monotonic() > deadline
+            lambda: supervisor.state.is_in_charge or supervisor.has_left_the_arm() or time.monotonic() > deadline
         )
         if supervisor.state.is_in_charge:
             return False, f"{supervisor.state.value}, since it was asked to go on before the brake was over"
