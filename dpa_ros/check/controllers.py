@@ -69,13 +69,13 @@ def tolerance_parameter(joint: str) -> str:
 
 
 def path_tolerance(name: str, joints: Sequence[str], parameters: Mapping[str, object]) -> Iterator[Finding]:
-    """A trajectory that has been sent runs on, so only the controller can hold a blocked arm once the node stalls."""
+    """The controller's tolerance is a second guard, which needs neither the node nor its joint states."""
     if unguarded := [joint for joint in joints if parameters.get(tolerance_parameter(joint)) == 0]:
         yield Finding(
             WARN,
             name,
             f"it has no path tolerance for {', '.join(unguarded[:8])}; set its {tolerance_parameter('<joint>')} a "
-            "little above max_tracking_error, so that it holds a blocked arm even if the node stalls",
+            "little above max_tracking_error, so that the controller itself gives up on a blocked arm",
         )
 
 
