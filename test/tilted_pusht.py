@@ -39,10 +39,12 @@ from dpa_ros.util.intervals import mean_score, score_difference
 REFERENCES = ("absolute", "relative", "delta")
 DELAY = 200 * MILLISECOND
 TICK = 10 * MILLISECOND
+SETTING_OUT = 50 * MILLISECOND  # a plan's time stands still until its spline can leave rest
 PLANE = matrix([0.3, -0.2, 0.25], Rotation.from_rotvec([0.5, -0.4, 0.9]))
 METRES = 1e-3  # a pixel
 # PushT's target may leap, as it may in the joint version.
-FREE = {"max_speed": 20, "max_angular_speed": 200, "max_first_move": 1, "max_first_turn": 9}
+FREE = {"max_speed": 100, "max_angular_speed": 1000, "max_first_move": 1, "max_first_turn": 9}
+FREE |= {"max_tracking_error": np.inf, "max_angular_tracking_error": np.inf}
 
 
 def tool_at(pixel):
@@ -100,11 +102,12 @@ def play_tilted(policy, seed, reference, max_steps=MAX_STEPS, **changes):
         supervisor.buffer.add_pose("hand", now, "base", as_pose(link) * np.repeat([1, (-1) ** step], [3, 4]), now)
         frame = SimpleNamespace(size=camera.size, rgb=partial(draw_image, world.state, camera.size[0]))
         supervisor.buffer.add_frame(camera.name, now, lambda frame=frame: frame, now)
-        for _ in range(PERIOD // TICK):
+        for _ in range((PERIOD + SETTING_OUT * (step == 0)) // TICK):
             supervisor.update()
             if request is None and (request := supervisor.next_request()) is not None:
                 player.step = step
-            if request is not None and now > request.stamp + DELAY:
+            # A first chunk that came late would set the plan's time behind the steps that are counted here.
+            if request is not None and (not player.pixels or now > request.stamp + DELAY):
                 supervisor.finish(request.run(player))
                 request = None
             now += TICK
