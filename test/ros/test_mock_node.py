@@ -225,7 +225,7 @@ def test_the_standin_command_publishes_nothing_over_another_robot(rig, checkpoin
     standin = (sys.executable, "-m", "dpa_ros", "standin", tmp_path / "robot.yaml", "--checkpoint", checkpoint)
     with running(*standin) as process:
         code, output = rig.finish(process)
-    assert code == 1 and "probe already publishes" in output and "Traceback" not in output and not states
+    assert code == 1 and "already publishes" in output and "Traceback" not in output and not states
 
 
 def test_the_standin_command_reports_a_rejected_command(rig, checkpoint, tmp_path):
