@@ -21,7 +21,7 @@ OVERRIDES = {
     "speed": "The highest pace: 0.25 plays the policy at a quarter of its speed.",
     "max_speed": "The joints' units a second. It caps every joint, those with a limit of their own too.",
     "max_first_move": "Refuse a first action this far from the measured pose.",
-    "max_tracking_error": "Stop when a joint is this far from its command.",
+    "max_tracking_error": "How far a command may lead its joint.",
     "record": "A folder in which the run is recorded as a ROS 2 bag.",
 }
 BOOLEANS = {"true": True, "1": True, "false": False, "0": False}
