@@ -140,6 +140,7 @@ class Supervisor:
         return ""
 
     def deactivate(self) -> None:
+        self._notice_jump()
         if self.robot.settings.wait_for_start:
             self.end()
         self._halt(State.INACTIVE)
@@ -150,6 +151,7 @@ class Supervisor:
 
     def start(self) -> str:
         """A new episode, in place of any that is under way."""
+        self._notice_jump()
         if self.state is State.INACTIVE:
             return "the node is inactive; activate it first"
         if refusal := str(self._fatal or "") or self._other_publisher():
@@ -159,6 +161,7 @@ class Supervisor:
         return ""
 
     def end(self, ending: Ending = Ending.REQUEST) -> None:
+        self._notice_jump()
         if self._episode.is_open:
             self._episode.is_open, self._episode.ending = False, self._stop.cause if self._stop else ending
         if self.state is not State.INACTIVE and self._fatal is None:
@@ -166,10 +169,12 @@ class Supervisor:
 
     def pause(self) -> None:
         """In any other state the arm is free already."""
+        self._notice_jump()
         if self.state.is_in_charge:
             self._halt(State.PAUSED)
 
     def resume(self) -> str:
+        self._notice_jump()
         if self.state is State.IDLE:
             return "no episode is under way; call start"
         if self.state not in (State.STOPPED, State.PAUSED):
@@ -188,6 +193,7 @@ class Supervisor:
 
     def reset(self) -> str:
         """For a world that has started afresh: a new episode, unless those wait for `start`."""
+        self._notice_jump()
         if self._fatal is not None:
             return str(self._fatal)
         # On `action_chunk`, a simulator that resets would take a brake for the new episode's first chunk.
@@ -206,6 +212,7 @@ class Supervisor:
 
         No spline is ever held to two sets of limits: the robot first brakes under the old ones.
         """
+        self._notice_jump()
         robot.joint_names = self.robot.joint_names  # which has learnt the drivers' spellings
         self._change = _Change(robot, open_publishers, needs_rest(self.robot, robot))
         self._pacer.speed = robot.settings.speed  # which need not wait for inference
@@ -449,6 +456,11 @@ class Supervisor:
     def _check_finite(self) -> None:
         if (problem := self.buffer.take_not_finite()) and self._is_under_way:
             raise Stop(Cause.INPUT, problem)
+
+    def _notice_jump(self) -> None:
+        """For a call between two ticks. A brake that went by the jumped clock would begin elsewhere on its spline."""
+        with self._stopping():
+            self._check_clock()
 
     def _check_clock(self) -> None:
         if not (jump := self._clock.take_jump()):

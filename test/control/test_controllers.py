@@ -443,3 +443,13 @@ def test_a_stream_keeps_its_pace_on_joint_states_that_come_in_bursts(pause_ms):
     world.up.put = lambda message, now: put(message, now - now % pause + pause)
     assert world.run(4).supervisor.state is State.RUNNING and world.arm.positions.min() > 1.2
     world.assert_smooth()
+
+
+@pytest.mark.parametrize("call", ["pause", "end", "deactivate", "start", "reset", "change"])
+@pytest.mark.parametrize("jump", [-5 * SECOND, 5 * SECOND])
+def test_a_call_just_after_the_clock_has_jumped_brakes_from_where_the_command_is(call, jump):
+    world = World(Scripted(speed=0.8), kind="stream").run(1)
+    world.jump_clock(jump)
+    world.change(max_speed=0.9) if call == "change" else getattr(world.supervisor, call)()
+    assert not world.run(0.5).supervisor.status.is_commanding
+    world.assert_smooth()
