@@ -453,3 +453,15 @@ def test_a_call_just_after_the_clock_has_jumped_brakes_from_where_the_command_is
     world.change(max_speed=0.9) if call == "change" else getattr(world.supervisor, call)()
     assert not world.run(0.5).supervisor.status.is_commanding
     world.assert_smooth()
+
+
+@pytest.mark.parametrize("options", [KINDS["from its command"], KINDS["stream"]])
+def test_a_controller_that_is_restarted_after_a_stop_starts_again_from_the_arm(options):
+    world = World(Scripted(speed=0.5), **options).run(1)
+    world.arm.blocked = True
+    world.until(lambda: world.cause).run(1).controller.deactivate()
+    world.info = replace(world.info, is_active=False)
+    world.run(0.2).controller.activate()
+    world.info, world.arm.blocked = replace(world.info, is_active=True), False
+    since = len(world.run(0.2).commands)
+    assert not world.supervisor.resume() and world.run(1).assert_smooth(since).supervisor.state is State.RUNNING

@@ -98,6 +98,8 @@ class TrajectoryOutput(SplineOutput):
 
     def update(self, now: int) -> None:
         if self._spline is None:
+            if self.publisher.info.is_active is False:  # it will start again from the arm, not from our last command
+                self._left_at = None
             return
         if not self._is_braking:
             self._check_controller(now)
