@@ -378,3 +378,13 @@ def test_an_episode_that_deactivating_ends_keeps_the_cause_of_its_stop():
         and not world.supervisor.activate()
         and world.supervisor.state is State.IDLE
     )
+
+
+def test_an_arm_that_was_moved_in_shadow_mode_sets_out_from_where_it_is():
+    world = World(Scripted(speed=0.5), kind="stream").run(1)
+    world.arm.blocked = True
+    world.until(lambda: world.cause).run(1).change(shadow=True).run(0.5).arm.blocked = False
+    world.run(0.5).teleoperate(world.commands[-1] - 0.25, 0.5).run(0.5)
+    world.info = ControllerInfo(listens=True)  # in shadow mode nothing listens for other commands
+    since = len(world.change(shadow=False).run(0.1).commands)
+    assert not world.supervisor.resume() and world.run(1).assert_smooth(since).supervisor.state is State.RUNNING

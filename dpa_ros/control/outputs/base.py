@@ -53,6 +53,9 @@ class Output(ABC):
     def yield_control(self, point: np.ndarray | None = None) -> None:
         """Nothing that was sent holds any more, and no more is sent. Another node may have commanded `point`."""
 
+    def watch_arm(self) -> None:  # noqa: B027
+        """Also while the other mode's outputs are in use, so it must leave its publisher alone."""
+
     def read(self, now: int) -> None:  # noqa: B027
         """Takes what its controller has said."""
 
@@ -119,7 +122,7 @@ class SplineOutput(Output):
             takeover = self._spline.start + self._spline.index_from(takeover) * spacing
         return takeover + spacing - (time - now)
 
-    def read(self, now: int) -> None:
+    def watch_arm(self) -> None:
         if self._left_at is not None:
             self._nearest = np.fmin(self._nearest, self._limits.distance(self._reading, self._left_at))
 

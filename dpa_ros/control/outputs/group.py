@@ -120,6 +120,8 @@ class Outputs:
     # ---- Each tick ----
 
     def read(self, now: int) -> None:
+        for output in self._by_topic.values():
+            output.watch_arm()
         for output in self.all:
             output.read(now)
 

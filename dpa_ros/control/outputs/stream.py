@@ -36,7 +36,6 @@ class StreamOutput(SplineOutput):
         return unmet_contract(self.controller, self.publisher.info)
 
     def read(self, now: int) -> None:
-        super().read(now)
         if self._spline is not None:  # after a pause it goes on from where it was, so no point is a long step
             self.slip += max(now - self.slip - self._sent_at - self._longest_gap, 0)
 

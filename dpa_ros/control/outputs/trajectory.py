@@ -84,7 +84,6 @@ class TrajectoryOutput(SplineOutput):
         return super().commanded(times, now)
 
     def read(self, now: int) -> None:
-        super().read(now)
         tracking = self._tracking
         if (state := self.publisher.take_state()) is None:
             return
