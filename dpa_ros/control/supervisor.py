@@ -435,7 +435,7 @@ class Supervisor:
             if not (obstacles := self._obstacles(now)):
                 self._unhindered_at = now
             elif now > self._unhindered_at + _DISCOVERY_TIME:
-                raise Stop(Cause.CONTROLLER, "; ".join(obstacles))
+                raise Stop(Cause.CONTROLLER if self._outputs.obstacles(now) else Cause.TRACKING, "; ".join(obstacles))
         return now
 
     def _stalled(self) -> Stop:

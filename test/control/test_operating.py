@@ -388,3 +388,9 @@ def test_an_arm_that_was_moved_in_shadow_mode_sets_out_from_where_it_is():
     world.info = ControllerInfo(listens=True)  # in shadow mode nothing listens for other commands
     since = len(world.change(shadow=False).run(0.1).commands)
     assert not world.supervisor.resume() and world.run(1).assert_smooth(since).supervisor.state is State.RUNNING
+
+
+def test_an_arm_that_is_beyond_a_lowered_tracking_error_is_not_blamed_on_its_controller():
+    world = World(Scripted(speed=0.8)).run(1)
+    world.arm.blocked = True
+    assert world.run(0.4).change(max_tracking_error=0.1).run(2).supervisor.status.stop.cause is Cause.TRACKING
