@@ -394,3 +394,14 @@ def test_an_arm_that_is_beyond_a_lowered_tracking_error_is_not_blamed_on_its_con
     world = World(Scripted(speed=0.8)).run(1)
     world.arm.blocked = True
     assert world.run(0.4).change(max_tracking_error=0.1).run(2).supervisor.status.stop.cause is Cause.TRACKING
+
+
+@pytest.mark.parametrize("lag", [0.02, 0.05, 0.1])
+@pytest.mark.parametrize("speed", [-0.8, 0.8])
+def test_an_arm_that_settles_into_its_sag_goes_on_from_its_last_command(speed, lag):
+    world = World(Scripted(speed=speed), kind="stream", lag=lag).run(0.5)
+    move = world.arm.move
+    world.arm.move = lambda command, seconds: move(np.asarray(command) - 0.05, seconds)
+    world.run(1.5).change(max_speed=0.9).run(1.5).supervisor.pause()
+    assert not world.run(1).supervisor.resume() and world.run(1).supervisor.state is State.RUNNING
+    assert world.largest_step() < 0.011

@@ -20,6 +20,7 @@ from dpa_ros.util.clock import MILLISECOND, SECOND
 
 _REMEMBERED_TIME = 2 * SECOND
 _STILL_TIME = 120 * MILLISECOND
+_LONGEST_SETTLING = 500 * MILLISECOND
 
 
 class Output(ABC):
@@ -89,7 +90,8 @@ class SplineOutput(Output):
         self._spline: Spline | None = None  # in the controller's time
         self._is_braking = False
         self._left_at: np.ndarray | None = None  # the last command of the last motion
-        self._nearest: np.ndarray | float = np.inf  # that each reading has since come to it
+        self._nearest: np.ndarray | float = np.inf  # that each reading has come to it since the arm settled
+        self._settles_by: int | None = None  # until it has
 
     def configure(self, robot: RobotConfig, controller: ControllerSettings, publisher: Publisher) -> None:
         super().configure(robot, controller, publisher)
@@ -106,8 +108,7 @@ class SplineOutput(Output):
     def is_at_rest(self) -> bool:
         if self._spline is not None or self._settings.shadow:
             return self._spline is None
-        earlier = self._buffer.positions(_STILL_TIME)[self.columns]
-        return not (self._limits.distance(earlier, self._reading) > self._limits.tolerance).any()
+        return self._is_still
 
     def commanded(self, times: int | np.ndarray, now: int) -> tuple[np.ndarray, np.ndarray] | None:
         if self._spline is None:
@@ -123,8 +124,12 @@ class SplineOutput(Output):
         return takeover + spacing - (time - now)
 
     def watch_arm(self) -> None:
-        if self._left_at is not None:
-            self._nearest = np.fmin(self._nearest, self._limits.distance(self._reading, self._left_at))
+        if self._left_at is None:
+            return
+        if self._settles_by is not None and self._clock() < self._settles_by and not self._is_still:
+            return  # an arm that sags passes its command on the way down
+        self._settles_by = None
+        self._nearest = np.fmin(self._nearest, self._limits.distance(self._reading, self._left_at))
 
     def resting(self, reading: np.ndarray) -> np.ndarray:
         """The last command, but for each joint that has since been moved away from it."""
@@ -135,7 +140,12 @@ class SplineOutput(Output):
 
     def yield_control(self, point: np.ndarray | None = None) -> None:
         self._spline, self._is_braking = None, False
-        self._left_at, self._nearest = point, np.inf
+        self._left_at, self._nearest, self._settles_by = point, np.inf, self._clock() + _LONGEST_SETTLING
+
+    @property
+    def _is_still(self) -> bool:
+        earlier = self._buffer.positions(_STILL_TIME)[self.columns]
+        return not (self._limits.distance(earlier, self._reading) > self._limits.tolerance).any()
 
     @property
     def _reading(self) -> np.ndarray:
