@@ -38,6 +38,7 @@ OWN = Unit("the joint's own units", 1.0)
 DEGREES = Unit("degrees", 57.29578)
 PERCENT = Unit("0 to 100 over its stroke", ends=(0, 100))
 SIGNED_PERCENT = Unit("-100 to 100 over its range", ends=(-100, 100))
+WHOLE_TURN = Unit("-100 to 100 over a whole turn", 31.83099)
 # By a data set's `robot_type`, what LeRobot's class for it can record: for the arm's joints, and for a gripper.
 _LEROBOT = {
     r"(bi_)?(so\d*|koch|omx)_follower|lekiwi(_client)?": ((DEGREES, SIGNED_PERCENT), PERCENT),
@@ -73,6 +74,8 @@ def write_per_joint(text: ConfigText, spec: PolicySpec, shown: Demonstrations, u
             seen = f"It went from {span[0]:.3g} to {span[1]:.3g}. " if np.isfinite(span).all() else ""
             text.note(f"{seen}Use 1 for radians or metres, {DEGREES.scale} for degrees, or map a motor's ticks.", 2)
         column = shown.joints.index(joint) if joint in shown.joints else None
+        if units == (SIGNED_PERCENT,):
+            units = _percentages(joint, statistics.step[column] if statistics and column is not None else math.nan)
         for unit in units:
             if unit.ends and not (limits and math.isfinite(limits.high - limits.low)):
                 text.note(f"For {unit.name}, run `dpa init` with a --urdf that has this joint's range.", 2)
@@ -118,6 +121,13 @@ def _units(robot_type: str, reach: float, steps: np.ndarray) -> tuple[tuple[Unit
     if gripper and (reach == 100 or (len(steps) > 1 and not is_tick.any())):
         return (SIGNED_PERCENT,), gripper
     return arm, gripper
+
+
+def _percentages(joint: str, step: float) -> tuple[Unit, ...]:
+    """LeRobot may calibrate a joint over all 4095 ticks, whatever its stops. The step between its values shows that."""
+    if math.isclose(step, 200 / 4095, rel_tol=1e-3):
+        return (WHOLE_TURN,)
+    return (SIGNED_PERCENT, WHOLE_TURN) if math.isnan(step) and joint.endswith("wrist_roll") else (SIGNED_PERCENT,)
 
 
 def _conversion(unit: Unit, limits: UrdfLimits | None) -> dict[str, float]:

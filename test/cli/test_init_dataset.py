@@ -129,6 +129,20 @@ def test_units_are_in_force_only_where_the_data_settles_them(tmp_path, robot_typ
             make_robot_config(values, SPEC)
 
 
+@pytest.mark.parametrize(
+    ("calibration", "is_on_ticks", "expected"),
+    [((0, 4095), True, 31.83099), ((745, 3350), True, 50), ((0, 4095), False, None)],
+)
+def test_a_wrist_in_percent_may_be_calibrated_over_a_whole_turn(tmp_path, calibration, is_on_ticks, expected):
+    actions = as_lerobot_reads(TICKS, [CALIBRATIONS[0], calibration, CALIBRATIONS[2]], degrees=False)
+    if not is_on_ticks:
+        actions = np.abs(swings([130, 40, 40])).clip(max=100)
+    root = demonstrate(tmp_path, actions.astype(np.float32), names=["pan.pos", "wrist_roll.pos", "gripper.pos"])
+    change_info(root, robot_type="so_follower")
+    scale = init(tmp_path, "--urdf", write_urdf(tmp_path, wrist_roll=(-2, 2)))[0]["per_joint.wrist_roll.scale"]
+    assert (scale and float(scale)) == expected
+
+
 def test_a_percentage_is_left_empty_without_that_joints_range(tmp_path, caplog):
     change_info(demonstrate(tmp_path, np.abs(swings([105, 40, 40]))), robot_type="so101_follower")
     for options in ((), ("--urdf", write_urdf(tmp_path, gripper=None))):
