@@ -1,5 +1,7 @@
 """Where the node's settings come from: ROS's parameter files, the config, the command line and live changes."""
 
+import time
+
 import pytest
 
 pytest.importorskip("rclpy")
@@ -79,3 +81,11 @@ def test_each_skill_has_a_task_of_its_own_which_can_change_while_it_is_loaded(ri
     assert change(rig, skill="put").settings.task == "Put it down"
     assert change(rig, **{"skills.put.task": "Drop it"}).settings.task == "Drop it"
     assert "takes an instruction" in rig.node.set_parameters([Parameter("skills.put.task", value="")])[0].reason
+
+    change(rig, **{"skills.late.checkpoint": folder})
+    change(rig, **{"skills.late.task": "Wave"})
+    deadline = time.monotonic() + 20
+    while "still loading" in rig.node.set_parameters([Parameter("skill", value="late")])[0].reason:
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+    assert change(rig, skill="late").settings.task == "Wave"

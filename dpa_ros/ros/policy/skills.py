@@ -94,7 +94,9 @@ class Skills:
 
     def renew(self, parameters: Collection[str], values: Mapping[str, object]) -> None:
         """Begins to load or unload each skill that `parameters` name."""
-        for name in _named(parameters):
+        # Parameters are often set one at a time, and a load that began without its task fails.
+        unready = [name for name, skill in self.all.items() if skill.state is not SkillState.LOADED]
+        for name in dict.fromkeys([*_named(parameters), *(n for n in unready if f"skills.{n}.task" in parameters)]):
             self._thread = self._thread or InferenceThread("A skill's load")
             if name in self.all:
                 self._thread.submit([self.all.pop(name)].clear)  # freeing it takes time too
