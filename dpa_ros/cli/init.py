@@ -79,11 +79,11 @@ def run(args: argparse.Namespace) -> int:
 def _measured_sampler(model: DiffusionPolicy, data_set: str) -> SamplerChoice | None:
     import numpy as np
 
-    from dpa_ros.init.samplers import SAMPLES, fastest_sampler, fewer_steps
+    from dpa_ros.init.samplers import SAMPLES, faster_samplers, fastest_sampler
     from dpa_ros.policy import Policy
     from dpa_ros.replay.source import open_source, pick_samples
 
-    if not fewer_steps(model.spec):
+    if not faster_samplers(model.spec):
         return None
     logger.info("Measuring how few denoising steps will do; Ctrl-C skips that")
     of_policy = logging.getLogger("dpa_ros.policy")

@@ -12,7 +12,7 @@ from dpa_ros.util.text import progress_bar
 
 SAMPLES = 32
 _STEPS = (3, 5, 10, 20)
-_INTERCHANGEABLE = ("ddpm", "ddim", "dpm++")
+_CALLS = {"rk4": 4}  # of the network, a step. The others make one
 _GROWTH = 0.05  # that counts as none, beside the measurement's standard error
 
 
@@ -22,8 +22,12 @@ class SamplerChoice(NamedTuple):
     reason: str
 
 
-def fewer_steps(spec: PolicySpec) -> list[int]:
-    return [steps for steps in _STEPS if steps < spec.sampler.steps]
+def faster_samplers(spec: PolicySpec) -> list[tuple[tuple[str, ...], int]]:
+    """Kinds that are equally fast, and their steps. The fastest come first."""
+    saved = spec.sampler
+    groups = [("euler",), ("rk4",)] if saved.is_flow else [("ddim", "dpm++")]
+    tried = sorted((steps * _CALLS.get(kinds[0], 1), kinds, steps) for kinds in groups for steps in _STEPS)
+    return [(kinds, steps) for calls, kinds, steps in tried if calls < saved.steps * _CALLS.get(saved.kind, 1)]
 
 
 def fastest_sampler(spec: PolicySpec, load: Callable[[str, int], Any], samples: Sequence[Any]) -> SamplerChoice:
@@ -45,8 +49,7 @@ def fastest_sampler(spec: PolicySpec, load: Callable[[str, int], Any], samples: 
 
     saved = spec.sampler
     own, judged = errors(saved.kind, saved.steps), f"over {len(samples)} chunks of the data set"
-    kinds = _INTERCHANGEABLE[1:] if saved.kind in _INTERCHANGEABLE else (saved.kind,)
-    for steps in fewer_steps(spec):
+    for kinds, steps in faster_samplers(spec):
         sound = {}
         for kind in kinds:
             growth = (error := errors(kind, steps)) - own

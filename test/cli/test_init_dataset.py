@@ -181,6 +181,19 @@ def test_the_fastest_sampler_whose_error_has_not_grown_is_proposed(tmp_path, mon
     assert [read_config("robot.yaml")[name] for name in ("sampler", "steps")] == expected
 
 
+@pytest.mark.parametrize(("euler_from", "expected"), [(3, ["euler", "3"]), (20, ["rk4", "3"])])
+def test_a_flow_saved_with_rk4_gets_the_fewest_calls_of_the_network(tmp_path, monkeypatch, euler_from, expected):
+    def predict(policy, observation):
+        sampler, rows = policy.spec.sampler, np.arange(policy.spec.action_steps)[:, None]
+        return observation[STATE][-1] + rows * [1, 0, -2] + 9 * (sampler.kind == "euler" and sampler.steps < euler_from)
+
+    monkeypatch.setattr(Policy, "predict", predict)
+    dit = Dit(tmp_path, cameras=(), objective="flow_matching", integration_method="rk4", num_integration_steps=10)
+    root = write_dataset(tmp_path / "data", camera=None)
+    assert main(["init", str(dit.folder), "robot.yaml", "--dataset", str(root)]) == 0
+    assert [read_config("robot.yaml")[name] for name in ("sampler", "steps")] == expected
+
+
 def test_lekiwis_base_gets_its_velocities_and_a_controller_of_its_own(tmp_path):
     spec = arm_spec(inputs=(vector(STATE, 5),), encoders=(), action=ActionSpec((1.0,) * 5, (0.0,) * 5))
     save_native(random_model(spec), tmp_path / "policy")
