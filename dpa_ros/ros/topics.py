@@ -13,7 +13,7 @@ from dpa_ros.errors import DpaError, InputError
 DIAGNOSTICS = "/diagnostics"
 _SHARED = (DIAGNOSTICS, "/rosout", "/parameter_events")
 STATUS = "~/status"
-DISCOVERY_SECONDS = 2.0  # after which a new node knows the others, even on a busy machine
+DISCOVERY_SECONDS = 3.5  # after which a new node knows the others: Fast DDS announces each again every 3 s
 MATCH_SECONDS = 0.3  # a subscriber finds a publisher later than it is found, and loses what comes before
 
 
