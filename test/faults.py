@@ -28,7 +28,7 @@ FAULTS = {
 NETWORK_FAULTS = {
     "commands cut": lambda world, on: switch(world.down, "is_cut", on),
     "has_state cut": lambda world, on: switch(world.state_wire, "is_cut", on),
-    "link cut": lambda world, on: [switch(wire, "is_cut", on) for wire in (world.down, world.up, world.state_wire)],
+    "network cut": lambda world, on: [switch(wire, "is_cut", on) for wire in (world.down, world.up, world.state_wire)],
 }
 
 

@@ -89,7 +89,7 @@ class Recorder:
 class Bench:
     """Turns the clock in ticks of 10 ms: joints each tick, a frame every third, and inference that takes `delay`.
 
-    The joints stay at `pose`. `sent` has each chunk's plan, and `publisher` what went out.
+    The joints stay at `joint_positions`. `sent` has each chunk's plan, and `publisher` what went out.
     """
 
     def __init__(self, policy=None, delay=0, **changes):
@@ -97,7 +97,7 @@ class Bench:
         self.skills = {}  # besides `policy`
         self.now = START
         self.sent, self.events = [], []
-        self.pose = np.zeros(self.policy.spec.action_dim)
+        self.joint_positions = np.zeros(self.policy.spec.action_dim)
         self.camera_on = self.joints_on = True
         robot = make_arm(self.policy.spec, **changes)
         self.publishers = self.make_publishers(robot)
@@ -107,7 +107,7 @@ class Bench:
         self.supervisor.activate()
         self._pending, self._ticks = None, 0
 
-    steady, ticks_a_watch = None, 1
+    steady, ticks_an_update = None, 1
 
     def clock(self):
         return self.now
@@ -139,11 +139,11 @@ class Bench:
         self.buffer.add_frame("camera", self.now if stamp is None else stamp, lambda: flat_frame(grey), self.now)
 
     def joints(self, stamp=None, names=JOINTS, positions=None):
-        positions = self.pose.tolist() if positions is None else positions
+        positions = self.joint_positions.tolist() if positions is None else positions
         self.buffer.add_joints("joint_states", self.now if stamp is None else stamp, names, positions, self.now)
 
     def think(self):
-        if self._ticks % self.ticks_a_watch == 0:
+        if self._ticks % self.ticks_an_update == 0:
             self.supervisor.update()
         self.supervisor.stream()
         if (request := self.supervisor.next_request()) is not None:

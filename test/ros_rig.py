@@ -73,9 +73,9 @@ class Rig(ExitStack):
         return make_robot_config(values, policy.spec), policy
 
     def listen(self, kind, topic):
-        heard = []
-        self.probe.create_subscription(kind, topic, heard.append, 100)
-        return heard
+        received = []
+        self.probe.create_subscription(kind, topic, received.append, 100)
+        return received
 
     def publisher(self, kind, topic, qos=20):
         if topic not in self._publishers:
@@ -123,7 +123,7 @@ class Rig(ExitStack):
         self.until(lambda: runner._pending is None)
         self.settle()
 
-    def step(self, count=1, *, camera=True, joints=True, pose=(0.0, 0.1, 0.2)):
+    def step(self, count=1, *, camera=True, joints=True, positions=(0.0, 0.1, 0.2)):
         """Moves on by control periods, and lets the node finish whatever each one starts."""
         for _ in range(count):
             self.set_clock(self.now + PERIOD)
@@ -131,7 +131,7 @@ class Rig(ExitStack):
             if camera:
                 self.deliver("image", image_message(PICTURE, self.now), buffer.cameras["camera"])
             if joints:
-                self.deliver("joint_states", joint_state_message(JOINTS, pose, self.now), buffer.joints["elbow"])
+                self.deliver("joint_states", joint_state_message(JOINTS, positions, self.now), buffer.joints["elbow"])
             self.until(lambda: self.node.runner._pending is None)
 
     def deliver(self, topic, message, stream):

@@ -79,12 +79,12 @@ class World(Bench):
         loss=0.0,
         jitter=MILLISECOND,
         seed=0,
-        pose=(0.0, 0.0, 0.0),
+        start=(0.0, 0.0, 0.0),
         wraps=(),
         **changes,
     ):
         self.skew, self.jumped, self.has_state = skew, 0, has_state and kind == "trajectory"
-        self.arm = Arm(JOINTS, pose, lag, wraps, dead_band)
+        self.arm = Arm(JOINTS, start, lag, wraps, dead_band)
         if from_desired_state is None:  # as its contract asks
             from_desired_state = not (has_state and tells)
         if kind == "stream":
@@ -94,12 +94,12 @@ class World(Bench):
             self.controller = TrajectoryController(self.arm, START + skew, **options)
         if active:
             self.controller.activate()
-        joining = Replacement.FROM_COMMAND if from_desired_state else Replacement.FROM_MEASURED
-        joining = Replacement.REPLAYS if rules is Rules.NEWEST else joining
+        replacement = Replacement.FROM_COMMAND if from_desired_state else Replacement.FROM_MEASURED
+        replacement = Replacement.REPLAYS if rules is Rules.NEWEST else replacement
         self.info = ControllerInfo(
             True,
             has_state=self.has_state,
-            replacement=joining if tells and kind == "trajectory" else Replacement.UNKNOWN,
+            replacement=replacement if tells and kind == "trajectory" else Replacement.UNKNOWN,
         )
         random = np.random.default_rng(seed)
         self.down, self.up, self.state_wire = (Wire(random, loss, jitter) for _ in range(3))
@@ -107,7 +107,7 @@ class World(Bench):
         super().__init__(policy, delay, **{"controllers.arm.topic": "arm", "controllers.arm.type": kind} | changes)
         self.cycles, self._is_teleoperated = [(self.supervisor.robot.limits, False)], False
 
-    ticks_a_watch = 2  # as in the node
+    ticks_an_update = 2  # as in the node
 
     def make_publishers(self, robot):
         return super().make_publishers(robot) if robot.settings.shadow else [self]
@@ -115,9 +115,9 @@ class World(Bench):
     def teleoperate(self, goal, seconds):
         """Another node takes the arm to `goal`, by the same topic and with no thought of the limits."""
 
-        def put(message, overheard):
+        def put(message, other_command):
             self.down.put(Foreign(message), self.steady())
-            self.info = replace(self.info, other_command=overheard)
+            self.info = replace(self.info, other_command=other_command)
 
         if isinstance(self.controller, TrajectoryController):
             rest, duration = np.zeros((1, 3)), round(seconds * SECOND)
@@ -159,8 +159,8 @@ class World(Bench):
                 self.now += CYCLE
                 self._cycle(self.now + self.skew, self.steady(), reads_joints=cycle == 3)
             each_tick()
-            for stamp, pose in self.up.take(self.steady()):
-                self.joints(stamp, positions=pose)
+            for stamp, positions in self.up.take(self.steady()):
+                self.joints(stamp, positions=positions)
             if self.camera_on and self._ticks % 3 == 0:
                 self.frame(self.now - 20 * MILLISECOND)
             self._ticks += 1
@@ -189,7 +189,7 @@ class World(Bench):
         """
         seconds, (limits, is_foreign) = stride * CYCLE / SECOND, zip(*self.cycles[since:], strict=True)
         path, is_foreign = limits[0].unwrapped(np.array(self.commands[since:])), np.array(is_foreign)[:, None]
-        # With no has_state, a take-over's first message has the controller start from the reading, which still lags.
+        # With no controller state, a take-over starts from the measured positions, which still lag.
         is_unplaced = isinstance(self.controller, TrajectoryController) and not self.has_state
         slack = is_unplaced * 2e-3 * (np.convolve(is_foreign[:, 0], np.ones(60))[: len(path), None] > 0)
         shares = []

@@ -52,8 +52,8 @@ def quick_and_without_ros(monkeypatch):
 @pytest.fixture
 def use_engines(monkeypatch):
     def use(**engines):
-        makers = engines | {"eager": EagerEngine}
-        kinds = {name: select.EngineKind(make, has_int8=name == "rounding") for name, make in makers.items()}
+        factories = engines | {"eager": EagerEngine}
+        kinds = {name: select.EngineKind(make, has_int8=name == "rounding") for name, make in factories.items()}
         for module in (select, suite):
             monkeypatch.setattr(module, "ENGINES", kinds)
 

@@ -35,8 +35,8 @@ def test_a_reading_goes_to_the_joint_of_its_topics_namespace():
 )
 def test_a_command_spells_a_joint_as_its_driver_does(readings, topic, expected):
     buffer = ObservationBuffer(robot := two_arms())
-    for heard_on, name in readings:
-        buffer.add_joints(heard_on, START, [name], [0.0], START)
+    for read_on, name in readings:
+        buffer.add_joints(read_on, START, [name], [0.0], START)
     assert robot.joint_names.at(ControllerSettings(topic, joints=("left/waist",))) == (expected,)
 
 

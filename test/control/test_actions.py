@@ -1,4 +1,4 @@
-"""Between a policy's actions and absolute targets."""
+"""Between a policy's actions and absolute waypoints."""
 
 import io
 import math
@@ -60,7 +60,7 @@ def test_a_reference_means_what_the_matrices_say(reference):
 
 @pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize("reference", ACTION_REFERENCES)
-def test_targets_come_back_through_any_chunks_frame(reference, form):
+def test_waypoints_come_back_through_any_chunks_frame(reference, form):
     random, size = np.random.default_rng(1), 4 + ROTATION_FORMS[form].size
     changes = {"poses.hand.scale": 1000, "per_joint.finger.scale": -12.5, "per_joint.finger.offset": 1}
     changes |= {"action_parts": [f"hand.{form}", "finger", "hand.position"], "action_reference": reference}
@@ -131,7 +131,7 @@ def from_umi(values):
 
 
 @pytest.mark.parametrize("name", UMI_REFERENCES)
-def test_inputs_and_targets_are_umis(umi, name):
+def test_inputs_and_waypoints_are_umis(umi, name):
     changes = {f"inputs.{key}.parts": [part] for key, (_, part) in UMI_INPUTS.items()} | {"inputs.state.parts": None}
     seen_as = "rel" if name == "delta" else name
     changes |= {f"inputs.{key}.reference": UMI_REFERENCES[seen_as] for key in list(UMI_INPUTS)[:2]}
@@ -205,7 +205,7 @@ def test_a_gripper_stays_absolute_among_deltas():
 
 @pytest.mark.parametrize("continuous", [False, True])
 def test_relative_joints_move_as_the_same_policy_does_in_absolute_ones(continuous):
-    changes = {"lag": 0.2, "pose": (0.0, 2.9, 0.0), "per_joint.elbow.scale": 2, "per_joint.elbow.offset": 1}
+    changes = {"lag": 0.2, "start": (0.0, 2.9, 0.0), "per_joint.elbow.scale": 2, "per_joint.elbow.offset": 1}
     absolute = World(Scripted(speed=0.4), 200 * MILLISECOND, **changes).run(4)
     changes |= {"wraps": ["elbow"] * continuous, "per_joint.elbow.continuous": continuous}
     relative = World(Relative(speed=0.4), 200 * MILLISECOND, action_reference="relative", **changes).run(4)

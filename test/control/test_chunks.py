@@ -138,7 +138,7 @@ def test_degrees_for_radians_are_refused():
     policy = Scripted()
     policy.tamper = np.degrees
     bench = Bench(policy)
-    bench.pose = np.array([0.0, 0.6, 0.0])
+    bench.joint_positions = np.array([0.0, 0.6, 0.0])
     assert not bench.run(1).publisher.commands
     assert "elbow from 0.6 to 35.5" in bench.cause and "per_joint.elbow.scale" in bench.cause
 

@@ -261,7 +261,7 @@ def test_a_node_that_was_frozen_blames_itself_or_goes_on(options, seconds):
         assert world.supervisor.status.stop.cause is Cause.LATE and "the node itself stood still for" in world.cause
 
 
-def test_a_stream_does_not_run_far_while_the_link_is_down():
+def test_a_stream_does_not_run_far_while_the_network_is_down():
     world = World(Scripted(speed=0.8), kind="stream").run(1.2)
     world.down.is_cut = world.up.is_cut = True
     world.run(0.45)
@@ -361,7 +361,7 @@ def test_a_continuous_joint_turns_through_the_wrap(kind, has_state):
     policy.tamper = lambda rows: (rows + np.pi) % (2 * np.pi) - np.pi
     marks = {f"per_joint.{joint}.continuous": True for joint in JOINTS}
     world = World(
-        policy, kind=kind, has_state=has_state, pose=(2.9, 2.0, 0), wraps=JOINTS, max_tracking_error=0.3, **marks
+        policy, kind=kind, has_state=has_state, start=(2.9, 2.0, 0), wraps=JOINTS, max_tracking_error=0.3, **marks
     )
     assert world.run(3).supervisor.state is State.RUNNING and -2 < world.arm.positions[0] < 0
     assert np.diff(np.unwrap(world.commands, axis=0), axis=0).min() >= -1e-9
@@ -377,7 +377,7 @@ def test_a_gripper_keeps_its_grip_through_a_stop_and_its_limits_too(kind, has_st
     policy = Scripted(speed=0.1)
     policy.tamper = lambda rows: rows * [1, 1, 0] - [0, 0, 5]
     own = {"per_joint.gripper.grips": True, "per_joint.gripper.min": 0.0}
-    world = World(policy, kind=kind, has_state=has_state, pose=(0, 0, 0.9), max_tracking_error=0.3, **own)
+    world = World(policy, kind=kind, has_state=has_state, start=(0, 0, 0.9), max_tracking_error=0.3, **own)
 
     def hold_an_object():
         world.arm.positions[2] = max(world.arm.positions[2], 0.8)

@@ -101,7 +101,7 @@ def test_steps_go_on_from_the_grip_of_a_joint_controller_too(kind):
     policy = Scripted()
     policy.tamper = lambda rows: 0 * rows + np.float32([0.01, 0.01, policy.speed])
     own = {"per_joint.gripper.grips": True, "per_joint.gripper.min": 0, "per_joint.gripper.action_reference": "delta"}
-    world = World(policy, kind=kind, pose=(0, 0, 0.9), action_reference="delta", **own)
+    world = World(policy, kind=kind, start=(0, 0, 0.9), action_reference="delta", **own)
     move = world.arm.move
 
     def hold_an_object(*arguments):

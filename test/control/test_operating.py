@@ -118,7 +118,7 @@ def test_a_take_over_sets_out_from_the_teleoperators_command_so_a_grip_holds(kin
 
 @each_world
 def test_each_episode_first_goes_straight_to_the_start_pose(options):
-    world = World(pose=(0, 0, 0.1), **START_POSE | options)
+    world = World(start=(0, 0, 0.1), **START_POSE | options)
     for _ in range(2):
         calls = len(reach(world, State.MOVING_TO_START).policy.calls)
         reach(world, State.RUNNING)
@@ -313,7 +313,7 @@ def test_leaving_shadow_mode_waits_for_the_controller_as_a_start_does():
     assert world.run(1).supervisor.state is State.RUNNING
 
 
-def test_a_resume_just_after_a_change_is_not_refused_for_what_new_links_have_yet_to_hear():
+def test_a_resume_just_after_a_change_is_not_refused_for_what_new_outputs_have_yet_to_read():
     world = World().run(0.5)
     world.supervisor.pause()
     world.run(1).change(max_speed=0.5).until(lambda: world.supervisor.robot.limits.speed[0] == 0.5)

@@ -246,9 +246,9 @@ def test_a_tight_tracking_error_only_slows_a_fast_arm(options):
 
 @pytest.mark.parametrize("kind", ["trajectory", "stream"])
 def test_a_joint_outside_its_limits_comes_back_at_the_plans_pace(kind):
-    world = World(kind=kind, pose=(0, 0.45, 0), speed=0.01, **{"per_joint.elbow.max": 0}).run(1)
+    world = World(kind=kind, start=(0, 0.45, 0), speed=0.01, **{"per_joint.elbow.max": 0}).run(1)
     assert 0.4 < world.commands[-1][1] < 0.44
-    world = World(kind=kind, pose=(0, 0.45, 0), **{"per_joint.elbow.max": 0})
+    world = World(kind=kind, start=(0, 0.45, 0), **{"per_joint.elbow.max": 0})
     world.arm.blocked = True
     assert "elbow is not following" in world.run(3).cause and world.tracking_error() <= 0.3
 

@@ -27,7 +27,7 @@ def random_world(seed, **fixed):
         "skew": pick(0, 0, -80, -30, 30, 80) * MILLISECOND,
         "loss": 0.1,
         "jitter": 20 * MILLISECOND,
-        "pose": random.uniform(-0.3, 0.3, 3),
+        "start": random.uniform(-0.3, 0.3, 3),
         "replan_steps": pick(1, 3, 8, 15),
         "seam": pick("guide", "hold", "drop", "replace"),
         "max_speed": pick(0.3, 1, 2),

@@ -17,14 +17,14 @@ from dpa_ros.util.clock import MILLISECOND, SECOND
 BOX = {f"per_joint.{joint}.{end}": value for joint in JOINTS for end, value in (("min", -0.4), ("max", 0.5))}
 
 
-def targets_of(rows, now=START, start=(0.0, 0.0, 0.0)):
+def waypoints_of(rows, now=START, start=(0.0, 0.0, 0.0)):
     return Waypoints(now + PERIOD * np.arange(len(rows) + 1), np.vstack([start, rows]))
 
 
 def limited(rows, **changes):
     limits = make_arm(ramp_time=0, **changes).limits
     limiter = Limiter(limits, knot_spacing(limits), 10 * SECOND)
-    return limiter.follow(Spline.resting(np.zeros(3), START, limiter.spacing), START, targets_of(rows)), limiter
+    return limiter.follow(Spline.resting(np.zeros(3), START, limiter.spacing), START, waypoints_of(rows)), limiter
 
 
 def sampled(spline):
@@ -32,7 +32,7 @@ def sampled(spline):
 
 
 @pytest.mark.parametrize("seed", range(40))
-def test_any_targets_give_a_spline_within_the_limits(seed):
+def test_any_waypoints_give_a_spline_within_the_limits(seed):
     random = np.random.default_rng(seed)
     speed, acceleration, jerk = 10 ** random.uniform([-1, 0, 0.5], [1, 2, 4])
     limits = make_arm(max_speed=speed, max_acceleration=acceleration, max_jerk=jerk, **BOX).limits
@@ -40,8 +40,8 @@ def test_any_targets_give_a_spline_within_the_limits(seed):
     spline = Spline.resting(np.zeros(3), START, limiter.spacing)
     for _ in range(12):
         rows = random.normal(0, 1, (1, 3)) + random.normal(0, random.choice([0, 0.02, 1]), (15, 3))
-        targets, old = targets_of(rows, now, spline.position(now)), spline
-        spline = limiter.brake(old, now) if random.random() < 0.2 else limiter.follow(old, now, targets)
+        waypoints, old = waypoints_of(rows, now, spline.position(now)), spline
+        spline = limiter.brake(old, now) if random.random() < 0.2 else limiter.follow(old, now, waypoints)
         before = np.arange(START, now + 1, 10 * MILLISECOND)
         np.testing.assert_allclose(spline.position(before), old.position(before), atol=1e-12)
         now += int(random.integers(SECOND))
@@ -52,7 +52,7 @@ def test_any_targets_give_a_spline_within_the_limits(seed):
     assert not np.ptp(path[-5:], axis=0).any()
 
 
-def test_targets_within_the_limits_are_followed_with_no_lag():
+def test_waypoints_within_the_limits_are_followed_with_no_lag():
     times = np.arange(1, 16)[:, None] / 10
     rows = (1 - np.cos(times * [2, 3, 1.5])) * 0.2
     spline, _ = limited(rows)
@@ -60,7 +60,7 @@ def test_targets_within_the_limits_are_followed_with_no_lag():
     np.testing.assert_allclose(spline.rest, rows[-1], atol=1e-12)
 
 
-def test_a_target_that_stops_dead_is_not_overshot():
+def test_waypoints_that_stop_dead_are_not_overshot():
     rows = np.minimum(np.arange(1, 16)[:, None] * [0.09, 0.3, -0.09], 0.54).clip(-0.54)
     path = sampled(limited(rows)[0])
     assert np.abs(path).max() == pytest.approx(0.54, abs=1e-9) and np.abs(path[-1]).min() == pytest.approx(0.54)
@@ -79,8 +79,8 @@ def test_a_brake_never_turns_back_and_is_as_short_as_the_limits_allow():
 def test_a_joint_that_starts_outside_its_limits_only_comes_back():
     limits = make_arm(**BOX).limits
     limiter, start = Limiter(limits, knot_spacing(limits), 10 * SECOND), np.array([0.7, -0.6, 0.0])
-    targets = targets_of(np.repeat([[2.0, -2.0, 0.0], [0.5, -0.4, 0.0]], [5, 10], axis=0), start=start)
-    path = sampled(limiter.follow(Spline.resting(start, START, limiter.spacing), START, targets))
+    waypoints = waypoints_of(np.repeat([[2.0, -2.0, 0.0], [0.5, -0.4, 0.0]], [5, 10], axis=0), start=start)
+    path = sampled(limiter.follow(Spline.resting(start, START, limiter.spacing), START, waypoints))
     assert np.diff(path[:, 0]).max() <= 0 <= np.diff(path[:, 1]).min()
     np.testing.assert_allclose(path[-1], [0.5, -0.4, 0])
 

@@ -64,8 +64,8 @@ def test_silent_joints(options):
 @pytest.mark.parametrize("series", ["camera", "joints"])
 def test_an_input_that_repeats_one_stamp(series):
     world = moving()
-    frozen, pose = world.now, world.arm.positions.tolist()
-    repeat = world.frame if series == "camera" else lambda stamp: world.joints(stamp, positions=pose)
+    frozen, positions = world.now, world.arm.positions.tolist()
+    repeat = world.frame if series == "camera" else lambda stamp: world.joints(stamp, positions=positions)
     setattr(world, f"{series}_on", False)
     assert_braked(world.run(0.55, lambda: repeat(frozen)), Cause.INPUT, "repeats one stamp")
 
@@ -93,7 +93,7 @@ def test_a_reading_that_jumps_is_not_used_unless_later_ones_bear_it_out(options)
 @pytest.mark.parametrize("period", [0.06, 0.5])
 def test_a_second_publisher_is_never_shown_to_the_policy_and_is_a_stop(place, period):
     bench = Bench(Scripted(speed=0), replan_steps=1)
-    bench.pose = np.full(3, place)
+    bench.joint_positions = np.full(3, place)
     for _ in range(8):
         bench.run(period).joints(bench.now + MILLISECOND, positions=[0.0, 0.0, 0.0])
     assert bench.run(0.1).supervisor.status.stop.cause is Cause.INPUT and "second publisher" in bench.cause
@@ -102,9 +102,9 @@ def test_a_second_publisher_is_never_shown_to_the_policy_and_is_a_stop(place, pe
 
 def test_nan_before_any_motion_only_delays_the_start():
     bench = Bench()
-    bench.pose = np.full(3, np.nan)
+    bench.joint_positions = np.full(3, np.nan)
     assert "NaN" in bench.run(1).supervisor.status.waiting_for
-    bench.pose = np.zeros(3)
+    bench.joint_positions = np.zeros(3)
     assert bench.run(0.1).supervisor.state is State.RUNNING
 
 
@@ -135,12 +135,12 @@ def test_a_cuda_error_that_needs_a_restart_says_so():
 @pytest.mark.parametrize("kind", ["trajectory", "stream"])
 @pytest.mark.parametrize("trouble", ["late", "outside", "far", "deactivated"])
 def test_a_node_that_never_moved_the_robot_sends_nothing(kind, trouble):
-    pose, delay = [45.0 * (trouble == "outside")] * 3, 20 * SECOND * (trouble in ("late", "deactivated"))
+    start, delay = [45.0 * (trouble == "outside")] * 3, 20 * SECOND * (trouble in ("late", "deactivated"))
     world = World(
         Scripted(speed=9 if trouble == "far" else 0),
         delay,
         kind=kind,
-        pose=pose,
+        start=start,
         inference_timeout=2,
         **{"per_joint.elbow.max": 1},
     )
@@ -224,7 +224,7 @@ def test_late_stamps_slow_the_plan_and_dpa_check_names_them():
 
 def test_a_second_publisher_of_the_joints_keeps_the_arm_from_starting():
     bench = Bench()
-    bench.pose, bench.camera_on = np.ones(3), False
+    bench.joint_positions, bench.camera_on = np.ones(3), False
     for _ in range(10):
         bench.run(0.2).joints(bench.now + MILLISECOND, positions=[0.0, 0.0, 0.0])
         bench.camera_on = True

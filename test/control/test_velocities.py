@@ -98,7 +98,7 @@ def velocity_world(kind, **changes):
 
 @pytest.mark.parametrize("kind", ["trajectory", "stream"])
 def test_a_joint_velocity_policy_keeps_to_the_position_limits(kind):
-    world = velocity_world(kind, pose=(0, 0.2, 0), **{"per_joint.elbow.max": 0.5}).run(3)
+    world = velocity_world(kind, start=(0, 0.2, 0), **{"per_joint.elbow.max": 0.5}).run(3)
     assert world.cause == "" and np.max(world.commands, axis=0) == approx([0.85, 0.5, 0.85], abs=0.03)
     assert max(world.peaks(5)[:2]) <= 1.001 and np.max(world.commands, axis=0)[1] == approx(0.5, abs=0.002)
 

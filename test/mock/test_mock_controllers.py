@@ -12,11 +12,11 @@ from dpa_ros.mock.trajectory_controller import Rules, TrajectoryController, Traj
 from dpa_ros.util.clock import MILLISECOND, SECOND
 
 START = 100 * SECOND
-FIRST = START + CYCLE  # the cycle that takes a message heard at the start
+FIRST = START + CYCLE  # the cycle that takes a message received at the start
 
 
-def active(pose=0.0, lag=0.0, wraps=(), **options):
-    controller = TrajectoryController(Arm(["a"], [pose], lag, wraps), START, wraps=wraps, **options)
+def active(start=0.0, lag=0.0, wraps=(), **options):
+    controller = TrajectoryController(Arm(["a"], [start], lag, wraps), START, wraps=wraps, **options)
     controller.activate()
     return controller
 

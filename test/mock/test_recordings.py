@@ -1,4 +1,4 @@
-"""The mock robot, fed the messages that the real joint_trajectory_controller heard, gives the same reference."""
+"""The mock robot, fed the messages that the real joint_trajectory_controller received, gives the same reference."""
 
 import numpy as np
 import pytest
@@ -20,24 +20,25 @@ def messages(recording):
     times = nanoseconds(recording["time"])
     drops = np.flatnonzero(np.diff(recording["time_from_start"]) < 0)
     ends = np.cumsum(recording["points"])
-    for heard, stamp, end, count in zip(recording["heard"], recording["stamp"], ends, recording["points"], strict=True):
+    columns = zip(recording["heard"], recording["stamp"], ends, recording["points"], strict=True)
+    for received, stamp, end, count in columns:
         rows = slice(end - count, end)
         offsets = nanoseconds(recording["point_time"][rows]) - nanoseconds(0)
         points = offsets, recording["point_position"][rows], recording["point_velocity"][rows]
-        arrival = nanoseconds(heard)
-        for drop in drops[np.abs(recording["time"][drops] - heard) < 0.04]:
+        arrival = nanoseconds(received)
+        for drop in drops[np.abs(recording["time"][drops] - received) < 0.04]:
             arrival = np.clip(arrival, times[drop] + 1, times[drop + 1])
         yield int(arrival), TrajectoryMessage(JOINTS, int(nanoseconds(stamp)), *points)
 
 
 def replay(recording, lag, **options):
-    """The reference and the pose at each sample. Only the first pose is taken from the recording."""
+    """The reference and the positions at each sample. Only the first positions are taken from the recording."""
     times = nanoseconds(recording["time"]).tolist()
     waiting = list(messages(recording))
     controller = TrajectoryController(Arm(JOINTS, recording["measured_position"][0], lag), times[0] - CYCLE, **options)
     samples = []
     for time in times:
-        cycles = max(round((time - controller.time) / CYCLE), 1)  # some went unheard
+        cycles = max(round((time - controller.time) / CYCLE), 1)  # some were not recorded
         for now in np.linspace(controller.time, time, cycles + 1, dtype=np.int64)[1:].tolist():
             while waiting and waiting[0][0] <= now:
                 arrival, message = waiting.pop(0)

@@ -8,7 +8,7 @@ from dpa_ros.model.schedule import make_schedule
 from dpa_ros.spec import BETA_SCHEDULES, PREDICTIONS, SAMPLERS, SamplerSpec
 
 
-def stand_in_unet(x, timestep):
+def toy_unet(x, timestep):
     return torch.tanh(x.roll(1, -1) + 0.5 * x) * 1.3 + timestep / 1000
 
 
@@ -18,7 +18,7 @@ def our_sample(spec, seed):
     clean = torch.zeros_like(x)
     for timestep, step in zip(schedule.timesteps, schedule.steps, strict=True):
         noise = torch.randn(x.shape, generator=generator) if step.next_noise else None
-        x, clean = step.apply(x, stand_in_unet(x, timestep), clean, noise)
+        x, clean = step.apply(x, toy_unet(x, timestep), clean, noise)
     return schedule.timesteps, x
 
 
@@ -41,7 +41,7 @@ def their_sample(spec, seed):
     generator = torch.Generator().manual_seed(seed)
     x = torch.randn(1, 8, 3, generator=generator)
     for timestep in scheduler.timesteps:
-        x = scheduler.step(stand_in_unet(x, int(timestep)), timestep, x, generator=generator).prev_sample
+        x = scheduler.step(toy_unet(x, int(timestep)), timestep, x, generator=generator).prev_sample
     return tuple(scheduler.timesteps.tolist()), x
 
 

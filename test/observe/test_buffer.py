@@ -64,7 +64,7 @@ def test_shuffled_split_and_extra_joints_give_the_same_chunk(seed):
 def test_scale_and_offset_apply_both_ways():
     units = {"per_joint.elbow.scale": 57.29578, "per_joint.gripper.scale": -100, "per_joint.gripper.offset": 100}
     bench = Bench(Scripted(speed=1.0), ramp_time=0, max_speed=5, **units)
-    bench.pose = np.array([0.1, 0.5, 0.25])
+    bench.joint_positions = np.array([0.1, 0.5, 0.25])
     bench.run(0.01)
     np.testing.assert_allclose(bench.policy.calls[0][0]["state"][-1], [0.1, 28.64789, 75])
     np.testing.assert_allclose(bench.sent[0].rows.positions[1], [0.2, 0.5 + 0.1 / 57.29578, 0.249], atol=1e-6)

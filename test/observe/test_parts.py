@@ -30,7 +30,7 @@ STILL = [0.4, 0.0, 0.3, 1.0, 0.0, 0.0, 0.0]
 FREE = {"poses.hand.max_first_move": math.inf, "poses.hand.max_first_turn": math.inf}
 
 
-def hear(buffer, now, pose=STILL, frame_id="base"):
+def receive(buffer, now, pose=STILL, frame_id="base"):
     buffer.add_pose("hand", now, frame_id, list(pose), now)
     buffer.add_joints("joint_states", now, ["finger"], [0.04], now)
 
@@ -44,7 +44,7 @@ def test_a_rotation_is_interpolated_as_one_through_pi_whatever_its_sign():
 
     for step in range(5):
         now = START + step * 70 * MILLISECOND
-        hear(buffer, now, as_pose(truth(now)) * np.repeat([1, (-1.01) ** (step % 2)], [3, 4]))
+        receive(buffer, now, as_pose(truth(now)) * np.repeat([1, (-1.01) ** (step % 2)], [3, 4]))
     stamp = START + 255 * MILLISECOND
     expected = [[*as_nine(truth(time)), 0.04] for time in (stamp - PERIOD, stamp)]
     snapshot = buffer.snapshot(stamp)
@@ -79,7 +79,7 @@ def test_each_source_goes_by_its_own_stamps_and_delay():
     np.testing.assert_allclose(newest, [1, 1.25, 1.5, -1, 0.25, 7, 25, 0, 300, 0.75, 0.25, 0.5, 0.75, 0.5], atol=1e-9)
 
     later = now + SECOND
-    hear(buffer, later, [0.028, *STILL[1:]])
+    receive(buffer, later, [0.028, *STILL[1:]])
     buffer.add_rates("joint_states", later, ["finger"], {"velocity": [0], "effort": []}, later)
     assert buffer.problems(later) == [
         "wrench (wrench wrist) has been silent for 1.00 s",
@@ -96,7 +96,7 @@ def test_the_tool_is_measured_from_its_reference(reference):
     tools = [link @ TOOL_MATRIX for link in links]
     for step, link in enumerate(links):
         buffer.poses["hand"].jumps = ()  # the readings are far apart
-        hear(buffer, START + step * PERIOD, as_pose(link))
+        receive(buffer, START + step * PERIOD, as_pose(link))
         seen = buffer.snapshot(START + step * PERIOD, starts_episode=step == 2).vectors["state"]
     origin = {"absolute": np.eye(4), "start": tools[2]}.get(reference, tools[-1])
     expected = [as_nine(step_to(origin, tool, reference != "relative_base")) for tool in tools[-2:]]
@@ -115,7 +115,7 @@ def test_an_arm_is_seen_from_another_arms_newest_pose():
     buffer.poses["hand"].jumps = buffer.poses["other"].jumps = ()  # the readings are far apart
     for step in range(2):
         now = START + step * PERIOD
-        hear(buffer, now, as_pose(own[step]))
+        receive(buffer, now, as_pose(own[step]))
         buffer.add_pose("other", now, "other_base", as_pose(other[step]), now)
     expected = [as_nine(np.linalg.inv(bases["other"] @ other[1]) @ bases["hand"] @ link @ TOOL_MATRIX) for link in own]
     np.testing.assert_allclose(buffer.snapshot(now).vectors["state"][:, :9], expected, atol=1e-9)
@@ -124,7 +124,7 @@ def test_an_arm_is_seen_from_another_arms_newest_pose():
 def test_a_quaternion_takes_the_sign_that_it_had_in_training():
     spec = pose_spec(state=([-0.1, -1, -0.1, -0.1], [0.1, -0.9, 0.1, 0.1]))
     buffer = ObservationBuffer(make_hand(spec, **{"inputs.state.parts": ["hand.quaternion_wxyz"]}))
-    hear(buffer, START)
+    receive(buffer, START)
     np.testing.assert_allclose(buffer.snapshot(START).vectors["state"], [[0, -1, 0, 0]] * 2)
 
 
@@ -138,32 +138,32 @@ def test_a_quaternion_takes_the_sign_that_it_had_in_training():
 )
 def test_one_unsound_reading_is_a_problem_for_a_second(pose, frame_id, words):
     buffer = ObservationBuffer(make_hand())
-    hear(buffer, START)
-    hear(buffer, START + TICK, pose, frame_id)
+    receive(buffer, START)
+    receive(buffer, START + TICK, pose, frame_id)
     assert words in buffer.problems(START + TICK)[0]
     for tick in range(2, 110):
-        hear(buffer, START + tick * TICK)
+        receive(buffer, START + tick * TICK)
         assert tick > 100 or buffer.problems(START + tick * TICK)
     assert buffer.problems(START + tick * TICK) == [] and buffer.poses["hand"].frame_id == "base"
 
 
 def test_a_new_frame_is_taken_only_by_a_new_episode():
     buffer = ObservationBuffer(make_hand())
-    hear(buffer, START)
-    hear(buffer, START + TICK, frame_id="/base")
+    receive(buffer, START)
+    receive(buffer, START + TICK, frame_id="/base")
     assert buffer.problems(START + TICK) == []
-    hear(buffer, START + 9 * SECOND, frame_id="world")
+    receive(buffer, START + 9 * SECOND, frame_id="world")
     assert "changed its frame_id" in buffer.problems(START + 9 * SECOND)[0]
     buffer.clear()
-    hear(buffer, START + 9 * SECOND + TICK, frame_id="world")
+    receive(buffer, START + 9 * SECOND + TICK, frame_id="world")
     assert buffer.problems(START + 9 * SECOND + TICK) == [] and buffer.poses["hand"].frame_id == "world"
 
 
 @pytest.mark.parametrize("column", [0, 6])
 def test_a_pose_that_is_not_finite_is_never_observed(column):
     buffer = ObservationBuffer(make_hand(action_parts=PARTS))
-    hear(buffer, START)
-    hear(buffer, START + TICK, np.where(np.arange(7) == column, math.nan, STILL))
+    receive(buffer, START)
+    receive(buffer, START + TICK, np.where(np.arange(7) == column, math.nan, STILL))
     assert buffer.take_not_finite() == "pose (pose hand) sent NaN or infinity"
     assert buffer.newest_stamp() is None and np.isnan(buffer.positions()[1:]).all()
 
@@ -171,7 +171,7 @@ def test_a_pose_that_is_not_finite_is_never_observed(column):
 def test_efforts_may_come_alone_on_a_topic_of_their_own():
     changes = {"joints": ["elbow", "finger"], "inputs.state.parts": ["elbow.effort", "finger.effort"]}
     buffer = ObservationBuffer(make_hand(pose_spec(state=2), **changes))
-    hear(buffer, START)
+    receive(buffer, START)
     buffer.add_joints("torques", START, ["elbow", "finger"], [], START)
     buffer.add_rates("torques", START, ["elbow", "finger"], {"effort": [2, 3]}, START)
     assert buffer.problems(START) == [] and buffer.drops == 0
@@ -184,7 +184,7 @@ def test_a_gripper_may_be_read_in_other_units_than_it_is_commanded_in():
     changes |= {"inputs.state.parts": ["finger", "finger.velocity"]}
     robot = make_hand(pose_spec(state=([0, -1], [0.4, 1])), **changes)
     buffer = ObservationBuffer(robot)
-    hear(buffer, START)
+    receive(buffer, START)
     buffer.add_rates("joint_states", START, ["finger"], {"velocity": [0.01]}, START)
     snapshot = buffer.snapshot(START)
     assert snapshot.vectors["state"][-1] == pytest.approx([0.2, -0.2])
@@ -200,6 +200,6 @@ def test_a_gripper_may_be_read_in_other_units_than_it_is_commanded_in():
 def test_a_pose_that_jumps_is_not_used_and_is_a_problem_if_it_keeps_on(pose, size):
     buffer = ObservationBuffer(make_hand())
     for tick in range(30):
-        hear(buffer, now := START + tick * TICK, pose if tick % 10 == 5 else STILL)
+        receive(buffer, now := START + tick * TICK, pose if tick % 10 == 5 else STILL)
         assert buffer.positions()[1:].tolist() == list(STILL) and bool(buffer.problems(now)) == (tick > 25)
     assert f"jumps by {size}; look for a second publisher" in buffer.problems(now)[0]

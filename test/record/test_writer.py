@@ -63,13 +63,13 @@ def test_a_full_bag_loses_its_oldest_files_and_its_metadata_stays_true(tmp_path,
     assert caplog.text.count("record_max_size") == 1
 
     with AnyReader([bag]) as reader:
-        heard = [(connection.topic, connection.msgtype, when) for connection, when, _ in reader.messages()]
-    times = [when for *_, when in heard]
+        stored = [(connection.topic, connection.msgtype, when) for connection, when, _ in reader.messages()]
+    times = [when for *_, when in stored]
     assert times == sorted(set(times))
     # What rosbag2 requires of version 5.
     information = yaml.safe_load((bag / "metadata.yaml").read_text())["rosbag2_bagfile_information"]
     names = [file.name for file in Bag(bag).files]
-    counts = Counter((topic, kind) for topic, kind, _ in heard)
+    counts = Counter((topic, kind) for topic, kind, _ in stored)
     files, topics = information.pop("files"), information.pop("topics_with_message_count")
     assert information == {
         "version": 5,

@@ -33,7 +33,7 @@ NODES = {
 }
 # These come and go with the ROS distribution.
 _ROS_OWN = re.compile(r"rosout|parameter_events|type_description|get_transition_graph|_logger_levels|qos_overrides")
-_HEARD_BENCH = Path(__file__).parents[1] / "heard_bench.py"
+_WAITING_BENCH = Path(__file__).parents[1] / "waiting_bench.py"
 _PATIENCE = 120  # seconds; only a failing test waits this long
 
 
@@ -55,7 +55,7 @@ class Probe:
         self.name, *arguments = command_line.split()
         remaps = [f"__ns:={self.namespace}", "/clock:=global/clock", "/diagnostics:=global/diagnostics"]
         paths = [str(Path(dpa_ros.__file__).parents[1]), *filter(None, [os.environ.get("PYTHONPATH")])]
-        program = [_HEARD_BENCH] if self.name == "unet_bench" else ["-m", f"dpa_ros.cli.{self.name}"]
+        program = [_WAITING_BENCH] if self.name == "unet_bench" else ["-m", f"dpa_ros.cli.{self.name}"]
         self._process = subprocess.Popen(
             [sys.executable, *program, *arguments, *(w for r in remaps for w in ("-r", r))],
             env=os.environ | {"PYTHONPATH": os.pathsep.join(paths), "OMP_NUM_THREADS": "1"},
@@ -117,10 +117,10 @@ class Probe:
         }
 
     def first_status(self):
-        heard = []
-        self.node.create_subscription(DiagnosticArray, "global/diagnostics", heard.append, 10)
-        assert self.wait(lambda: heard), f"{self.name} publishes no diagnostics"
-        return {pair.key: pair.value for pair in heard[0].status[0].values}
+        received = []
+        self.node.create_subscription(DiagnosticArray, "global/diagnostics", received.append, 10)
+        assert self.wait(lambda: received), f"{self.name} publishes no diagnostics"
+        return {pair.key: pair.value for pair in received[0].status[0].values}
 
 
 @contextmanager

@@ -18,17 +18,17 @@ from dpa_ros.util.clock import MILLISECOND
 def test_a_base_is_sent_what_it_takes_and_zero_when_the_node_ends(rig, kind):
     assert rig.start(driving(), **MOBILE)
     rig.listen(Float64MultiArray, "arm")
-    heard, runner = rig.listen(kind, "cmd_vel"), rig.node.runner
+    received, runner = rig.listen(kind, "cmd_vel"), rig.node.runner
     rig.until(lambda: all(publisher.info.listens for publisher in runner.publishers.all))
     for _ in range(100):
         rig.now -= 90 * MILLISECOND
-        rig.step(pose=(0.0, 0.0, 0.0))
+        rig.step(positions=(0.0, 0.0, 0.0))
         runner.supervisor.stream()
-    rig.until(lambda: heard and getattr(heard[-1], "twist", heard[-1]).linear.x > 0.19)
-    twist = getattr(heard[-1], "twist", heard[-1])
+    rig.until(lambda: received and getattr(received[-1], "twist", received[-1]).linear.x > 0.19)
+    twist = getattr(received[-1], "twist", received[-1])
     assert (twist.linear.y, twist.angular.z) == pytest.approx((0, -0.4), abs=0.02)
     rig.node.release()  # while simulated time stands still, so that no brake can run
-    rig.until(lambda: getattr(heard[-1], "twist", heard[-1]) == Twist())
+    rig.until(lambda: getattr(received[-1], "twist", received[-1]) == Twist())
 
 
 def test_the_mock_robots_base_is_driven(rig):

@@ -1,4 +1,4 @@
-"""`unet_bench` as a node, in a process of its own, heard through real rclpy."""
+"""`unet_bench` as a node, in a process of its own, read through real rclpy."""
 
 import json
 import subprocess
@@ -20,7 +20,7 @@ def test_parameters_override_options_and_rows_are_published(rig, tmp_path):
     remap = f"/diagnostics:={rig.namespace}/diagnostics"
     ros = ["--ros-args", "-p", "accelerated:=false", "-p", "evals:=4", "-r", remap, "--"]
     options = ["--checkpoint", tmp_path / "policy", "--evals", 9]
-    with running(sys.executable, ROOT / "test" / "heard_bench.py", *ros, *options) as bench:
+    with running(sys.executable, ROOT / "test" / "waiting_bench.py", *ros, *options) as bench:
         code, output = rig.finish(bench)
     assert code == 0 and "accelerated is false" in output, output
     [status] = rig.until(lambda: rig.diagnostics)[0].status

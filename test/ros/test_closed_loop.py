@@ -62,10 +62,10 @@ def test_a_lossy_controller_is_driven_and_braked_within_the_limits(rig, request,
 def test_an_inactive_controller_is_waited_for(rig):
     pytest.importorskip("control_msgs")
     loop = Loop(rig, inactive=1e6)
-    heard = rig.listen(JointTrajectory, TOPIC)
+    received = rig.listen(JointTrajectory, TOPIC)
     rig.until(lambda: loop.publisher.info.has_state)
     loop.run(0.3)
-    assert rig.until_status("activate it")["state"] == "waiting" and not heard
+    assert rig.until_status("activate it")["state"] == "waiting" and not received
     loop.controller.activate()
     assert loop.run(0.8).path[-1][0] > 0.1
     loop.assert_within_the_limits()

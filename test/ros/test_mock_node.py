@@ -188,9 +188,10 @@ def test_two_arms_with_the_same_joint_names_each_use_their_namespace(rig):
     command(rig, "right/arm/commands", Float64MultiArray(data=[0.2, 0.3]))
     play(rig, 1000)
     rig.until(
-        lambda: all(heard and read_time(heard[-1].header.stamp) == rig.now for heard in states), lambda: play(rig, 10)
+        lambda: all(received and read_time(received[-1].header.stamp) == rig.now for received in states),
+        lambda: play(rig, 10),
     )
-    newest = [(heard[-1].name, round(heard[-1].position[0], 6)) for heard in states]
+    newest = [(received[-1].name, round(received[-1].position[0], 6)) for received in states]
     assert newest == [(["lift"], 0.3), (["waist"], 0.1), (["waist"], 0.2)]
 
 

@@ -26,7 +26,7 @@ from dpa_ros.ros.mock.node import MockRobotNode
 CUT_SECONDS = 3
 
 
-def test_a_cut_link_stops_the_arm_and_a_restored_one_resumes(tmp_path):
+def test_a_cut_network_stops_the_arm_and_a_restored_one_resumes(tmp_path):
     require_namespaces()
     environment = {"ROS_AUTOMATIC_DISCOVERY_RANGE": "SUBNET", "ROS_LOCALHOST_ONLY": "0"}
     with running(*ISOLATED, sys.executable, __file__, tmp_path, **environment) as robot_host:

@@ -126,7 +126,7 @@ def test_the_example_does_not_wait_for_an_episode_that_is_no_more(rig, event, wo
     assert code == 1 and words in output, output
 
 
-def test_a_stream_makes_way_for_a_teleoperator_that_does_not_ask_and_an_end_is_told(rig):
+def test_a_stream_yields_control_to_a_teleoperator_that_does_not_ask_and_an_end_is_told(rig):
     teleoperator = rig.publisher(Float64MultiArray, "arm/commands")
     cell = Cell(rig, STREAM, allow_idle_publishers=True)
     cell.until(state="running")

@@ -114,7 +114,7 @@ def test_a_policy_node_that_stops_ends_the_run_with_its_cause(rig):
 
 @pytest.mark.parametrize("sign", ["drives shoulder", "publishes .*joint_states", "publishes .*clock", "several nodes"])
 def test_beside_another_robot_the_simulator_resets_and_publishes_nothing(rig, sign):
-    policy, heard = Recording(small_pusht_spec()), rig.listen(JointState, "joint_states")
+    policy, received = Recording(small_pusht_spec()), rig.listen(JointState, "joint_states")
     assert rig.start() if "drives" in sign else rig.start(policy, base={})
     assert rig.call("pause").success
     if "publishes" in sign:
@@ -123,7 +123,7 @@ def test_beside_another_robot_the_simulator_resets_and_publishes_nothing(rig, si
         rig.add(rclpy.create_node("policy_node", **rig.options))
     with pytest.raises(DpaError, match=f"{sign}.* another ROS_DOMAIN_ID"):
         play(rig, mode="lockstep")
-    assert rig.next_status()["state"] == "paused" and not heard
+    assert rig.next_status()["state"] == "paused" and not received
 
 
 def test_the_simulator_gives_up_on_a_missing_policy_node(rig):

@@ -44,7 +44,7 @@ def replay(checkpoint, bag, folder):
 
 def test_a_run_with_a_stop_in_it_replays_to_the_same_bits(rig, tmp_path):
     save_native(random_model(arm_spec()), tmp_path / "policy")
-    heard = rig.listen(JointTrajectory, "action_chunk")
+    received = rig.listen(JointTrajectory, "action_chunk")
     policy = load_policy(tmp_path / "policy", accelerated=False, sampler="ddpm", steps=3, seed=7)
     assert rig.start(policy, record=str(tmp_path / "runs"), replan_steps=3, **WIDE)
     supervisor = rig.node.runner.supervisor
@@ -54,7 +54,7 @@ def test_a_run_with_a_stop_in_it_replays_to_the_same_bits(rig, tmp_path):
     rig.step(8)
     assert rig.call("resume").success
     rig.step(8)
-    rig.until(lambda: len(heard) >= supervisor.status.chunks)
+    rig.until(lambda: len(received) >= supervisor.status.chunks)
     rig.node.release()
 
     (bag,) = (tmp_path / "runs").iterdir()
@@ -63,7 +63,7 @@ def test_a_run_with_a_stop_in_it_replays_to_the_same_bits(rig, tmp_path):
     assert [stop["cause"] for stop in found["recording"]["stops"]] == ["input"] and not found["recording"]["gaps"]
 
     recorded = read_as_ros_does(bag)
-    assert all(message in recorded["/dpa/sent/action_chunk"] for message in heard)
+    assert all(message in recorded["/dpa/sent/action_chunk"] for message in received)
     assert len(recorded["/dpa/committed"]) >= 4
     np.testing.assert_array_equal(read_frame(recorded["/dpa/camera/camera"][-1]).rgb(), PICTURE)
 
@@ -87,7 +87,7 @@ def test_after_a_switch_of_skill_each_checkpoint_replays_its_own_chunks(rig, tmp
         own = [chunk for chunk in facts if (chunk["skill"], chunk["checkpoint"]) == (skill, path)]
         found = replay(path, bag, tmp_path)
         assert found["variants"][0]["identical_chunks"] == found["chunks"] == len(own) >= 2
-        assert [maker["checkpoint"] for maker in found["recording"]["makers"] if maker["is_replayed"]] == [path]
+        assert [run["checkpoint"] for run in found["recording"]["makers"] if run["is_replayed"]] == [path]
 
 
 def test_a_folder_that_cannot_be_written_fails_the_configuration(rig, tmp_path, caplog):

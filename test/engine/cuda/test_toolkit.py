@@ -1,4 +1,4 @@
-"""Which nvcc is taken, among stand-ins that only tell their release."""
+"""Which nvcc is taken, among scripts that only tell their release."""
 
 import os
 import sys

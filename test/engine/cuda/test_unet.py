@@ -178,14 +178,14 @@ def test_a_shared_prologue_repeats_its_bits_over_steps_and_chunks(target, multip
 
 
 @pytest.mark.parametrize(("target", "seed"), [*product(["emulator"], range(3)), *product(["gpu"], range(20))])
-def test_int8_gives_the_actions_of_its_twin_on_awkward_shapes(target, loop, seed, monkeypatch):
+def test_int8_gives_the_actions_of_its_reference_on_awkward_shapes(target, loop, seed, monkeypatch):
     monkeypatch.setattr(quantise, "LARGE", 1)
     spec = random_spec(seed)
     model, schedule = random_model(spec), make_schedule(spec.sampler)
     arguments = random_observation(spec), random_noise(spec), no_actions(spec)
     actual = engine_on(kernels_on(target), loop, model, schedule, precision="int8").run(*arguments)
-    twin = EagerEngine(quantise.dequantised(model), schedule, torch.device("cpu")).run(*arguments)
-    assert np.abs((actual - twin) / spec.action.scale).max() < TINY_GROUPS.get(seed, 5e-3)
+    reference = EagerEngine(quantise.dequantised(model), schedule, torch.device("cpu")).run(*arguments)
+    assert np.abs((actual - reference) / spec.action.scale).max() < TINY_GROUPS.get(seed, 5e-3)
 
 
 @pytest.mark.parametrize("kilobytes", [36, 227])  # room for one packet, and for more slots than there are barriers

@@ -1,4 +1,4 @@
-"""`unet_bench`, made to wait for its listener. On its own it publishes once and ends, perhaps before it is found."""
+"""`unet_bench`, made to wait for a subscriber. On its own it publishes once and ends, perhaps before it is found."""
 
 import sys
 import time
@@ -9,7 +9,7 @@ from dpa_ros.cli.unet_bench import main
 from dpa_ros.ros.tools.bench_node import BenchNode
 
 
-def publish_when_heard(node, report, publish=BenchNode.publish):
+def publish_when_subscribed(node, report, publish=BenchNode.publish):
     while not node._diagnostics.get_subscription_count():
         time.sleep(0.01)
     publish(node, report)
@@ -17,5 +17,5 @@ def publish_when_heard(node, report, publish=BenchNode.publish):
 
 
 if __name__ == "__main__":
-    BenchNode.publish = publish_when_heard
+    BenchNode.publish = publish_when_subscribed
     sys.exit(main())
