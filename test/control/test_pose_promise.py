@@ -148,7 +148,7 @@ def test_a_bug_upstream_gives_a_stop_and_without_the_validator_a_leap(monkeypatc
 
     monkeypatch.setattr(PoseLimiter, "follow", buggy)
     if not validates:
-        monkeypatch.setattr(Validator, "_require", lambda *_: None)
+        monkeypatch.setattr(Validator, "check", lambda *_: None)
     world.run(2.5)
     assert (world.peaks().max() <= 1.001) == validates
     assert not validates or (world.supervisor.status.stop.cause is Cause.VALIDATOR and world.is_resting)

@@ -160,7 +160,7 @@ def test_a_bug_upstream_gives_a_stop_and_without_the_validator_a_leap(monkeypatc
 
     monkeypatch.setattr(Limiter, "follow", buggy)
     if not validates:
-        monkeypatch.setattr(Validator, "_require", lambda *_: None)
+        monkeypatch.setattr(Validator, "check", lambda *_: None)
     world.supervisor.robot.replan_steps = 14
     world.run(3)
     if validates:
