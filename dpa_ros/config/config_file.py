@@ -30,7 +30,8 @@ _GROUPS = {name.partition(".")[0] for name in _DECLARED if "." in name}
 _FILES = re.compile(r"urdf|record|inputs\..+\.mask|(skills\..+\.)?checkpoint")
 # Those whose description says what it means to leave them empty.
 _MAY_BE_BLANK = re.compile(
-    r"sampler|engine|record|(inputs|controllers)\..+\.joints|skills\..+\.checkpoint|per_joint\..+\.action_reference"
+    r"sampler|engine|record|task|(inputs|controllers)\..+\.joints|skills\..+\.(checkpoint|task)"
+    r"|per_joint\..+\.action_reference"
 )
 
 Entries = list[tuple[tuple[str, ...], Any]]  # each value with the keys that lead to it

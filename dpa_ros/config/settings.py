@@ -171,7 +171,7 @@ class ControllerSettings:
 @dataclass(frozen=True)
 class SkillSettings:
     checkpoint: str = address("", "Another checkpoint to keep loaded, for `skill` to name. Empty unloads it.")
-    task: str = setting("", "Its instruction, if it takes one. Skills may share a checkpoint and differ in this.")
+    task: str = setting("", "Its instruction, or empty if it takes none. Skills may differ in this alone.")
 
 
 @dataclass(frozen=True)
@@ -190,7 +190,7 @@ class NodeSettings:
     )
 
     checkpoint: str = address("pusht", "A name, a path, or `hf://owner/name` on the hub.")
-    task: str = setting("", "The instruction for `checkpoint`, if it takes one, in the words of its training data.")
+    task: str = setting("", "The instruction for `checkpoint`, in the words of its training data. Empty gives none.")
     skill: str = setting(DEFAULT_SKILL, f"Which of `skills` runs. `{DEFAULT_SKILL}` is `checkpoint`.")
     accelerated: bool = setting(True, "Take the fastest engine that can run here; if false, `eager`.")
     engine: str = setting("", "Insist on this engine, and fail if it cannot run.")

@@ -70,5 +70,5 @@ def test_pusht_may_name_its_own_joints_and_topic():
 
 def test_a_policy_that_takes_a_task_is_given_it_or_has_it_left_empty(tmp_path):
     command = ["init", str(Dit(tmp_path, cameras=()).folder), str(path := tmp_path / "robot.yaml"), "--overwrite"]
-    assert main(command) == 0 and read_config(path)["task"] is None
+    assert main(command) == 0 and "\n    task:\n" in path.read_text() and "task" not in read_config(path)
     assert main([*command, "--task", "lift: the #1 cube"]) == 0 and read_config(path)["task"] == "lift: the #1 cube"

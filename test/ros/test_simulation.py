@@ -86,7 +86,8 @@ def standin(policy, tmp_path):
         config = {"checkpoint": str(policy), "accelerated": False, "rate": RATE, "action_space": "joint_position"}
         config |= {"joints": ["a", "b"], "per_joint": {"a": {"scale": DEGREES}, "b": {"scale": -DEGREES, "offset": 5}}}
         config |= {"inputs": inputs, "controllers": STREAM, "joint_state_topics": ["/joint_states"], **changes}
-        (path := tmp_path / "robot.yaml").write_text(yaml.safe_dump({k: v for k, v in config.items() if v is not None}))
+        config = {name: value for name, value in config.items() if value is not None or name == "task"}
+        (path := tmp_path / "robot.yaml").write_text(yaml.safe_dump(config))
         played.clear()
         report = tmp_path / "report.json"
         code = main(["standin", str(path), "--env", env, "--episodes=1", f"--json={report}", *map(str, options)])
@@ -189,7 +190,7 @@ def test_no_absolute_topic_leads_to_another_robot(standin, rig, monkeypatch):
 def test_the_environment_may_give_the_task(standin, tmp_path, monkeypatch):
     folder = Dit(tmp_path / "dit", cameras=(), objective="flow_matching").folder
     options = {"checkpoint": str(folder), "inputs": None, "steps": 2, "max_first_move": 99, "per_joint": None}
-    options |= {"joints": ["a", "b", "c"], "env": f"{__name__}:three_joints"}
+    options |= {"joints": ["a", "b", "c"], "env": f"{__name__}:three_joints", "task": None}  # as `dpa init` leaves it
     runs = []
     for own, given in ((TASK, ()), ("Wipe", ("--task", TASK)), ("Wipe", ())):
         monkeypatch.setattr(Reach, "task_description", own, raising=False)
