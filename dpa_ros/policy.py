@@ -77,14 +77,20 @@ def load_policy(
     return policy
 
 
+class MissingTaskError(InputError):
+    """For a caller that takes the task under another name."""
+
+
 def check_task(model: DiffusionPolicy | Policy, task: str | None, *, is_needed: bool = True) -> None:
     if task and not model.spec.text:
         raise InputError("this policy takes no task, since it was trained without language; leave the task out")
     if task is None and model.spec.text and is_needed:
-        raise InputError(
+        raise MissingTaskError(
             "this policy needs a task: the instruction, in the words of its training data. Give it as the parameter "
             "`task`, or as --task to a command"
         )
+    if task and (encoder := model._text if isinstance(model, Policy) else model.text):
+        encoder.uncut_tokens(task)
 
 
 class _Task(NamedTuple):

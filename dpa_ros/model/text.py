@@ -59,17 +59,21 @@ class TextEncoder(nn.Module):
             )
         return tokenizer
 
-    def tokens(self, task: str) -> list[int]:
-        """With the start and end tokens, and no padding."""
+    def uncut_tokens(self, task: str) -> list[int]:
+        """With the start and end tokens, and no padding. Raises `InputError` for a task that cannot be encoded."""
         spec = self.spec
         if not isinstance(task, str) or len(task) > MAX_TASK_LENGTH or task.encode(errors="replace").decode() != task:
             raise InputError(f"the task must be Unicode text of at most {MAX_TASK_LENGTH:,} characters")
         tokens = self._tokenizer.encode(task).ids
+        if len(tokens) > spec.positions and not (spec.truncates and spec.length <= spec.positions):
+            raise InputError(f"the task has {len(tokens)} tokens, and the policy reads {spec.positions}; shorten it")
+        return tokens
+
+    def tokens(self, task: str) -> list[int]:
+        spec, tokens = self.spec, self.uncut_tokens(task)
         if spec.truncates and len(tokens) > spec.length:
             logger.warning("The task has %d tokens, so it is cut to %d, as in training", len(tokens), spec.length)
             tokens = [*tokens[: spec.length - 1], tokens[-1]]
-        if len(tokens) > spec.positions:
-            raise InputError(f"the task has {len(tokens)} tokens, and the policy reads {spec.positions}; shorten it")
         return tokens
 
     def forward(self, tokens: Tensor, is_padding: bool = False) -> Tensor:

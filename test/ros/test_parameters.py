@@ -25,6 +25,15 @@ def change(rig, **values):
     return rig.node.runner.supervisor.robot
 
 
+def refusal(rig, name, value):
+    """Why it cannot be set, once no skill is loading."""
+    deadline = time.monotonic() + 20
+    while "still loading" in (reason := rig.node.set_parameters([Parameter(name, value=value)])[0].reason):
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+    return reason
+
+
 @pytest.mark.parametrize("namespace", ["", "/arm", "/cell/arm"])
 def test_sections_are_those_that_ros_takes(rig, tmp_path, namespace):
     sections = [*SECTIONS, "arm/policy_node", "/arm/other"]
@@ -71,7 +80,7 @@ def test_a_live_change_finds_the_urdf_as_it_was_when_the_node_was_configured(rig
 
 
 def test_each_skill_has_a_task_of_its_own_which_can_change_while_it_is_loaded(rig, tmp_path):
-    folder = str(Dit(tmp_path, cameras=()).folder)
+    folder = str(Dit(tmp_path, cameras=(), step={"truncation": False}).folder)
     values = ARM | {"checkpoint": folder, "task": TASK, "accelerated": False, "steps": 1, "wait_for_start": True}
     values |= {"skills.put.checkpoint": folder, "skills.put.task": "Put it down", "use_sim_time": True}
     given = [Parameter(name, value=value) for name, value in values.items()]
@@ -80,12 +89,13 @@ def test_each_skill_has_a_task_of_its_own_which_can_change_while_it_is_loaded(ri
     assert rig.node.start() and change(rig, task="Pick it up").settings.task == "Pick it up"
     assert change(rig, skill="put").settings.task == "Put it down"
     assert change(rig, **{"skills.put.task": "Drop it"}).settings.task == "Drop it"
-    assert "takes an instruction" in rig.node.set_parameters([Parameter("skills.put.task", value="")])[0].reason
+    assert "set `skills.put.task`" in refusal(rig, "skills.put.task", "")
+    for name in ("skills.put.task", "task"):  # in use, and not
+        assert "shorten it" in refusal(rig, name, "x" * 200) and "10,000" in refusal(rig, name, "x" * 10_001)
+    assert [rig.node.get_parameter(name).value for name in ("skills.put.task", "task")] == ["Drop it", "Pick it up"]
+    assert rig.node.runner.supervisor.robot.settings.task == "Drop it"
 
     change(rig, **{"skills.late.checkpoint": folder})
+    assert "set `skills.late.task`" in refusal(rig, "skill", "late")
     change(rig, **{"skills.late.task": "Wave"})
-    deadline = time.monotonic() + 20
-    while "still loading" in rig.node.set_parameters([Parameter("skill", value="late")])[0].reason:
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
-    assert change(rig, skill="late").settings.task == "Wave"
+    assert not refusal(rig, "skill", "late") and change(rig, skill="late").settings.task == "Wave"

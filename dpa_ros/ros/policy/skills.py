@@ -16,10 +16,10 @@ from dpa_ros.check.motion import units_problem
 from dpa_ros.config.changes import check_shared
 from dpa_ros.config.fields import check_known, parse
 from dpa_ros.config.robot import RobotConfig, make_robot_config
-from dpa_ros.config.settings import DEFAULT_SKILL, NodeSettings
+from dpa_ros.config.settings import DEFAULT_SKILL, NodeSettings, SkillSettings
 from dpa_ros.control.inference import InferenceThread
 from dpa_ros.errors import DpaError, InputError
-from dpa_ros.policy import Policy
+from dpa_ros.policy import MissingTaskError, Policy, check_task
 from dpa_ros.util.clock import giving_way
 
 logger = logging.getLogger(__name__)
@@ -75,15 +75,20 @@ class Skills:
         return skill.loading.result()
 
     def robot(self, values: Mapping[str, object]) -> RobotConfig:
-        """For the skill that `values` choose."""
+        """For the skill that `values` choose. Raises `InputError` for a task that a skill cannot take."""
         settings = parse(NodeSettings, values)
-        name, spec = settings.skill, self.policy(settings.skill).spec
-        where, task = "task", settings.task
-        if name != DEFAULT_SKILL:
-            where, task = f"skills.{name}.task", settings.skills[name].task
-        if bool(task) != bool(spec.text):
-            raise InputError(f"the skill {name!r} takes {'an' if spec.text else 'no'} instruction; mend {where}")
-        return make_robot_config({**values, "checkpoint": self.all[name].checkpoint, "task": task}, spec)
+        chosen, spec = settings.skill, self.policy(settings.skill).spec
+        wanted: dict[str, NodeSettings | SkillSettings] = {**settings.skills, DEFAULT_SKILL: settings}
+        for name, skill in self.all.items():
+            # One that is not in use may lack its task for now, and one that is to be loaded is checked then.
+            is_kept = skill.state is SkillState.LOADED and skill.checkpoint == wanted[name].checkpoint
+            if name == chosen or (is_kept and wanted[name].task):
+                try:
+                    check_task(self.policy(name), wanted[name].task or None)
+                except InputError as error:
+                    raise InputError(f"for the skill {name!r}, {_reason(name, error)}") from None
+        own = {"checkpoint": self.all[chosen].checkpoint, "task": wanted[chosen].task}
+        return make_robot_config({**values, **own}, spec)
 
     def check_free(self, parameters: Collection[str], in_use: Collection[str]) -> None:
         for name in _named(parameters):
@@ -117,8 +122,8 @@ class Skills:
                 return self._checked(name, *self._load(values))
         except Exception as error:
             is_bug = not isinstance(error, (DpaError, OSError))
-            logger.error("Cannot load the skill %r: %s", name, error, exc_info=is_bug)
-            reason = str(error)
+            reason = _reason(name, error)
+            logger.error("Cannot load the skill %r: %s", name, reason, exc_info=is_bug)
         raise InputError(reason)  # afresh, since the first error's traceback holds the weights
 
     def _checked(self, name: str, robot: RobotConfig, policy: Policy) -> Policy:
@@ -136,6 +141,12 @@ def warm_up(policy: Policy) -> None:
     observation = {item.name: np.zeros(spec.input_shape(item), np.uint8) for item in spec.inputs}
     policy.predict(observation)
     policy.predict(observation, committed=np.array([spec.action.offset]))
+
+
+def _reason(name: str, error: Exception) -> str:
+    if isinstance(error, MissingTaskError) and name != DEFAULT_SKILL:
+        return f"this policy needs a task: set `skills.{name}.task` to its instruction"
+    return str(error)
 
 
 def _named(parameters: Collection[str]) -> list[str]:
