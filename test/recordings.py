@@ -7,9 +7,11 @@ from pose_world import PoseWorld
 from robots import JOINTS, START, Bench, Mobile, Scripted, arm_spec, make_arm
 from world import World
 
+from dpa_ros.control.inference import ChunkRequest, ChunkResult
+from dpa_ros.control.waypoints import Waypoints
 from dpa_ros.observe.buffer import ObservationBuffer
 from dpa_ros.observe.images import RawFrame
-from dpa_ros.record.format import WAYPOINTS, ChunkEntry, PointEntry, StatusEntry, TrajectoryEntry
+from dpa_ros.record.format import ChunkEntry, PointEntry, StatusEntry
 from dpa_ros.record.recorder import Recorder
 from dpa_ros.record.writer import Writer
 from dpa_ros.replay.bag_files import Bag
@@ -113,12 +115,9 @@ class MadeUpRun:
             buffer.add_frame("camera", self.now, lambda shown=shown: shown, self.now)
             buffer.add_joints("joint_states", self.now, JOINTS, [0.0] * 3, self.now)
             self.snapshot, offsets = buffer.snapshot(self.now), round(PERIOD / pace) * np.arange(rows + 1)
-            times = dict.fromkeys(("stamp", "finished"), self.now)
-            plan = {"row_times": self.now + offsets[1:], "actions": path[1:].astype(np.float32)}
-            plan["waypoints"] = TrajectoryEntry(WAYPOINTS, JOINTS, self.now, offsets, path)
-            rest = dict.fromkeys(("committed", "guide", "noise", "provenance")) | {"predict_seconds": 0.0}
-            place = {"number": self.count, "episode": 1, "episode_start": START + PERIOD}
-            self.writer.put(ChunkEntry(snapshot=self.snapshot, **place, **times, **plan, **rest))
+            result = ChunkResult(ChunkRequest(self.now, self.snapshot, self.count == 1), path[1:].astype(np.float32))
+            asked = Waypoints(self.now + offsets, path)
+            self.writer.put(ChunkEntry(self.count, 1, START + PERIOD, result, asked, self.now))
         return self
 
     def point(self, topic, position):

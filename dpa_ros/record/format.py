@@ -12,9 +12,9 @@ from importlib.util import find_spec
 import numpy as np
 
 from dpa_ros.config.robot import RobotConfig
+from dpa_ros.control.inference import ChunkResult
+from dpa_ros.control.waypoints import Waypoints
 from dpa_ros.errors import InputError
-from dpa_ros.observe.snapshot import Snapshot
-from dpa_ros.spec import Provenance
 from dpa_ros.util.clock import SECOND
 
 FORMAT_NAME = "dpa_ros recording"  # of the MCAP metadata record that opens each file, and holds `version`
@@ -64,23 +64,14 @@ class PointEntry:
     is_velocity: bool = False
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
+@dataclass(frozen=True, eq=False)
 class ChunkEntry:
     number: int
     episode: int
     episode_start: int  # the stamp of its first chunk
-    stamp: int
+    result: ChunkResult
+    asked: Waypoints | None  # before any limit, from where the command was. None if the chunk was not used
     finished: int  # once its commands had gone
-    snapshot: Snapshot
-    committed: np.ndarray | None
-    guide: np.ndarray | None
-    noise: np.ndarray | None
-    actions: np.ndarray | Exception
-    predict_seconds: float
-    provenance: Provenance | None
-    # Both are None if the chunk was not used.
-    row_times: np.ndarray | None  # as planned, for each row of `actions`
-    waypoints: TrajectoryEntry | None  # on WAYPOINTS, before any limit. The first is where the command was
 
 
 @dataclass(frozen=True)

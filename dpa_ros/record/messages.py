@@ -17,9 +17,10 @@ from dpa_ros.config.fields import flatten
 from dpa_ros.config.parts import value_names
 from dpa_ros.config.robot import RobotConfig
 from dpa_ros.observe.images import CompressedFrame, Frame
-from dpa_ros.observe.snapshot import DamagedFrameError
+from dpa_ros.observe.snapshot import DamagedFrameError, Snapshot
 from dpa_ros.record import format as names
 from dpa_ros.record.format import ChunkEntry, Entry, Message, PointEntry, StatusEntry, TrajectoryEntry
+from dpa_ros.spec import Provenance
 from dpa_ros.util.clock import MILLISECOND, SECOND
 
 # These types are the same in every distribution.
@@ -62,8 +63,7 @@ def encode(entry: Entry) -> Iterator[Message]:
         yield _status(names.LOST, entry.stamp, _WARN, entry.reason, {"entries": entry.entries})
 
 
-def setup_message(chunk: ChunkEntry) -> Message:
-    robot, provenance = chunk.snapshot.robot, chunk.provenance
+def setup_message(robot: RobotConfig, provenance: Provenance | None) -> Message:
     limits = {} if robot.limits is None else asdict(robot.limits)
     poses = {name: asdict(own) for name, own in robot.pose_limits.items()}
     setup = {
@@ -76,7 +76,9 @@ def setup_message(chunk: ChunkEntry) -> Message:
         "limits": limits,
         "pose_limits": poses,
     }
-    return _message(names.SETUP, _new("std_msgs/String", json.dumps(_plain(setup), indent=1)))
+    # JSON has no infinity. A config takes it as text.
+    plain = json.loads(json.dumps(setup, default=np.ndarray.tolist), parse_constant=lambda name: str(float(name)))
+    return _message(names.SETUP, _new("std_msgs/String", json.dumps(plain, indent=1)))
 
 
 def input_topics(robot: RobotConfig) -> dict[str, str]:
@@ -94,37 +96,38 @@ def action_names(robot: RobotConfig) -> list[str]:
 
 
 def _chunk(chunk: ChunkEntry) -> Iterator[Message]:
-    failure = chunk.actions if isinstance(chunk.actions, Exception) else None
+    result, request, asked = chunk.result, chunk.result.request, chunk.asked
+    robot, failure = request.snapshot.robot, result.actions if isinstance(result.actions, Exception) else None
     if not isinstance(failure, DamagedFrameError):
-        yield from _observation(chunk)
+        yield from _observation(request.snapshot)
     for topic, values, kind in (
-        (names.COMMITTED, chunk.committed, np.float64),
-        (names.GUIDE, chunk.guide, np.float64),
-        (names.NOISE, chunk.noise, np.float32),
-        (names.ACTIONS, chunk.actions, np.float32),
-        (names.ROW_TIMES, chunk.row_times, np.int64),
+        (names.COMMITTED, request.committed, np.float64),
+        (names.GUIDE, request.guide, np.float64),
+        (names.NOISE, result.noise, np.float32),
+        (names.ACTIONS, result.actions, np.float32),
     ):
         if isinstance(values, np.ndarray):
             yield _array(topic, values.astype(kind))
-    if chunk.waypoints is not None:
-        yield _trajectory(chunk.waypoints)
+    if asked is not None:
+        start, columns = int(asked.times[0]), names.waypoint_names(robot)
+        yield _array(names.ROW_TIMES, asked.times[1:].astype(np.int64))  # as planned, for each row of the actions
+        yield _trajectory(TrajectoryEntry(names.WAYPOINTS, columns, start, asked.times - start, asked.positions))
     facts = {
         "number": chunk.number,
         "episode": chunk.episode,
         "episode_start_ns": chunk.episode_start,
-        "skill": chunk.snapshot.robot.settings.skill,
-        "checkpoint": chunk.snapshot.robot.settings.checkpoint,
-        "used": str(chunk.waypoints is not None).lower(),
-        "predict_ms": f"{1e3 * chunk.predict_seconds:.3f}",
-        "stamp_to_command_ms": f"{(chunk.finished - chunk.stamp) / MILLISECOND:.3f}",
+        "skill": robot.settings.skill,
+        "checkpoint": robot.settings.checkpoint,
+        "used": str(asked is not None).lower(),
+        "predict_ms": f"{1e3 * result.predict_seconds:.3f}",
+        "stamp_to_command_ms": f"{(chunk.finished - request.stamp) / MILLISECOND:.3f}",
     }
     text = "" if failure is None else f"{type(failure).__name__}: {failure}"
-    yield _status(names.CHUNK, chunk.stamp, _OK if failure is None else _ERROR, text, facts)
+    yield _status(names.CHUNK, request.stamp, _OK if failure is None else _ERROR, text, facts)
 
 
-def _observation(chunk: ChunkEntry) -> Iterator[Message]:
+def _observation(snapshot: Snapshot) -> Iterator[Message]:
     """Frames are decoded again. The node's own pictures are overwritten, and a copy would hold up its command."""
-    snapshot = chunk.snapshot
     observation, topics = snapshot.decode_aside(), input_topics(snapshot.robot)
     for vector in snapshot.robot.spec.vectors:
         yield _array(topics[vector.name], observation[vector.name].astype(np.float64))
@@ -191,12 +194,3 @@ def _new(name: str, *fields: Any) -> Any:
 
 def _message(topic: str, message: Any) -> Message:
     return topic, message.__msgtype__, bytes(TYPES.serialize_cdr(message, message.__msgtype__))
-
-
-def _plain(value: object) -> object:
-    """JSON has no infinity. A config takes it as text."""
-    if isinstance(value, dict):
-        return {name: _plain(item) for name, item in value.items()}
-    if isinstance(value, (tuple, np.ndarray)):
-        return [_plain(item) for item in (value.tolist() if isinstance(value, np.ndarray) else value)]
-    return str(value) if isinstance(value, float) and not math.isfinite(value) else value

@@ -20,7 +20,6 @@ from dpa_ros.record.format import (
     MEASURED,
     SENT,
     STATUS_PERIOD,
-    WAYPOINTS,
     ChunkEntry,
     Entry,
     PointEntry,
@@ -67,30 +66,11 @@ class Recorder:
     def add_chunk(self, event: ChunkEvent, status: Status) -> None:
         if self._writer is None:
             return
-        result, request, row_times, waypoints = event.result, event.result.request, None, None
+        request = event.result.request
         self._chunks += 1
         if request.starts_episode and status.episode != self._episode:
             self._episode, self._episode_start = status.episode, request.stamp
-        if (rows := event.asked) is not None:
-            start, row_times = int(rows.times[0]), rows.times[1:]
-            names = waypoint_names(request.snapshot.robot)
-            waypoints = TrajectoryEntry(WAYPOINTS, names, start, rows.times - start, rows.positions)
-        chunk = ChunkEntry(
-            number=self._chunks,
-            episode=self._episode,
-            episode_start=self._episode_start,
-            stamp=request.stamp,
-            finished=event.time,
-            snapshot=request.snapshot,
-            committed=request.committed,
-            guide=request.guide,
-            noise=result.noise,
-            actions=result.actions,
-            predict_seconds=result.predict_seconds,
-            provenance=result.provenance,
-            row_times=row_times,
-            waypoints=waypoints,
-        )
+        chunk = ChunkEntry(self._chunks, self._episode, self._episode_start, event.result, event.asked, event.time)
         self._writer.put(chunk)
 
     def update(self, status: Status, sample: Callable[[], Sample | None]) -> None:
@@ -105,11 +85,8 @@ class Recorder:
             return
         names = waypoint_names(now.robot)
         if now.measured_at != self._measured_at:
-            writer.put(
-                PointEntry(
-                    MEASURED, names, now.measured_at, np.where(now.robot.row_limits.open_loop, np.nan, now.measured)
-                )
-            )
+            measured = np.where(now.robot.row_limits.open_loop, np.nan, now.measured)
+            writer.put(PointEntry(MEASURED, names, now.measured_at, measured))
         if now.asked is not None and not 0 <= now.time - self._sampled_at < now.robot.period:
             writer.put(PointEntry(ASKED, names, now.time, now.asked))
             writer.put(PointEntry(COMMANDED, names, now.time, now.commanded))

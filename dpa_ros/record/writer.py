@@ -186,9 +186,9 @@ class Writer:
             self._held_bytes -= self._held.popleft()[-1]
 
     def _setup_of(self, chunk: ChunkEntry) -> Message:
-        key = chunk.provenance, chunk.snapshot.robot
+        key = chunk.result.request.snapshot.robot, chunk.result.provenance
         if self._setup is None or self._setup[0] != key:
-            self._setup = key, setup_message(chunk)
+            self._setup = key, setup_message(*key)
         return self._setup[1]
 
     def _give_way(self, item: Item) -> Item:
@@ -203,6 +203,6 @@ def _size(entry: Entry) -> int:
     """About how much memory it keeps from being freed."""
     if not isinstance(entry, ChunkEntry):
         return _ENTRY_BYTES
-    frames = (frame for frames in entry.snapshot.frames.values() for frame in frames)
-    noise = 0 if entry.noise is None else entry.noise.nbytes
+    frames = (frame for frames in entry.result.request.snapshot.frames.values() for frame in frames)
+    noise = 0 if entry.result.noise is None else entry.result.noise.nbytes
     return 10 * _ENTRY_BYTES + noise + sum(3 * frame.size[0] * frame.size[1] for frame in frames)
