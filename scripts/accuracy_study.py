@@ -32,7 +32,7 @@ from dpa_ros.model.diffusion_policy import DiffusionPolicy
 from dpa_ros.policy import Policy
 from dpa_ros.pusht.evaluate.evaluation import Evaluation
 from dpa_ros.pusht.evaluate.experiment import Experiment, Played
-from dpa_ros.pusht.evaluate.play import Actor, Batched, OneByOne, Request
+from dpa_ros.pusht.evaluate.play import Actor, Batched, Request, one_by_one
 from dpa_ros.pusht.evaluate.results import summarise
 from dpa_ros.pusht.evaluate.rollout import Observation, Rollout
 from dpa_ros.pusht.train.batches import Batches
@@ -100,7 +100,7 @@ def study(model: DiffusionPolicy, evaluations: list[Evaluation]) -> list[Row]:
 
     def actions(actor: Actor, seed: int = 0) -> np.ndarray:
         noise = np.random.default_rng(seed).standard_normal((len(observations), *spec.noise_shape), np.float32)
-        chunks = actor.act(dict(enumerate(map(Request, observations, noise))))
+        chunks = actor(dict(enumerate(map(Request, observations, noise))))
         return spec.action.normalise(np.stack(list(chunks.values())))
 
     def errors(others: np.ndarray) -> Row:
@@ -111,7 +111,7 @@ def study(model: DiffusionPolicy, evaluations: list[Evaluation]) -> list[Row]:
     exact, rows = actions(eager), summarise(variants)
     for row in rows[1:]:
         policy = Policy(model, device=str(device), engine=row["engine"], precision=row["precision"])
-        row |= errors(actions(OneByOne(policy)))
+        row |= errors(actions(one_by_one(policy)))
     return [*rows, {"engine": "eager, another noise", "precision": "fp32", **errors(actions(eager, seed=1))}]
 
 

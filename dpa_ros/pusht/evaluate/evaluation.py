@@ -23,7 +23,7 @@ from dpa_ros.errors import EngineBrokenError, EngineUnavailableError
 from dpa_ros.model.diffusion_policy import DiffusionPolicy
 from dpa_ros.policy import Policy, check_task
 from dpa_ros.pusht.evaluate.experiment import Experiment, Played, Variant
-from dpa_ros.pusht.evaluate.play import Actor, Batched, OneByOne, play
+from dpa_ros.pusht.evaluate.play import Batched, one_by_one, play
 from dpa_ros.pusht.evaluate.rollout import Rollout, Workers
 from dpa_ros.pusht.pool import default_count
 from dpa_ros.pusht.sim.inputs import match_inputs
@@ -102,7 +102,7 @@ class Evaluation:
         start = time.perf_counter()
         policy = self._policy(scored.variant)
         # The other engines are built for one observation, and are fast enough to take them in turn.
-        actor: Actor = OneByOne(policy)
+        actor = one_by_one(policy)
         if policy.engine_name == "eager":
             actor = Batched(self._model, policy.spec, self.slots, self.device, policy.task)
         workers.advance({})  # waits until they have started

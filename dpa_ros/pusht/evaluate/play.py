@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import time
 from collections import defaultdict, deque
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -27,20 +26,13 @@ class Request(NamedTuple):
     noise: np.ndarray
 
 
-class Actor(Protocol):
-    def act(self, requests: Mapping[int, Request]) -> dict[int, np.ndarray]:
-        """Each slot's chunk, which does not depend on what the other slots hold."""
-        ...
+# Gives each slot's chunk, which does not depend on what the other slots hold.
+Actor = Callable[[Mapping[int, Request]], dict[int, np.ndarray]]
 
 
-class OneByOne:
+def one_by_one(policy: Policy) -> Actor:
     """For the engines that are built for one observation."""
-
-    def __init__(self, policy: Policy) -> None:
-        self._policy = policy
-
-    def act(self, requests: Mapping[int, Request]) -> dict[int, np.ndarray]:
-        return {slot: self._policy.predict(*request) for slot, request in requests.items()}
+    return lambda requests: {slot: policy.predict(*request) for slot, request in requests.items()}
 
 
 class Batched:
@@ -63,7 +55,7 @@ class Batched:
             encoded = model.text.as_input(task, spec.obs_steps)
             self._inputs |= {name: np.stack([values] * slots) for name, values in encoded.items()}
 
-    def act(self, requests: Mapping[int, Request]) -> dict[int, np.ndarray]:
+    def __call__(self, requests: Mapping[int, Request]) -> dict[int, np.ndarray]:
         for slot, (observation, noise) in requests.items():
             self._noise[slot] = noise
             for name, values in observation.items():
@@ -97,34 +89,29 @@ def play(
                     orders[slot] = queue[0]
             else:
                 requests[slot] = Request(reply, chunk_noise(spec, noise_seed, queue[0], len(chunks[slot])))
-        for slot, chunk in (actor.act(requests) if requests else {}).items():
+        for slot, chunk in (actor(requests) if requests else {}).items():
             if not np.isfinite(chunk).all():
                 raise InputError(f"the policy gave NaN or infinity on seed {waiting[slot][0]}; try `dpa verify` on it")
             chunks[slot].append(chunk)
             orders[slot] = chunk
 
 
-@dataclass
-class TimedEpisode:
+class TimedEpisode(NamedTuple):
     result: EpisodeResult
     chunk_seconds: list[float]  # each call of `predict`
 
 
-@dataclass
-class _Timed:
-    policy: Policy
-    seconds: list[float] = field(default_factory=list)
-
-    def act(self, requests: Mapping[int, Request]) -> dict[int, np.ndarray]:
-        start = time.perf_counter()
-        chunk = self.policy.predict(requests[0].observation)
-        self.seconds.append(time.perf_counter() - start)
-        return {0: chunk}
-
-
 def run_episodes(policy: Policy, seeds: Iterable[int], max_steps: int = MAX_STEPS) -> Iterator[TimedEpisode]:
     """As lockstep over ROS plays: one by one, with the policy's own noise, which restarts as on `~/reset`."""
+    seconds = []
+
+    def act(requests: Mapping[int, Request]) -> dict[int, np.ndarray]:
+        start = time.perf_counter()
+        chunk = policy.predict(requests[0].observation)
+        seconds.append(time.perf_counter() - start)
+        return {0: chunk}
+
     for seed in seeds:
         policy.reset()
-        (played,) = play(actor := _Timed(policy), Workers(policy.spec, max_steps, 0), policy.spec, [seed], 1, 0)
-        yield TimedEpisode(played.result, actor.seconds)
+        (played,) = play(act, Workers(policy.spec, max_steps, 0), policy.spec, [seed], 1, 0)
+        yield TimedEpisode(played.result, seconds[-len(played.chunks) :])
