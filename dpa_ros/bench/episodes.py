@@ -11,10 +11,10 @@ from dpa_ros.bench.models import seeded_observation
 from dpa_ros.bench.report import Report
 from dpa_ros.bench.suite import Case, Suite, add_speed_ups
 from dpa_ros.bench.timing import TimingSummary, describe_hardware
+from dpa_ros.config.pusht import match_inputs
 from dpa_ros.model.diffusion_policy import DiffusionPolicy
 from dpa_ros.policy import Policy
 from dpa_ros.pusht.evaluate.play import TimedEpisode, run_episodes
-from dpa_ros.pusht.sim.inputs import match_inputs
 from dpa_ros.pusht.sim.score import summary_line
 from dpa_ros.util.text import Column, Row, format_seconds, format_yes_no, progress_bar
 

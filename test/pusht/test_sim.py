@@ -9,9 +9,9 @@ from factories import small_pusht_spec, small_spec, vector
 
 from dpa_ros.config.pusht import Quantity, is_pusht, match_inputs
 from dpa_ros.errors import InputError
+from dpa_ros.pusht.evaluate.rollout import observe
 from dpa_ros.pusht.sim.drawing import draw_image, draw_picture
 from dpa_ros.pusht.sim.geometry import BLOCK_RECTANGLES, GOAL_POSE, coverage, mirror_points, mirror_states, to_field
-from dpa_ros.pusht.sim.inputs import observe
 from dpa_ros.pusht.sim.pusht import PushT
 from dpa_ros.pusht.sim.score import EpisodeResult, summary_line
 from dpa_ros.spec import ActionSpec, ImageInput

@@ -18,7 +18,7 @@ from dpa_ros.control.supervisor import Supervisor
 from dpa_ros.errors import DpaError
 from dpa_ros.policy import Policy
 from dpa_ros.pusht.sim.drawing import draw_image
-from dpa_ros.pusht.sim.inputs import block_positions
+from dpa_ros.pusht.sim.geometry import block_positions
 from dpa_ros.pusht.sim.pusht import PushT
 from dpa_ros.pusht.sim.score import MAX_STEPS, EpisodeResult
 from dpa_ros.util.clock import MILLISECOND, SECOND, nanoseconds

@@ -18,6 +18,7 @@ from tqdm import tqdm
 from tqdm.contrib.logging import logging_redirect_tqdm
 
 from dpa_ros.checkpoint.fingerprint import key_text
+from dpa_ros.config.pusht import match_inputs
 from dpa_ros.engine.select import require_precision, resolve_device
 from dpa_ros.errors import EngineBrokenError, EngineUnavailableError
 from dpa_ros.model.diffusion_policy import DiffusionPolicy
@@ -26,7 +27,6 @@ from dpa_ros.pusht.evaluate.experiment import Experiment, Played, Variant
 from dpa_ros.pusht.evaluate.play import Batched, one_by_one, play
 from dpa_ros.pusht.evaluate.rollout import Rollout, Workers
 from dpa_ros.pusht.pool import default_count
-from dpa_ros.pusht.sim.inputs import match_inputs
 from dpa_ros.pusht.sim.score import EpisodeResult
 from dpa_ros.util.files import cache_folder
 from dpa_ros.util.text import progress_bar

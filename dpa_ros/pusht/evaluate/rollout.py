@@ -6,9 +6,11 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from dpa_ros.config.pusht import match_inputs
 from dpa_ros.observe.windows import observation_window
 from dpa_ros.pusht.pool import Pool
-from dpa_ros.pusht.sim.inputs import observe
+from dpa_ros.pusht.sim.drawing import draw_image
+from dpa_ros.pusht.sim.geometry import measure
 from dpa_ros.pusht.sim.pusht import PushT
 from dpa_ros.pusht.sim.score import EpisodeResult
 from dpa_ros.spec import PolicySpec
@@ -16,6 +18,15 @@ from dpa_ros.spec import PolicySpec
 Observation = dict[str, np.ndarray]
 Orders = Mapping[int, int | np.ndarray]  # by slot: a seed to start from, or a chunk to execute
 Replies = dict[int, Observation | EpisodeResult]  # by slot: the next observation, or how the episode ended
+
+
+def observe(spec: PolicySpec, state: np.ndarray) -> dict[str, np.ndarray]:
+    """One step of a PushT policy's observation, under its own input names and at its own image size."""
+    sides = {camera.name: camera.size[0] for camera in spec.cameras}
+    return {
+        name: draw_image(state, sides[name]) if name in sides else measure(quantity, state)
+        for name, quantity in match_inputs(spec).items()
+    }
 
 
 class Rollout:

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from dpa_ros.config.pusht import FIELD_SIZE
+from dpa_ros.config.pusht import FIELD_SIZE, Quantity
 
 Point = tuple[float, float]
 
@@ -47,6 +47,21 @@ def to_field(points: np.ndarray, pose: Sequence[float] | np.ndarray) -> np.ndarr
     x, y, angle = pose
     cos, sin = math.cos(angle), math.sin(angle)
     return points @ np.array([[cos, sin], [-sin, cos]]) + (x, y)
+
+
+def measure(quantity: Quantity, state: np.ndarray) -> np.ndarray:
+    """Any quantity of a state but the image, as flat float64."""
+    if quantity is Quantity.CORNERS:
+        return to_field(BLOCK_RECTANGLES, state[2:]).ravel()
+    if quantity is Quantity.KEYPOINTS:
+        return np.append(to_field(BLOCK_KEYPOINTS, state[2:]), state[:2])
+    return np.array(state[:2] if quantity is Quantity.PUSHER else state, np.float64)
+
+
+def block_positions(state: np.ndarray) -> list[float]:
+    """The values of `BLOCK_JOINTS`."""
+    corners, keypoints = measure(Quantity.CORNERS, state), measure(Quantity.KEYPOINTS, state)
+    return np.concatenate([state[2:], corners, keypoints[:-2]]).tolist()
 
 
 def mirror_points(points: np.ndarray) -> np.ndarray:

@@ -25,8 +25,7 @@ from dpa_ros.config.settings import MAX_SEED
 from dpa_ros.errors import DpaError
 from dpa_ros.observe.feeds import read_time
 from dpa_ros.pusht.sim.drawing import IMAGE_SIZE, draw_image, draw_picture
-from dpa_ros.pusht.sim.geometry import FIELD_SIZE
-from dpa_ros.pusht.sim.inputs import block_positions
+from dpa_ros.pusht.sim.geometry import FIELD_SIZE, block_positions
 from dpa_ros.pusht.sim.pusht import PushT
 from dpa_ros.pusht.sim.score import CONTROL_PERIOD, MAX_STEPS, EpisodeResult, summary_line
 from dpa_ros.ros.messages import image_message, joint_state_message, read_trajectory, time_message
