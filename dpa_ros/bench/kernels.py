@@ -13,16 +13,17 @@ from torch import Tensor
 from dpa_ros.bench import references
 from dpa_ros.bench.models import seeded_observation, unet_alone
 from dpa_ros.bench.report import Report
-from dpa_ros.bench.stages import phase_seconds, read_tensors, stage_errors
 from dpa_ros.bench.timing import describe_hardware, time_calls, warm_up
 from dpa_ros.engine.cuda.engine import CudaEngine
 from dpa_ros.engine.cuda.graphs import capture, rehearse
 from dpa_ros.engine.cuda.library import Kernels
-from dpa_ros.engine.cuda.pipeline import LoopType
+from dpa_ros.engine.cuda.pipeline import LoopType, Pipeline
 from dpa_ros.engine.cuda.small_gpu import new_stream
 from dpa_ros.engine.cuda.unet.loops import PersistentLoop, StagedLoop
+from dpa_ros.engine.cuda.unet.packing import channel_order
+from dpa_ros.engine.cuda.unet.tiling import PADDING
 from dpa_ros.engine.interpreter import film_vectors, run_stage
-from dpa_ros.engine.plan import Norm, Plan, Stage, make_plan
+from dpa_ros.engine.plan import SAMPLE, Norm, Plan, Stage, make_plan
 from dpa_ros.errors import EngineBrokenError, EngineUnavailableError
 from dpa_ros.model.diffusion_policy import DiffusionPolicy
 from dpa_ros.model.schedule import Schedule, make_schedule, unet_probe
@@ -173,6 +174,43 @@ def stage_report(kernels: Kernels, policy: DiffusionPolicy, name: str) -> Report
     summed = [key for key in report.rows[0] if key not in ("stage", "error")]
     report.rows.append({"stage": "whole step"} | {key: sum(row[key] for row in report.rows) for key in summed})
     return _judged(report, "stage")
+
+
+def read_tensors(plan: Plan, pipeline: Pipeline, sample: Tensor) -> dict[int, Tensor]:
+    """What a run of `unet_probe` on `sample` left in every tensor, as the interpreter holds them."""
+    tensors = {SAMPLE: sample.T}
+    for index, shape in list(enumerate(plan.shapes))[1:]:
+        # The last stage stores its result as the next sample.
+        stored = pipeline.stages.values[SAMPLE if index == plan.stages[-1].output else index].cpu().float()
+        order = channel_order(shape)
+        tensors[index] = stored.permute(0, 2, 4, 1, 3).reshape(len(order), -1)[:, : shape.length][order != PADDING]
+    return tensors
+
+
+def stage_errors(plan: Plan, tensors: dict[int, Tensor], film: Tensor) -> list[float]:
+    """Each stage is given the kernel's own inputs, so that one stage's error does not count against the next."""
+    normalised = plan.normalised
+
+    def comparable(index: int, values: Tensor) -> Tensor:
+        if index not in normalised:
+            return values
+        groups = values.reshape(plan.shapes[index].groups, -1)
+        return groups - groups.mean(dim=1, keepdim=True)  # the kernels drop what GroupNorm would
+
+    return [
+        max(
+            references.mean_relative_error(comparable(index, tensors[index]), comparable(index, expected))
+            for index, expected in run_stage(plan, stage, tensors, film).items()
+        )
+        for stage in plan.stages
+    ]
+
+
+def phase_seconds(pipeline: Pipeline) -> np.ndarray:
+    """(stages, marks): the mean time to each mark from the one before, over all steps but the first."""
+    assert pipeline.timeline is not None
+    marks = pipeline.timeline.cpu().numpy()
+    return np.diff(marks.ravel(), prepend=0).reshape(marks.shape)[1:].mean(axis=0) * 1e-9
 
 
 def _weight_bytes(stage: Stage) -> int:

@@ -9,7 +9,7 @@ from emulated import engine_on, kernels_on
 from factories import random_model, random_noise, random_observation, small_spec, vector
 
 from dpa_ros.bench import references
-from dpa_ros.bench.stages import phase_seconds, read_tensors, stage_errors
+from dpa_ros.bench.kernels import phase_seconds, read_tensors, stage_errors
 from dpa_ros.cli.main import main
 from dpa_ros.engine.cuda import abi
 from dpa_ros.engine.cuda.unet.loops import PersistentLoop, StagedLoop
