@@ -13,7 +13,6 @@ from dpa_ros.bench.suite import Case, Suite, add_speed_ups
 from dpa_ros.bench.timing import TimingSummary, describe_hardware
 from dpa_ros.config.pusht import match_inputs
 from dpa_ros.model.diffusion_policy import DiffusionPolicy
-from dpa_ros.policy import Policy
 from dpa_ros.pusht.evaluate.play import TimedEpisode, run_episodes
 from dpa_ros.pusht.sim.score import summary_line
 from dpa_ros.util.text import Column, Row, format_seconds, format_yes_no, progress_bar
@@ -53,16 +52,8 @@ def bench_episodes(suite: Suite) -> Report:
 
 def _play(suite: Suite, model: DiffusionPolicy, case: Case) -> list[TimedEpisode]:
     settings = suite.settings
-    policy = Policy(
-        model,
-        True,
-        str(suite.device),
-        settings.sampler,
-        settings.steps,
-        settings.seed,
-        engine=case.engine,
-        precision=case.asked_precision,
-        task=settings.task,
+    policy = suite.policy(
+        model, case, sampler=settings.sampler, steps=settings.steps, seed=settings.seed, task=settings.task
     )
     policy.predict(seeded_observation(model.spec))  # the first chunk pays for loading kernels
     episodes = run_episodes(policy, range(settings.seed, settings.seed + settings.count))

@@ -159,13 +159,8 @@ def stage_report(kernels: Kernels, policy: DiffusionPolicy, name: str) -> Report
         row[StagedLoop.name] = float(phases.sum())
     try:
         for row, phases in zip(report.rows, phase_seconds(run(PersistentLoop, schedule).pipeline), strict=True):
-            row.update(
-                zip(
-                    (PersistentLoop.name, "wait", "multiply", "finish"),
-                    map(float, (phases.sum(), *phases)),
-                    strict=True,
-                )
-            )
+            row[PersistentLoop.name] = float(phases.sum())
+            row["wait"], row["multiply"], row["finish"] = phases.tolist()
         report.notes.append(f"wait, multiply and finish are the three parts of {PersistentLoop.name}'s time.")
     except EngineBrokenError as error:
         report.failures.append(f"{PersistentLoop.name} is broken: {error}")

@@ -18,7 +18,6 @@ from dpa_ros.bench.settings import COMPILED_PEERS
 from dpa_ros.bench.suite import Case, Suite, add_speed_ups
 from dpa_ros.bench.timing import describe_hardware, time_calls, warm_up
 from dpa_ros.model.diffusion_policy import DiffusionPolicy
-from dpa_ros.policy import Policy
 from dpa_ros.spec import SamplerSpec
 from dpa_ros.util.text import Column, Row, format_megabytes, format_seconds, format_yes_no
 
@@ -97,7 +96,7 @@ def _measure(
     policy = (
         PeerPolicy(engine, model, device, sampler, steps)
         if engine in COMPILED_PEERS
-        else Policy(model, True, str(device), sampler, steps, 0, engine=engine, precision=case.asked_precision)
+        else suite.policy(model, case, sampler=sampler, steps=steps, seed=0)
     )
     predict = partial(policy.predict, observation)
     first = predict()

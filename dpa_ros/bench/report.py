@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import math
+import json
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
@@ -46,13 +46,7 @@ class Report:
 
     def save_json(self, path: Path) -> None:
         # JSON has no NaN, which is the error of an engine that gives NaN.
-        rows = [
-            {
-                key: None if isinstance(value, float) and not math.isfinite(value) else value
-                for key, value in row.items()
-            }
-            for row in self.rows
-        ]
+        rows = json.loads(json.dumps(self.rows), parse_constant=lambda _: None)
         content = {
             "benchmark": self.benchmark,
             "hardware": self.hardware,

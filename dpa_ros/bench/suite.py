@@ -6,7 +6,7 @@ import gc
 import math
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
@@ -18,7 +18,7 @@ from dpa_ros.checkpoint import load_model
 from dpa_ros.engine.select import ENGINES, require_device, resolve_device
 from dpa_ros.errors import DeviceError, EngineBrokenError, EngineUnavailableError, InputError
 from dpa_ros.model.diffusion_policy import DiffusionPolicy
-from dpa_ros.policy import MAX_THREADS, check_task
+from dpa_ros.policy import MAX_THREADS, Policy, check_task
 from dpa_ros.util.text import Row, one_line
 
 Result = TypeVar("Result")
@@ -69,6 +69,9 @@ class Suite:
         else:
             for name in dict.fromkeys(settings.models or ["reference"]):
                 yield name, standard_model(name)
+
+    def policy(self, model: DiffusionPolicy, case: Case, **options: Any) -> Policy:
+        return Policy(model, device=str(self.device), engine=case.engine, precision=case.asked_precision, **options)
 
     def _precisions(self, engine: str) -> list[str]:
         """The baselines run as they are, whatever our engines are asked for."""
