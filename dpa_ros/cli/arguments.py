@@ -6,6 +6,7 @@ import argparse
 import importlib.util
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from dpa_ros.errors import InputError
 from dpa_ros.spec import ALL_SAMPLERS, PRECISIONS
@@ -41,20 +42,23 @@ def add_variants(parser: argparse.ArgumentParser) -> None:
     """The lists whose combinations are compared."""
     add = partial(parser.add_argument, nargs="+", action="extend")
     add("--engines", metavar="NAME", help=f"{ENGINES} (default: auto, the fastest here)")
-    add("--precision", choices=PRECISIONS, help=PRECISION)
+    add("--precision", dest="precisions", choices=PRECISIONS, help=PRECISION)
     add("--samplers", choices=ALL_SAMPLERS, help=SAMPLER)
     add("--steps", type=int, metavar="N", help=STEPS)
+
+
+def given(args: argparse.Namespace, *names: str) -> dict[str, Any]:
+    """Those of these options that have a value."""
+    return {name: value for name in names if (value := getattr(args, name)) is not None}
 
 
 def output_files(args: argparse.Namespace, **kinds: FileKind) -> dict[str, Path]:
     """The path of each of these options that was given. Ask before the work, so that no result is lost to one."""
     files: dict[str, Path] = {}
-    for option, kind in kinds.items():
-        if (given := getattr(args, option)) is None:
-            continue
-        path = writable_file(given, kind)
+    for option, typed in given(args, *kinds).items():
+        path = writable_file(typed, kinds[option])
         if path in files.values():
-            raise InputError(f"two options would write {given}; give each a file of its own")
+            raise InputError(f"two options would write {typed}; give each a file of its own")
         files[option] = path
     if "plot" in files and not importlib.util.find_spec("matplotlib"):
         raise InputError("--plot needs matplotlib; pip install matplotlib")

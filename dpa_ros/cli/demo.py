@@ -43,15 +43,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 @ending_as_ctrl_c()
 def run(args: argparse.Namespace) -> int:
     require_ros()
-    given = {name: value for name, value in vars(args).items() if value is not None}
-
-    def pick(*names: str) -> dict[str, object]:
-        return {name: given[name] for name in names if name in given}
-
-    policy = pick("checkpoint", "accelerated", "engine", "precision", "device", "sampler", "steps", "seed", "task")
+    of_policy = ("checkpoint", "accelerated", "engine", "precision", "device", "sampler", "steps", "seed", "task")
     nodes = {
-        "policy_node": policy | {"use_sim_time": args.mode == "lockstep"},
-        "pusht_sim": pick("episodes", "seed", "mode", "video", "max_steps"),
+        "policy_node": arguments.given(args, *of_policy) | {"use_sim_time": args.mode == "lockstep"},
+        "pusht_sim": arguments.given(args, "episodes", "seed", "mode", "video", "max_steps"),
     }
     processes = {}
     try:

@@ -7,6 +7,7 @@ first. After an interruption, the same command goes on from the episodes that ha
 from __future__ import annotations
 
 import argparse
+from dataclasses import fields
 from pathlib import Path
 
 from dpa_ros.cli import arguments
@@ -38,20 +39,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 @ending_as_ctrl_c()
 def run(args: argparse.Namespace) -> int:
-    experiment = Experiment(
-        args.episodes,
-        args.seed,
-        args.noise_seed,
-        args.max_steps,
-        tuple(args.engines or Experiment.engines),
-        tuple(args.samplers or Experiment.samplers),
-        tuple(args.steps or Experiment.steps),
-        args.device,
-        args.batch_size,
-        args.workers,
-        tuple(args.precision or Experiment.precisions),
-        args.task,
-    )
+    experiment = Experiment(**arguments.given(args, *(field.name for field in fields(Experiment))))
     report = BENCHMARK_JSON if args.speed else EVALUATION_JSON
     files = arguments.output_files(args, csv=EPISODES_CSV, json=report, video=VIDEO, plot=PLOT)
     if args.speed:

@@ -118,7 +118,7 @@ def _load_variants(
     sampling = made if made.fingerprint == fingerprint else run
     args = argparse.Namespace(**vars(args))
     precision = made.precision if set(args.engines or ()) <= {"auto", *INT8_ENGINES} else "fp16"
-    args.precision, args.threads = args.precision or [precision], args.threads or made.threads
+    args.precisions, args.threads = args.precisions or [precision], args.threads or made.threads
     args.samplers, args.steps = args.samplers or [sampling.sampler or None], args.steps or [sampling.steps or None]
     if made.engine == "eager":  # whose order of summing goes by its threads
         torch.set_num_threads(made.threads)
@@ -140,7 +140,7 @@ def _load(
     from dpa_ros.policy import Policy
     from dpa_ros.replay.compare import ComparedPolicy
 
-    lists = engines or ["auto"], args.precision or ["fp16"], args.samplers or [None], args.steps or [None]
+    lists = engines or ["auto"], args.precisions or ["fp16"], args.samplers or [None], args.steps or [None]
     combinations: list[tuple[Any, ...]] = list(itertools.product(*map(dict.fromkeys, lists)))
     if len(combinations) > MAX_VARIANTS:
         raise InputError(f"that makes {len(combinations)} combinations; compare at most {MAX_VARIANTS} at once")

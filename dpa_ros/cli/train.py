@@ -17,6 +17,7 @@ from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
+from dpa_ros.cli import arguments
 from dpa_ros.cli.main import memory_explained
 from dpa_ros.errors import InputError
 from dpa_ros.util.files import user_path
@@ -50,7 +51,7 @@ def _train(args: argparse.Namespace) -> int:
     from dpa_ros.pusht.train.recipe import RoundSettings, TrainSettings
 
     settings = TrainSettings(args.updates, args.minutes, args.batch_size, args.seed)
-    of_rounds = {name: value for name in ("rounds", "starts") if (value := getattr(args, name)) is not None}
+    of_rounds = arguments.given(args, "rounds", "starts")
     if of_rounds and args.improve is None:
         raise InputError(f"--{next(iter(of_rounds))} belongs to --improve; name the checkpoint to go on from")
     plan = RoundSettings(**of_rounds)

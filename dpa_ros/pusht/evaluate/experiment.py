@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -23,13 +24,13 @@ class Experiment:
     seed: int = 0  # the first episode's
     noise_seed: int = 0
     max_steps: int = MAX_STEPS
-    engines: tuple[str, ...] = ("auto",)
-    samplers: tuple[str | None, ...] = (None,)
-    steps: tuple[int | None, ...] = (None,)
+    engines: Sequence[str] = ("auto",)
+    samplers: Sequence[str | None] = (None,)
+    steps: Sequence[int | None] = (None,)
     device: str = "auto"
     batch_size: int | None = None  # episodes at once
     workers: int | None = None
-    precisions: tuple[str, ...] = ("fp16",)
+    precisions: Sequence[str] = ("fp16",)
     task: str | None = None
 
     def __post_init__(self) -> None:
