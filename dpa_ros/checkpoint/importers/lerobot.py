@@ -10,24 +10,9 @@ from typing import Any, NamedTuple
 
 from dpa_ros.checkpoint.config import Config
 from dpa_ros.checkpoint.importers import lerobot_dit
+from dpa_ros.checkpoint.importers import lerobot_processors as processors
 from dpa_ros.checkpoint.importers.keypoints import take_grid
-from dpa_ros.checkpoint.importers.lerobot_processors import (
-    BUFFER_PREFIXES,
-    CROP_RESIZE,
-    NORMALISE,
-    POSTPROCESSOR_NAME,
-    PREPROCESSOR_NAME,
-    TOKENIZE,
-    UNNORMALISE,
-    Feature,
-    Pipelines,
-    name_at,
-    options_of,
-    read_pipelines,
-    read_statistics,
-    with_anchor,
-    with_crop_and_resize,
-)
+from dpa_ros.checkpoint.importers.lerobot_processors import POSTPROCESSOR_NAME, PREPROCESSOR_NAME, Feature, Pipelines
 from dpa_ros.checkpoint.importers.lerobot_run import FrameSizes, run_frame_sizes, with_frame_size
 from dpa_ros.checkpoint.importers.names import LEROBOT_ENCODER, LEROBOT_UNET, Layout
 from dpa_ros.checkpoint.importers.options import RESNETS, image_size, read_sampler, read_unet, steps_that_fit
@@ -71,7 +56,7 @@ def load_lerobot(
     folder = weights_path.parent
     config = Config.read(folder / CONFIG_NAME)
     is_dit = policy_type(config) == DIT
-    pipelines = read_pipelines(folder, TOKENIZE) if is_dit else read_pipelines(folder)
+    pipelines = processors.read_pipelines(folder, processors.TOKENIZE) if is_dit else processors.read_pipelines(folder)
     features = _early_features(config, folder) if is_early(config) else _features(config, pipelines, is_dit)
     if config.flag("use_peft", None):
         raise InputError(
@@ -84,17 +69,17 @@ def load_lerobot(
     with open_safetensors(weights_path, mapped=mapped) as wrapped:
         stored = unwrapped(wrapped)
         observed = [features.state, *features.cameras, *features.environment]
-        inputs, unnormaliser = read_statistics(folder, pipelines, stored, observed, features.action)
+        inputs, unnormaliser = processors.read_statistics(folder, pipelines, stored, observed, features.action)
         cameras = _cameras(config, features.cameras, inputs, pipelines, settings, run_frame_sizes(folder))
         state, *environment = (
             normaliser.vector(name)
             for name, normaliser in (inputs[feature.name] for feature in (features.state, *features.environment))
         )
-        action = with_anchor(unnormaliser.action(), state, pipelines) if pipelines else unnormaliser.action()
+        action = processors.with_anchor(unnormaliser.action(), state, pipelines)
         if config.flag("use_relative_actions", None) and not action.anchored:
             raise InputError("use_relative_actions is true, but no step makes the actions absolute; restore it")
 
-        weights = {key: tensor for key, tensor in stored.items() if not key.startswith(BUFFER_PREFIXES)}
+        weights = {key: tensor for key, tensor in stored.items() if not key.startswith(processors.BUFFER_PREFIXES)}
         encoded = cameras if config.flag(_SEPARATE, False) else cameras[:1]  # one for each encoder
         if is_dit:
             vision, text = lerobot_dit.clips(config, folder, hub_file)
@@ -124,7 +109,7 @@ def _cameras(
     config: Config,
     features: list[Feature],
     inputs: Mapping[str, tuple[str, Normaliser]],
-    pipelines: Pipelines | None,
+    pipelines: Pipelines,
     settings: Config,
     sizes: FrameSizes,
 ) -> list[ImageInput]:
@@ -133,7 +118,7 @@ def _cameras(
     by_name = isinstance(settings.value("image_size", None), dict)
     stated_sizes, separate = settings.table("image_size") if by_name else settings, config.flag(_SEPARATE, False)
     # Beside a crop-and-resize step, one size for all cameras is that of the frames which the step crops.
-    is_for_crops = not by_name and pipelines and options_of(pipelines.before, CROP_RESIZE)
+    is_for_crops = not by_name and processors.options_of(pipelines.before, processors.CROP_RESIZE)
     cameras, cure = [], f"write `image_size: [height, width]` in {settings.name}, beside the weights"
     for index, feature in enumerate(features):
         name, normaliser = inputs[feature.name]
@@ -141,8 +126,7 @@ def _cameras(
         stated = stated_sizes.sizes(name if by_name else "image_size", 2, None)
         size = stated if stated and not is_for_crops else (feature.shape[1], feature.shape[2])
         camera = ImageInput(name, size, index if separate else 0, scale, offset, resize, antialias=resize is not None)
-        if pipelines:
-            camera = with_crop_and_resize(camera, feature.name, pipelines, stated or sizes.get(name), cure)
+        camera = processors.with_crop_and_resize(camera, feature.name, pipelines, stated or sizes.get(name), cure)
         cameras.append(with_frame_size(replace(camera, crop=crop), {} if stated else sizes))
     stated_sizes.refuse_unknown()
     settings.refuse_unknown()
@@ -168,13 +152,13 @@ def _dit_networks(
     config: Config,
     weights: Tensors,
     cameras: list[ImageInput],
-    pipelines: Pipelines | None,
+    pipelines: Pipelines,
     vision: lerobot_dit.Clip,
     text: lerobot_dit.Clip,
 ) -> tuple[dict[str, Any], Layout]:
-    if pipelines is None or (step := options_of(pipelines.before, TOKENIZE)) is None:
+    if (step := processors.options_of(pipelines.before, processors.TOKENIZE)) is None:
         raise InputError(
-            f"{PREPROCESSOR_NAME} is missing, or has no {TOKENIZE}; copy the whole pretrained_model folder"
+            f"{PREPROCESSOR_NAME} is missing, or has no {processors.TOKENIZE}; copy the whole pretrained_model folder"
         )
     config.ignore(*lerobot_dit.NOT_FOR_INFERENCE)
     dit, stem = lerobot_dit.read_dit(config), "observation_encoder.vision_encoder"
@@ -215,15 +199,15 @@ def has_statistics(weights_path: Path) -> bool:
     if all(weights_path.with_name(name).exists() for name in (PREPROCESSOR_NAME, POSTPROCESSOR_NAME)):
         return True
     with open_safetensors(weights_path) as stored:
-        return any(key.startswith(BUFFER_PREFIXES) for key in unwrapped(stored))
+        return any(key.startswith(processors.BUFFER_PREFIXES) for key in unwrapped(stored))
 
 
-def _action_mode(action: Feature, pipelines: Pipelines | None) -> str:
-    options = pipelines and options_of(pipelines.after, UNNORMALISE)
+def _action_mode(action: Feature, pipelines: Pipelines) -> str:
+    options = processors.options_of(pipelines.after, processors.UNNORMALISE)
     return options.table("norm_map").text("ACTION", "IDENTITY") if options else action.mode
 
 
-def _features(config: Config, pipelines: Pipelines | None, is_dit: bool) -> _Features:
+def _features(config: Config, pipelines: Pipelines, is_dit: bool) -> _Features:
     modes = config.table("normalization_mapping", _DEFAULT_MODES)
 
     def feature(table: Config, name: str) -> Feature:
@@ -246,11 +230,12 @@ def _features(config: Config, pipelines: Pipelines | None, is_dit: bool) -> _Fea
     )
 
 
-def _in_processor_order(cameras: list[str], config: Config, pipelines: Pipelines | None) -> list[str]:
+def _in_processor_order(cameras: list[str], config: Config, pipelines: Pipelines) -> list[str]:
     """LeRobot never sorts a file's keys, but tools do, and the cameras then swap their weights and features."""
     order = None
-    if pipelines and (options := options_of(pipelines.before, NORMALISE)):
-        listed, names = options.table("features").names(), [name_at(pipelines.before, NORMALISE, c) for c in cameras]
+    if options := processors.options_of(pipelines.before, processors.NORMALISE):
+        listed = options.table("features").names()
+        names = [processors.name_at(pipelines.before, processors.NORMALISE, camera) for camera in cameras]
         if set(names) <= set(listed) and not all(map(_is_sorted, (options, options.table("features")))):
             order = [camera for _, camera in sorted(zip(map(listed.index, names), cameras, strict=True))]
     if order and order != cameras and cameras == sorted(cameras):

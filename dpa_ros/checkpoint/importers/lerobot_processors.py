@@ -39,10 +39,14 @@ class Pipelines(NamedTuple):
     after: list[Config]
 
 
-def read_pipelines(folder: Path, *more_kinds: str) -> Pipelines | None:
-    """None in the layouts from before v0.4."""
-    if not ((folder / PREPROCESSOR_NAME).exists() or (folder / POSTPROCESSOR_NAME).exists()):
-        return None
+def _has_pipelines(folder: Path) -> bool:
+    return (folder / PREPROCESSOR_NAME).exists() or (folder / POSTPROCESSOR_NAME).exists()
+
+
+def read_pipelines(folder: Path, *more_kinds: str) -> Pipelines:
+    """With no steps in the layouts from before v0.4."""
+    if not _has_pipelines(folder):
+        return Pipelines([], [])
     return Pipelines(
         _steps(folder / PREPROCESSOR_NAME, [(_RELATIVE, NORMALISE), (CROP_RESIZE, NORMALISE)], RENAME, *more_kinds),
         _steps(folder / POSTPROCESSOR_NAME, [(UNNORMALISE, _ABSOLUTE)]),
@@ -165,10 +169,10 @@ class Feature(NamedTuple):
 
 
 def read_statistics(
-    folder: Path, pipelines: Pipelines | None, weights: Tensors, inputs: Sequence[Feature], action: Feature
+    folder: Path, pipelines: Pipelines, weights: Tensors, inputs: Sequence[Feature], action: Feature
 ) -> tuple[dict[str, tuple[str, Normaliser]], Normaliser]:
     """For each input, the name that observations give it and its normaliser; then the action's normaliser."""
-    if pipelines:
+    if _has_pipelines(folder):
         before, after = pipelines
         return {item.name: _through(before, item, folder) for item in inputs}, _through(after, action, folder)[1]
 
