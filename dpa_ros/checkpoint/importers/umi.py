@@ -6,7 +6,7 @@ import logging
 import math
 import re
 from dataclasses import replace
-from typing import NamedTuple
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -99,15 +99,12 @@ def load_umi(config: Config, state_dicts: object, settings: Config) -> Diffusion
     inputs = _inputs(options.table("shape_meta"), action, tensors)
     cameras = _framed([item for item in inputs if isinstance(item, ImageInput)], options)
     vectors = [_with_meaning(item, reference) for item in inputs if isinstance(item, VectorInput)]
-    layout, encoders = Layout("model.", ORIGINAL_UNET), []
-    if cameras:
-        encoder, prefixes, rules = read_backbones(options, tensors, [c.name for c in cameras], cameras[0].cropped_size)
-        cameras = [replace(camera, encoder=index % len(prefixes)) for index, camera in enumerate(cameras)]
-        layout, encoders = Layout("model.", ORIGINAL_UNET, prefixes, rules), [encoder] * len(prefixes)
+    encoders, layout = _backbones(options, tensors, cameras)
+    cameras = [replace(camera, encoder=index % len(encoders)) for index, camera in enumerate(cameras)]
     spec = PolicySpec(
         inputs=(*cameras, *vectors),
         action=_action(action, tensors, reference),
-        encoders=tuple(encoders),
+        encoders=encoders,
         unet=read_unet(policy, "cond_predict_scale", UnetSpec()),
         sampler=workspace.read_scheduler(policy),
         obs_steps=max((item.steps or 1 for item in inputs), default=1),
@@ -203,15 +200,14 @@ def _action(entry: Config, tensors: Tensors, reference: str) -> ActionSpec:
     return replace(action, parts=parts, reference=reference)
 
 
-class Backbones(NamedTuple):
-    spec: EncoderSpec | VitSpec
-    prefixes: list[str]  # one for each camera, or one that they share
-    rules: Rules
-
-
-def read_backbones(options: Config, tensors: Tensors, cameras: list[str], size: tuple[int, int]) -> Backbones:
-    """Leaves in `tensors` just the weights that the model has. `size` is that of the images that the network sees."""
-    prefixes = [f"{_PREFIX}key_model_map.{camera}." for camera in cameras]
+def _backbones(
+    options: Config, tensors: Tensors, cameras: list[ImageInput]
+) -> tuple[tuple[EncoderSpec | VitSpec, ...], Layout]:
+    """One for each camera, or one that they share. Leaves in `tensors` just the weights that the model has."""
+    layout = partial(Layout, "model.", ORIGINAL_UNET)
+    if not cameras:
+        return (), layout()
+    prefixes, size = [f"{_PREFIX}key_model_map.{camera.name}." for camera in cameras], cameras[0].cropped_size
     if options.flag("share_rgb_model", False):
         for copy in prefixes[1:]:
             _take(tensors, copy)
@@ -223,9 +219,10 @@ def read_backbones(options: Config, tensors: Tensors, cameras: list[str], size: 
                 f"{options.full_name('feature_aggregation')} = 'all_tokens' is not supported, by UMI's own UNet "
                 "policy either; dpa_ros runs a ViT's class token"
             )
-        return Backbones(_vit(vit, tensors, prefixes, size), prefixes, _VIT_RULES)
+        return (_vit(vit, tensors, prefixes, size),) * len(prefixes), layout(prefixes, _VIT_RULES)
     if name in RESNETS:
-        return Backbones(_resnet(RESNETS[name], options, tensors, prefixes, size), prefixes, numbered_resnet())
+        resnet = _resnet(RESNETS[name], options, tensors, prefixes, size)
+        return (resnet,) * len(prefixes), layout(prefixes, numbered_resnet())
     raise InputError(
         f"{options.full_name('model_name')} = {name!r} is not supported; dpa_ros runs plain and CLIP ViTs, named like "
         f"vit_small_patch16_224 and vit_base_patch16_clip_224, and {', '.join(RESNETS)}"
