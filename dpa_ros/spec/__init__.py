@@ -4,15 +4,10 @@ Every spec checks itself when it is made, so code that holds one can trust it, a
 claims absurd sizes is refused before a tensor is allocated.
 """
 
-from dpa_ros.spec.base import MAX_HORIZON, MAX_IMAGE_SIDE, MAX_INPUTS, MAX_OBS_STEPS, MAX_VECTOR_SIZE
+from dpa_ros.spec.base import MAX_HORIZON, MAX_VECTOR_SIZE
 from dpa_ros.spec.networks import (
     FINAL_GROUPS,
-    MAX_KERNEL_SIZE,
-    MAX_LAYERS,
-    MAX_LEVELS,
-    MAX_WIDTH,
     NORM_EPSILON,
-    POOLINGS,
     PRECISIONS,
     RESNET_DEPTHS,
     DitSpec,
@@ -22,7 +17,7 @@ from dpa_ros.spec.networks import (
     UnetSpec,
     VitSpec,
 )
-from dpa_ros.spec.policy import MAX_CHUNK_VALUES, PolicySpec, Provenance
+from dpa_ros.spec.policy import PolicySpec, Provenance
 from dpa_ros.spec.sampler import (
     ALL_SAMPLERS,
     BETA_SCHEDULES,
@@ -37,7 +32,6 @@ from dpa_ros.spec.values import ActionSpec, ImageInput, VectorInput
 
 __all__ = ["ActionSpec", "ImageInput", "PolicySpec", "Provenance", "SamplerSpec", "VectorInput"]
 __all__ += ["DitSpec", "EncoderSpec", "TextSpec", "TransformerSpec", "UnetSpec", "VitSpec"]
-__all__ += ["BETA_SCHEDULES", "POOLINGS", "PRECISIONS", "PREDICTIONS", "RESNET_DEPTHS", "SAMPLERS"]
-__all__ += ["FINAL_GROUPS", "MAX_KERNEL_SIZE", "MAX_LAYERS", "MAX_LEVELS", "MAX_WIDTH", "NORM_EPSILON"]
-__all__ += ["MAX_CHUNK_VALUES", "MAX_IMAGE_SIDE", "MAX_INPUTS", "MAX_VECTOR_SIZE"]
-__all__ += ["ALL_SAMPLERS", "FLOW", "FLOW_SAMPLERS", "MAX_HORIZON", "MAX_OBS_STEPS", "MAX_TRAIN_STEPS"]
+__all__ += ["ALL_SAMPLERS", "BETA_SCHEDULES", "FLOW", "FLOW_SAMPLERS", "PREDICTIONS", "SAMPLERS"]
+__all__ += ["FINAL_GROUPS", "NORM_EPSILON", "PRECISIONS", "RESNET_DEPTHS"]
+__all__ += ["MAX_HORIZON", "MAX_TRAIN_STEPS", "MAX_VECTOR_SIZE"]
