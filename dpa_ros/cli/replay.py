@@ -136,7 +136,6 @@ def _load_variants(
 def _load(
     model: DiffusionPolicy, args: argparse.Namespace, engines: list[str] | None, device: str
 ) -> list[ComparedPolicy]:
-    from dpa_ros.engine.select import INT8_ENGINES
     from dpa_ros.policy import Policy
     from dpa_ros.replay.compare import ComparedPolicy
 
@@ -148,6 +147,5 @@ def _load(
     for engine, precision, sampler, steps in combinations:
         named = None if engine == "auto" else engine
         policy = Policy(model, True, device, sampler, steps, engine=named, threads=args.threads, precision=precision)
-        usual = "fp32" if policy.engine_name == "eager" else "fp16"
-        variants.append(ComparedPolicy(policy, precision if policy.engine_name in INT8_ENGINES else usual))
+        variants.append(ComparedPolicy(policy))
     return variants

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -54,21 +54,18 @@ class Errors:
         return sums[: self._executed].sum(0) / max(self._counts[: self._executed].sum(), 1)
 
 
-@dataclass
 class ComparedPolicy:
     """A policy, and how it has done."""
 
-    policy: Policy
-    precision: str
-    from_recorded: Errors = field(init=False)
-    from_first: Errors = field(init=False)  # from the first variant, which had the same noise
-    by_episode: dict[int, np.ndarray] = field(default_factory=dict)  # each one's mean error
-    seconds: float = 0
-    identical: int = 0  # chunks that are the recorded ones, bit for bit
-    not_finite: int = 0
-
-    def __post_init__(self) -> None:
-        self.from_recorded, self.from_first = Errors(self.policy.spec), Errors(self.policy.spec)
+    def __init__(self, policy: Policy) -> None:
+        self.policy = policy
+        self.precision = "fp32" if policy.engine_name == "eager" else policy._provenance.precision
+        self.from_recorded = Errors(policy.spec)
+        self.from_first = Errors(policy.spec)  # from the first variant, which had the same noise
+        self.by_episode: dict[int, np.ndarray] = {}  # each one's mean error
+        self.seconds = 0.0
+        self.identical = 0  # chunks that are the recorded ones, bit for bit
+        self.not_finite = 0
 
     def __str__(self) -> str:
         sampler = self.policy.spec.sampler

@@ -139,6 +139,6 @@ def test_a_samples_own_noise_and_seam_give_its_bits_and_the_trace_is_bounded():
     samples = [Sample(0, observation, actions, noise, committed, guide)] * MAX_TRACED_CHUNKS
     samples.append(Sample(0, observation, actions, None, committed, guide))
     source = SampleSource("test", ("a", "b", "c"), 10, [SourceEpisode(0, samples.__iter__)])
-    comparison = Comparison(source, [ComparedPolicy(policy, "fp32")])
+    comparison = Comparison(source, [ComparedPolicy(policy)])
     comparison.run(source.episodes)
     assert comparison.variants[0].identical == len(comparison.trace) == comparison.chunks - 1

@@ -103,7 +103,6 @@ class TimedEpisode(NamedTuple):
 
 def run_episodes(policy: Policy, seeds: Iterable[int], max_steps: int = MAX_STEPS) -> Iterator[TimedEpisode]:
     """As lockstep over ROS plays: one by one, with the policy's own noise, which restarts as on `~/reset`."""
-    seconds = []
 
     def act(requests: Mapping[int, Request]) -> dict[int, np.ndarray]:
         start = time.perf_counter()
@@ -113,5 +112,6 @@ def run_episodes(policy: Policy, seeds: Iterable[int], max_steps: int = MAX_STEP
 
     for seed in seeds:
         policy.reset()
+        seconds: list[float] = []
         (played,) = play(act, Workers(policy.spec, max_steps, 0), policy.spec, [seed], 1, 0)
-        yield TimedEpisode(played.result, seconds[-len(played.chunks) :])
+        yield TimedEpisode(played.result, seconds)
