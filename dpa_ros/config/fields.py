@@ -47,6 +47,9 @@ class Declaration:
     def allowed(self) -> str:
         return "{:.10g} to {:.10g}".format(*self.bounds) if self.bounds else ", ".join(map(str, self.choices))
 
+    def field(self) -> Any:
+        return dataclasses.field(default=self.default, metadata={"declaration": self})
+
     def checked(self, name: str, value: object) -> Any:
         """`value` in the declared type. `10` serves for `10.0`, and so does the text that a launch file passes."""
         if isinstance(self.default, tuple):
@@ -80,20 +83,13 @@ class Declaration:
         return tuple(items)
 
 
-def setting(
-    default: T,
-    description: str,
-    bounds: tuple[float, float] | None = None,
-    choices: Iterable[T] = (),
-    is_address: bool = False,
-) -> T:
-    declaration = Declaration(default, description, bounds, tuple(choices), is_address)
-    return dataclasses.field(default=default, metadata={"declaration": declaration})
+def setting(default: T, description: str, bounds: tuple[float, float] | None = None, choices: Iterable[T] = ()) -> T:
+    return Declaration(default, description, bounds, tuple(choices)).field()
 
 
 def address(default: T, description: str) -> T:
     """A path or a topic."""
-    return setting(default, description, is_address=True)
+    return Declaration(default, description, is_address=True).field()
 
 
 def group(entry: type[T]) -> Mapping[str, T]:
