@@ -38,7 +38,7 @@ def prepare_node() -> None:
         use_udp()
 
 
-def node_main(name: str, module: str, description: str | None, argv: Sequence[str] | None) -> int:
+def node_main(name: str, module: str, description: str | None, argv: Sequence[str] | None = None) -> int:
     """Calls the `run` of a module in `dpa_ros.ros` with ROS's arguments. Ending on a signal is no failure."""
     arguments = list(sys.argv[1:] if argv is None else argv)
     first = arguments.index("--ros-args") if "--ros-args" in arguments else len(arguments)

@@ -4,17 +4,12 @@ With `--ros-args -p config:=my_robot.yaml` it moves that robot; add `-p shadow:=
 writes such a config. With no parameters it drives pusht_sim.
 """
 
-from __future__ import annotations
-
 import sys
-from collections.abc import Sequence
+from functools import partial
 
 from dpa_ros.cli.nodes import node_main
 
-
-def main(argv: Sequence[str] | None = None) -> int:
-    return node_main("policy_node", "policy.node", __doc__, argv)
-
+main = partial(node_main, "policy_node", "policy.node", __doc__)
 
 if __name__ == "__main__":
     sys.exit(main())
