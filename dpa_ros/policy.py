@@ -15,6 +15,7 @@ from dpa_ros.checkpoint import load_checkpoint
 from dpa_ros.checkpoint.fingerprint import fingerprint
 from dpa_ros.checkpoint.pitfalls import warn_of_sampler
 from dpa_ros.engine.cpu.engine import CpuEngine
+from dpa_ros.engine.cuda.engine import GraphEngine
 from dpa_ros.engine.select import INT8_ENGINES, device_for, fastest_engine, make_engine
 from dpa_ros.errors import InputError
 from dpa_ros.model.diffusion_policy import DiffusionPolicy
@@ -226,7 +227,7 @@ class Policy:
 
     def _encode_ahead(self, camera: str, step: int, picture: np.ndarray) -> None:
         """Saves the next `predict` some time if it has that picture at that step, and changes none of its bits."""
-        if isinstance(self._engine, CpuEngine):
+        if isinstance(self._engine, CpuEngine | GraphEngine):
             self._engine.encode_ahead(camera, step, picture)
 
     def _checked_actions(self, name: str, actions: np.ndarray | None) -> np.ndarray:

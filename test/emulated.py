@@ -54,7 +54,7 @@ class UnrecordedEngine:
     def run(self, observation, noise, committed, guide=None):
         with torch.no_grad():
             for camera in self.pipeline.cameras:
-                camera.frames.copy_(torch.tensor(observation[camera.name]))
+                camera.frames.copy_(torch.tensor(observation[camera.name][camera.steps]))
                 camera.enqueue()
             self.pipeline.write_inputs(observation, noise, committed, guide)
             self.pipeline.enqueue_inputs()

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Callable
 from typing import NamedTuple, cast
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -12,6 +15,30 @@ from dpa_ros.model.encoder import ConvNorm, Encoder, ResNetBlock
 from dpa_ros.spec import ImageInput
 
 POOLED = 0  # the tensor that the stem and its max pool leave
+LONE_PIXELS = 2**16
+
+
+def frames_at_once(camera: ImageInput, steps: int) -> int:
+    """A large frame hides the reading of the weights, so it goes through on its own, and can do so ahead of a chunk."""
+    return 1 if math.prod(camera.cropped_size) >= LONE_PIXELS else steps
+
+
+class FrameAhead:
+    """Remembers the frame that was encoded ahead of a chunk. Its result is used only if the pixels are the same."""
+
+    def __init__(self) -> None:
+        self._pixels = bytearray()
+
+    def encode(self, frame: np.ndarray, encode: Callable[[np.ndarray], object]) -> None:
+        """From a copy, since another thread may be writing the next frame over it."""
+        self._pixels, pixels = bytearray(), bytearray(frame.data)
+        encode(np.frombuffer(pixels, np.uint8).reshape(frame.shape))
+        self._pixels = pixels
+
+    def take(self, frame: np.ndarray) -> bool:
+        """Whether it was this one. The answer is yes only once."""
+        pixels, self._pixels = self._pixels, bytearray()
+        return pixels == frame.data
 
 
 class ResizeTable(NamedTuple):

@@ -26,7 +26,7 @@ from dpa_ros.engine.cpu.convolution import (
     rows_read,
 )
 from dpa_ros.engine.cpu.library import Memory, ThreadPool
-from dpa_ros.engine.vision import POOLED, resize_table, resnet_layers, scale_and_shift
+from dpa_ros.engine.vision import POOLED, FrameAhead, frames_at_once, resize_table, resnet_layers, scale_and_shift
 from dpa_ros.errors import EngineUnavailableError
 from dpa_ros.model.encoder import ConvNorm, Encoder, KeypointHead
 from dpa_ros.spec import ImageInput
@@ -34,8 +34,6 @@ from dpa_ros.spec import ImageInput
 MAX_PIXELS = 2**23  # over a camera's frames, after the crop: four of 1920x1080. It bounds the tables of links.
 # Winograd's weights are eight times the bytes. With fewer patches to use them on, reading them costs what it saves.
 FEWEST_PATCHES = 16
-# A frame this large hides the reading of the weights, so each goes through on its own, and can do so ahead of a chunk.
-LONE_PIXELS = 2**16
 
 Norm = nn.GroupNorm | nn.BatchNorm2d
 
@@ -87,9 +85,8 @@ class CameraEncoder:
             )
         self._library, self._pool, self.backend = library, pool, resnet_placement(encoder)
         self._memory = memory = Memory()
-        self._steps, self._is_batched = images, height * width < LONE_PIXELS
-        self._ahead: dict[int, tuple[np.ndarray, np.ndarray]] = {}  # by step: a frame, and the ResNet's result
-        images = images if self._is_batched else 1
+        self._steps, images = images, frames_at_once(camera, images)
+        self._ahead = [FrameAhead() for _ in range(self._steps // images)]
         self._spare: defaultdict[tuple[int, ...], list[np.ndarray]] = defaultdict(list)
 
         border = int(encoder.stem.conv.padding[0])
@@ -104,7 +101,7 @@ class CameraEncoder:
             x = self._add_layer(encoder.head.heatmaps, None, x)
         elif encoder.head is not None:
             self._head = partial(_pool_in_pytorch, copy.deepcopy(encoder.head))
-        self._result = x
+        self._result, self._results = x, np.empty((len(self._ahead), *x.shape), x.dtype)
 
         widest = max((layer.winograd.contents.inputs for layer in self._layers if layer.winograd), default=0)
         self._struct = _Encoder(
@@ -123,23 +120,18 @@ class CameraEncoder:
 
     def __call__(self, frames: np.ndarray) -> np.ndarray:
         """uint8 (images, H, W, 3) to (images, features)."""
-        if self._is_batched:
-            return self._head(self._encode(frames))
-        results = []
-        for step, frame in enumerate(frames):
-            known, result = self._ahead.pop(step, ((), self._result))
-            results.append(result if np.array_equal(known, frame) else self._encode(frame))
-        return self._head(np.concatenate(results))
+        for index, group in enumerate(np.split(np.ascontiguousarray(frames), len(self._ahead))):
+            if not self._ahead[index].take(group):
+                self._encode(index, group)
+        return self._head(self._results.reshape(-1, *self._result.shape[1:]))
 
     def encode_ahead(self, step: int, frame: np.ndarray) -> None:
-        """For the next call, which uses it only if it has the same pixels at that step."""
-        if not self._is_batched:
-            self._ahead[step] = frame.copy(), self._encode(frame)
+        if len(self._result) == 1:
+            self._ahead[step].encode(frame, partial(self._encode, step))
 
-    def _encode(self, frames: np.ndarray) -> np.ndarray:
-        frames = np.ascontiguousarray(frames)
+    def _encode(self, index: int, frames: np.ndarray) -> None:
         self._library.dpa_cpu_encode(self._pool.address, ctypes.byref(self._struct), frames.ctypes.data)
-        return self._result.copy()
+        self._results[index] = self._result
 
     def _pack_stem(self, stem: ConvNorm, pixels: np.ndarray) -> tuple[_Layer, np.ndarray]:
         """Three inputs a tap would be all overhead, so a tap is a whole line of the window: 7 pixels, 21 inputs."""

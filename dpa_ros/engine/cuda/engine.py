@@ -21,6 +21,7 @@ from dpa_ros.engine.cuda.small_gpu import new_stream
 from dpa_ros.engine.cuda.torch_pipeline import TorchPipeline
 from dpa_ros.engine.cuda.vision.features import Camera
 from dpa_ros.engine.devices import device_error, setting_up_on_gpu
+from dpa_ros.engine.vision import FrameAhead
 from dpa_ros.errors import EngineUnavailableError
 from dpa_ros.model.diffusion_policy import DiffusionPolicy
 from dpa_ros.model.guide import Guide
@@ -38,16 +39,25 @@ class _RecordedCamera:
     def __init__(self, camera: Camera, encode: Callable[[], None], stream: torch.cuda.Stream) -> None:
         self._camera, self._encode, self._stream = camera, encode, stream
         self._upload = DriverStream(stream).upload
-        self.encoded = torch.cuda.Event()
+        self._ahead, self.encoded = FrameAhead(), torch.cuda.Event()
 
     def start(self, observation: Mapping[str, np.ndarray]) -> None:
-        self._upload(self._camera.frames, np.ascontiguousarray(observation[self._camera.name]))
+        frames = np.ascontiguousarray(observation[self._camera.name][self._camera.steps])
+        if not self._ahead.take(frames):
+            self._start(frames)
+
+    def start_ahead(self, name: str, step: int, frame: np.ndarray) -> None:
+        if (name, slice(step, step + 1)) == (self._camera.name, self._camera.steps):
+            self._ahead.encode(frame, self._start)
+
+    def _start(self, frames: np.ndarray) -> None:
+        self._upload(self._camera.frames, frames)
         self._encode()
         self.encoded.record(self._stream)
 
 
 class GraphEngine(Generic[AnyPipeline]):
-    """Each camera has a graph and a stream. So the GPU encodes one camera's frames while the next's are uploaded."""
+    """Each camera, or each large frame, has a graph and a stream. So one is encoded while the next is uploaded."""
 
     def __init__(self, make_pipeline: Callable[[], AnyPipeline], device: torch.device) -> None:
         self._device = device
@@ -70,6 +80,10 @@ class GraphEngine(Generic[AnyPipeline]):
                 self._cameras = list(map(_RecordedCamera, pipeline.cameras, encoders, streams))
         backends = {camera.name: camera.backend for camera in pipeline.cameras}
         logger.info("Running %s", describe_placement(backends, pipeline.backend))
+
+    def encode_ahead(self, camera: str, step: int, picture: np.ndarray) -> None:
+        for recorded in self._cameras:
+            recorded.start_ahead(camera, step, picture)
 
     def run(
         self,

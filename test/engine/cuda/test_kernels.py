@@ -127,19 +127,20 @@ def test_film_vectors(kernels, size, octets, steps):
     ],
     ids=["shared", "separate", "bottleneck"],
 )
-@pytest.mark.parametrize("on_cudnn", [False, True], ids=["ours", "cudnn"])
-def test_two_cameras_and_a_vector_give_the_models_features(kernels, encoders, on_cudnn, monkeypatch):
+@pytest.mark.parametrize(("on_cudnn", "steps"), [(False, 1), (True, 1), (True, 2)], ids=["ours", "cudnn", "by frame"])
+def test_two_cameras_and_a_vector_give_the_models_features(kernels, encoders, on_cudnn, steps, monkeypatch):
+    monkeypatch.setattr("dpa_ros.engine.vision.LONE_PIXELS", 2000)  # between the two cameras' sizes
     monkeypatch.setattr(encoder, "suits_cudnn", lambda *_: on_cudnn)
     cameras = (
         ImageInput("left", (40, 56), crop=(36, 51)),
         ImageInput("right", (30, 30), len(encoders) - 1, resize=(64, 48)),
     )
-    spec = small_spec(inputs=(cameras[0], vector("state", 3), cameras[1]), encoders=encoders, obs_steps=1)
+    spec = small_spec(inputs=(cameras[0], vector("state", 3), cameras[1]), encoders=encoders, obs_steps=steps)
     model, inputs = random_model(spec), {name: torch.tensor(v) for name, v in random_observation(spec).items()}
     expected = model.features({name: values[None] for name, values in inputs.items()}).flatten()
     features = Features(model, kernels.device, kernels)
     for camera in features.cameras:
-        camera.frames.copy_(inputs[camera.name])
+        camera.frames.copy_(inputs[camera.name][camera.steps])
         camera.enqueue()
     features.normalise({"state": inputs["state"].to(kernels.device)})
     assert references.mean_relative_error(features.by_step.flatten().cpu(), expected) < 2e-3

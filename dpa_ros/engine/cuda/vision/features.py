@@ -1,4 +1,4 @@
-"""From raw inputs to the feature vector. Each camera is a piece of work of its own, so that they can overlap."""
+"""From raw inputs to the feature vector. Each camera, or each large frame, is a piece of work, and they overlap."""
 
 from __future__ import annotations
 
@@ -13,16 +13,17 @@ from dpa_ros.engine.backends import PYTORCH, backends_of
 from dpa_ros.engine.cuda.half import InHalf
 from dpa_ros.engine.cuda.library import Kernels
 from dpa_ros.engine.cuda.vision.encoder import FusedEncoder, Preprocessor
+from dpa_ros.engine.vision import frames_at_once
 from dpa_ros.model.diffusion_policy import DiffusionPolicy
 from dpa_ros.model.encoder import preprocess
 from dpa_ros.spec import ImageInput, VectorInput
 
 
 class Camera:
-    """`enqueue` turns `frames` into this camera's columns of the features."""
+    """`enqueue` turns `frames`, which are a camera's `steps`, into their part of the features."""
 
-    def __init__(self, camera: ImageInput, encoder: FusedEncoder | nn.Module, features: Tensor) -> None:
-        self.name = camera.name
+    def __init__(self, camera: ImageInput, steps: slice, encoder: FusedEncoder | nn.Module, features: Tensor) -> None:
+        self.name, self.steps, features = camera.name, steps, features[steps]
         self.frames = features.new_zeros((len(features), *camera.shape), dtype=torch.uint8)
         self._encoder, self._features = encoder, features
         self._preprocess: Callable[[Tensor], Tensor]
@@ -59,10 +60,13 @@ class Features:
                 return backends.cuda(encoder, size, kernels)
             return (backends.pytorch or InHalf)(encoder, device)
 
-        self.cameras = [
-            Camera(item, encoder_for(item.encoder, (spec.steps_of(item), *item.cropped_size)), self._columns[item.name])
-            for item in spec.cameras
-        ]
+        self.cameras: list[Camera] = []
+        for item in spec.cameras:
+            count = frames_at_once(item, spec.steps_of(item))
+            encoder = encoder_for(item.encoder, (count, *item.cropped_size))
+            for first in range(0, spec.steps_of(item), count):
+                self.cameras.append(Camera(item, slice(first, first + count), encoder, self._columns[item.name]))
+        self.cameras.sort(key=lambda camera: -camera.steps.start)  # the newest frames cannot have been encoded ahead
         self._statistics = {item.name: _statistics(item, device) for item in spec.vectors}
 
     def normalise(self, vectors: Mapping[str, Tensor]) -> None:
