@@ -17,8 +17,7 @@ from typing import Any, Protocol, TypeVar
 import numpy as np
 
 from dpa_ros.control.actions import Origin
-from dpa_ros.observe.images import Frame
-from dpa_ros.observe.snapshot import DamagedFrameError, Decoder, Snapshot
+from dpa_ros.observe.snapshot import DamagedFrameError, Decoding, Snapshot
 from dpa_ros.spec import Provenance
 
 logger = logging.getLogger(__name__)
@@ -79,17 +78,17 @@ class Preparation:
     It only fills caches. A wrong guess costs time, and never changes what a chunk sees or gives.
     """
 
-    decoder: Decoder
-    frames: dict[str, list[Frame]]
+    decoding: Decoding
+    pictures: Mapping[str, np.ndarray]
 
     def run(self, policy: Predictor, is_too_late: Callable[[], bool]) -> None:
         """On the thread that runs the chunks."""
         encode = getattr(policy, "_encode_ahead", None)
-        with suppress(DamagedFrameError):  # the chunk will find that, and report it
-            for camera, steps in self.decoder.decode(self.frames).items():
-                for step in steps:
+        for camera, changed in self.decoding.items():
+            with suppress(DamagedFrameError):  # the chunk will find that, and report it
+                for step in changed.result():
                     if encode and not is_too_late():
-                        encode(camera, step, self.decoder.pictures[camera][step])
+                        encode(camera, step, self.pictures[camera][step])
 
 
 @dataclass(frozen=True)

@@ -74,8 +74,8 @@ class Scheduler:
         self, stamp: int, takeover: int, timeline: Timeline, resting: np.ndarray, *, starts_episode: bool
     ) -> ChunkRequest:
         """`takeover` is when a chunk that came at once would take over. `resting` is the command before any motion."""
+        snapshot = self._buffer.snapshot(stamp, timeline.rewind(stamp), starts_episode=starts_episode, is_awaited=True)
         phase = timeline.phase(stamp)
-        snapshot = self._buffer.snapshot(stamp, timeline.rewind(stamp), starts_episode=starts_episode)
         if self._last is None or self._robot.settings.shadow:
             return ChunkRequest(stamp, snapshot, starts_episode, phase, Origin(snapshot.observed, resting))
         robot, phases = self._robot, self._phases(phase)

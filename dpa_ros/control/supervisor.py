@@ -278,13 +278,18 @@ class Supervisor:
         self._prepared_at, timeline, snapshots = newest, self._pacer.timeline, self.buffer.snapshots
         for stamp in self.buffer.coming_stamps(newest):
             if self._scheduler.is_due(stamp, timeline):
-                return Preparation(snapshots.decoder, snapshots.older_frames(stamp, timeline.rewind(stamp)))
+                decoding = snapshots.decoder.start(snapshots.older_frames(stamp, timeline.rewind(stamp)))
+                return Preparation(decoding, snapshots.decoder.pictures)
         return None
+
+    def check(self) -> None:
+        """Stops the robot if it must not go on. What is read here need not be read by `finish`."""
+        with self._stopping():
+            self._check()
 
     def finish(self, result: ChunkResult) -> ChunkEvent:
         plan = None
-        with self._stopping():
-            self._check()
+        self.check()
         self._requested_at = self._pacer.hold = None
         with self._stopping():
             plan = self._adopt(result)

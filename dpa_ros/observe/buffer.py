@@ -156,11 +156,12 @@ class ObservationBuffer(Sources):
         """Names a reading that is too much in doubt to start a motion from, or nothing."""
         return next((jumps.describe(label) for label, jumps in self._filters() if jumps.is_unsteady(now)), "")
 
-    def snapshot(self, stamp: int, rewind: Rewind | None = None, *, starts_episode: bool = False) -> Snapshot:
-        """With no `rewind`, the robot has been moving as fast as in training."""
-        return self.snapshots.take(
-            self._robot, stamp, rewind or (lambda back: stamp - back), starts_episode=starts_episode
-        )
+    def snapshot(
+        self, stamp: int, rewind: Rewind | None = None, *, starts_episode: bool = False, is_awaited: bool = False
+    ) -> Snapshot:
+        """With no `rewind`, the robot has been moving as fast as in training. If awaited, decoding starts at once."""
+        rewind = rewind or (lambda back: stamp - back)
+        return self.snapshots.take(self._robot, stamp, rewind, starts_episode=starts_episode, is_awaited=is_awaited)
 
     def _add_values(self, series: Series, topic: str, size: int, values: Sequence[float], now: int) -> None:
         """A Float64MultiArray has no stamp, so its arrival counts."""

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -21,6 +22,10 @@ from dpa_ros.spec import ImageInput
 
 # For amounts of the plan's time before an observation, when the plan was there on the clock.
 Rewind = Callable[[np.ndarray], np.ndarray]
+Frames = Mapping[str, Sequence[Frame]]  # by camera
+Decoding = dict[str, Future[list[int]]]  # for each camera, the steps whose pictures change
+
+_HAND_OVER_SECONDS = 0.001
 
 
 class DamagedFrameError(MalformedError):
@@ -55,28 +60,32 @@ class _Pictures:
 
 
 class Decoder:
-    """Turns every camera's frames into its pictures, side by side. Use it from one thread at a time."""
+    """Turns each camera's frames into its pictures, on a thread for that camera, in the order that they are given."""
 
     def __init__(self, robot: RobotConfig, masks: Mapping[str, np.ndarray]) -> None:
-        self.masks = masks
         self._cameras = {item.name: _Pictures(robot, item, masks.get(item.name)) for item in robot.spec.cameras}
-        self.pictures = {name: camera.values for name, camera in self._cameras.items()}
-        self._threads = ThreadPoolExecutor(thread_name_prefix="Decoder")
+        self._threads = {name: ThreadPoolExecutor(1, thread_name_prefix="Decoder") for name in self._cameras}
+        self.masks, self.pictures = masks, {name: camera.values for name, camera in self._cameras.items()}
+        self._last: tuple[Frames, Decoding] = {}, {}
 
-    def decode(self, frames: Mapping[str, Sequence[Frame]], *, side_by_side: bool = True) -> dict[str, list[int]]:
-        """`frames` are each camera's first steps, or all. Returns the steps whose pictures have changed."""
-        names = list(frames)[1:] if side_by_side else []
-        others = {name: self._threads.submit(self._cameras[name].show, frames[name]) for name in names}
-        try:
-            own = {name: self._cameras[name].show(frames[name]) for name in frames if name not in others}
-        finally:
-            wait(others.values())
-        return own | {name: other.result() for name, other in others.items()}
+    def start(self, frames: Frames) -> Decoding:
+        """`frames` are each camera's first steps, or all. Given the same ones again, it starts nothing."""
+        if frames is not self._last[0]:
+            begun = threading.Semaphore(0)
+
+            def show(name: str) -> list[int]:
+                begun.release()
+                return self._cameras[name].show(frames[name])
+
+            self._last = frames, {name: self._threads[name].submit(show, name) for name in frames}
+            # A thread needs the interpreter's lock to get as far as OpenCV, and gets it only when this one waits.
+            all(begun.acquire(timeout=_HAND_OVER_SECONDS) for _ in frames)
+        return self._last[1]
 
 
 @dataclass(frozen=True)
 class Snapshot:
-    """An observation whose frames are still undecoded, so that the inference thread does that work."""
+    """An observation whose frames may still be undecoded, since that work is for other threads."""
 
     robot: RobotConfig
     frames: dict[str, list[Frame]]
@@ -86,15 +95,19 @@ class Snapshot:
     frame_times: dict[str, list[int]]  # of each camera's steps
 
     def decode(self) -> dict[str, np.ndarray]:
-        """The decoder's next call overwrites the pictures."""
-        self.decoder.decode(self.frames)
+        """The decoder's next frames overwrite the pictures."""
+        for camera in self.decoder.start(self.frames).values():
+            camera.result()
         return self.vectors | self.decoder.pictures
 
     def decode_aside(self) -> dict[str, np.ndarray]:
         """On this thread alone, into pictures that are the caller's to keep."""
-        decoder = Decoder(self.robot, self.decoder.masks)
-        decoder.decode(self.frames, side_by_side=False)
-        return self.vectors | decoder.pictures
+        observation = dict(self.vectors)
+        for item in self.robot.spec.cameras:
+            pictures = _Pictures(self.robot, item, self.decoder.masks.get(item.name))
+            pictures.show(self.frames[item.name])
+            observation[item.name] = pictures.values
+        return observation
 
 
 class Snapshots:
@@ -112,11 +125,15 @@ class Snapshots:
             for name, own in self._sources.cameras.items()
         }
 
-    def take(self, robot: RobotConfig, stamp: int, rewind: Rewind, *, starts_episode: bool) -> Snapshot:
+    def take(
+        self, robot: RobotConfig, stamp: int, rewind: Rewind, *, starts_episode: bool, is_awaited: bool
+    ) -> Snapshot:
         sources, times, pace = self._sources, self._times(stamp, rewind), 1.0
+        frames = {name: [series.nearest(time) for time in times[name]] for name, series in sources.cameras.items()}
+        if is_awaited:
+            self.decoder.start(frames)
         if sources.rates:
             pace = max(robot.period / max(stamp - int(rewind(np.array(robot.period))), robot.period), SLOWEST_PACE)
-        frames = {name: [series.nearest(time) for time in times[name]] for name, series in sources.cameras.items()}
         vectors = {name: _rows(series, times[name]) for name, series in sources.arrays.items()}
 
         def tools(at: tuple[int, ...]) -> dict[str, np.ndarray]:

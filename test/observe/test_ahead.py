@@ -40,8 +40,9 @@ def play(steps, *, prepares=True, seed=0, jitter=0, trouble=0.0, **changes):
             frame, stamp = Counted(index, decoded, is_damaged), bench.now - round(random.random() * jitter)
             if not is_lost:
                 bench.buffer.add_frame(name, stamp, lambda frame=frame: frame, bench.now)
+            before = len(decoded)
             if request := supervisor.next_request():
-                before, result = len(decoded), request.run(bench.policy)
+                result = request.run(bench.policy)
                 greys = [result.observation[name][:, 0, 0, 0].tolist() for name in CAMERAS if result.observation]
                 chunks.append((request.snapshot.frames, decoded[before:], greys))
                 supervisor.finish(result)

@@ -33,6 +33,7 @@ logger = logging.getLogger(__name__)
 _UPDATE_SECONDS = 0.02
 _POLL_SECONDS = 0.2
 _QUICK_SECONDS = 0.005  # of inference, for which the executor may stand still though it has a stream to pace
+_CHECK_SECONDS = 0.002
 _LAST_BRAKE_SECONDS = 3.0
 _LAST_MESSAGE_SECONDS = 0.1
 
@@ -159,12 +160,21 @@ class PolicyRunner:
             return self._prepare()
         self._asked_at = time.monotonic()
         pending = self._pending = self.delay(self._worker.submit(partial(request.run, self._policy)))
-        # A quick chunk is waited for here, which keeps timers and the executor's own work out of its way.
-        patience = _QUICK_SECONDS if self.publishers.has_stream else _UPDATE_SECONDS
-        if self._seconds < patience and wait([pending], patience).done:
+        if self._wait_if_quick(pending):
             self._finish(pending)
             return self._prepare()
         pending.add_done_callback(lambda _: self._finished.trigger())
+
+    def _wait_if_quick(self, pending: Future[ChunkResult]) -> bool:
+        """Keeps timers and the executor's own work out of a quick chunk's way. Returns whether it is done."""
+        patience = _QUICK_SECONDS if self.publishers.has_stream else _UPDATE_SECONDS
+        if self._seconds >= patience:
+            return False
+        # Towards its end a chunk only waits for the engine, so the controllers are read then, and not after it.
+        if not wait([pending], self._seconds - _CHECK_SECONDS).done:
+            self.publishers.read()
+            self.supervisor.check()
+        return bool(wait([pending], self._asked_at + patience - time.monotonic()).done)
 
     def _prepare(self) -> None:
         if (preparation := self.supervisor.next_preparation()) is not None:
