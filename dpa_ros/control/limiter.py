@@ -142,6 +142,6 @@ def _joined(kept: Spline, joints: list[list[float]]) -> Spline:
     padded = [
         own + (own[-1:] or [last]) * (count - len(own)) for own, last in zip(joints, kept.rest.tolist(), strict=True)
     ]
-    points = np.vstack([kept.points, np.array(padded).T])
+    points = np.concatenate([kept.points, np.array(padded).T])
     moves = np.flatnonzero((points != points[-1]).any(axis=1))
     return Spline(kept.start, kept.spacing, points[: moves[-1] + 2 if len(moves) else 1])

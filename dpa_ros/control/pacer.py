@@ -116,8 +116,8 @@ class Pacer:
         position, velocity = self._outputs.commanded(start, now)
         # A row that is very near would bend the path for whatever small distance the command is beside it.
         first = min(int(rows.times.searchsorted(phase + robot.period // 2)), len(rows.times) - 1)
-        phases = np.append(phase, np.maximum(rows.times[first:], phase + robot.period // 2))
-        positions = limits.unwrapped(np.vstack([position, rows.positions[first:]]))
+        phases = np.concatenate([[phase], np.maximum(rows.times[first:], phase + robot.period // 2)])
+        positions = limits.unwrapped(np.concatenate([position[None], rows.positions[first:]]))
         path = Path(Waypoints(phases, positions), limits, speed, acceleration)
         square = path.entry(velocity)
         astray = limits.size(velocity - np.sqrt(square) * path.start_velocity)
@@ -186,8 +186,8 @@ class Pacer:
         self.timeline.plan(timing.times, self._path.phases_at(timing.indices))
         # An output whose spline is free sooner than the others' goes on as it was until then.
         before = timing.times[0] - self._outputs.spacing * np.array([3, 2, 1])
-        positions = np.vstack([self._outputs.commanded(before, now)[0], self._path.positions_at(timing.indices)])
-        self._send(stamp, Waypoints(np.append(before, timing.times), positions), now)
+        positions = np.concatenate([self._outputs.commanded(before, now)[0], self._path.positions_at(timing.indices)])
+        self._send(stamp, Waypoints(np.concatenate([before, timing.times]), positions), now)
 
     def _send(self, stamp: int, path: Waypoints, now: int) -> Plan:
         self.plan = Plan(stamp, Waypoints(self.timeline.time(self._rows.times), self._rows.positions), path)

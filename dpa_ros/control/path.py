@@ -74,14 +74,13 @@ class Path:
         indices, budgets = self._indices[ahead].astype(float), self._budgets[ahead].copy()
         indices[0], budgets[0] = index, self._budget(index)
         caps = np.minimum(self._caps[ahead], (pace / np.maximum(self._paces[ahead], _TINY)) ** 2)
-        nominal = _changes(np.append(index, indices)) * self._step
+        nominal = _changes(np.concatenate([indices[:1], indices])) * self._step
         if ramped < (ramp := self._limits.ramp_time):
             loads = np.maximum(self._loads[ahead].max(axis=1), _TINY)
             soonest = np.maximum(ramped + nominal.cumsum(), np.sqrt(ramped**2 + 2 * ramp * (loads * nominal).cumsum()))
             caps = np.minimum(caps, (soonest / ramp / loads) ** 2)
-        lone_step = math.sqrt(
-            min(caps[-1], (budgets[-1] - budgets[0]) / 2)
-        )  # from rest to rest, with no sample between
+        # From rest to rest, with no sample between.
+        lone_step = math.sqrt(min(caps[-1], (budgets[-1] - budgets[0]) / 2))
         caps[-1], caps[0] = 0, square
         forwards = np.minimum.accumulate(caps - budgets) + budgets
         backwards = np.minimum.accumulate((caps + budgets)[::-1])[::-1] - budgets
@@ -89,7 +88,7 @@ class Path:
         squares = np.maximum(np.minimum(forwards, backwards), np.maximum(hardest_brake, 0))
         factors = np.sqrt(squares)
         means = np.maximum((factors[:-1] + factors[1:]) / 2, lone_step / 2 if len(factors) == 2 else _TINY)
-        seconds = np.append(0, (nominal[1:] / np.maximum(means, _TINY)).cumsum())
+        seconds = _totals(nominal[1:] / np.maximum(means, _TINY))
         return Timing(time + np.rint(seconds * SECOND).astype(np.int64), indices, squares)
 
     def soonest_rest(self, index: float, square: float) -> int:
@@ -98,12 +97,11 @@ class Path:
         return min(max(rest, math.ceil(index - 1e-6)), self.last)
 
     def phases_at(self, indices: np.ndarray) -> np.ndarray:
-        return self.phases[0] + np.rint(np.interp(indices, self._indices, self.phases - self.phases[0])).astype(
-            np.int64
-        )
+        offsets = np.interp(indices, self._indices, self.phases - self.phases[0])
+        return self.phases[0] + np.rint(offsets).astype(np.int64)
 
     def positions_at(self, indices: np.ndarray) -> np.ndarray:
-        return Waypoints(self._indices, self.positions).linear(indices)
+        return _rows_at(self.positions, indices)
 
     def tightest_limit(self, index: int) -> tuple[int, str]:
         """The column that slows the path there, and by which of its limits."""
@@ -119,13 +117,16 @@ class Path:
         """The phases and positions at equal steps of nominal time, and that step in seconds."""
         start, offsets = waypoints.times[0], waypoints.times - waypoints.times[0]
         counts = np.ceil(np.minimum(self._seconds(offsets, waypoints.positions) / _SAMPLE_SECONDS, _MAX_SAMPLES / 10))
-        fine = np.rint(np.interp(np.arange(counts.sum() + 1), np.append(0, counts.cumsum()), offsets)).astype(np.int64)
+        ends = _totals(counts)
+        fine = np.rint(np.interp(np.arange(ends[-1] + 1), ends, offsets)).astype(np.int64)
         positions = self._limits.normalised(waypoints.cubic(start + fine))
-        times = np.append(0, self._seconds(fine, positions).cumsum())
+        times = _totals(self._seconds(fine, positions))
         count = min(math.ceil(times[-1] / _SAMPLE_SECONDS), _MAX_SAMPLES)
-        places = np.interp(np.linspace(0, times[-1], count + 1), times, numbers := np.arange(len(times)))
+        step, numbers = times[-1] / count, np.arange(len(times))
+        places = np.interp(step * np.arange(count + 1), times, numbers)
+        places[-1] = numbers[-1]  # whatever the rounding
         phases = start + np.rint(np.interp(places, numbers, fine)).astype(np.int64)
-        return phases, Waypoints(numbers, positions).linear(places), times[-1] / count
+        return phases, _rows_at(positions, places), step
 
     def _seconds(self, phases: np.ndarray, positions: np.ndarray) -> np.ndarray:
         """For each step: as long as it was trained to take, or as its fastest column needs."""
@@ -136,6 +137,18 @@ class Path:
 def _changes(values: np.ndarray) -> np.ndarray:
     """`np.diff` along the first axis, without the checks that take longer than the work."""
     return values[1:] - values[:-1]
+
+
+def _totals(steps: np.ndarray) -> np.ndarray:
+    """From 0, and after each step."""
+    return np.concatenate([[0], steps]).cumsum()
+
+
+def _rows_at(rows: np.ndarray, indices: np.ndarray) -> np.ndarray:
+    """Linear between two rows, for an index that is not whole."""
+    left = indices.astype(np.int64)
+    before, after = rows.take(left, axis=0), rows.take(left + 1, axis=0, mode="clip")
+    return before + (indices - left)[:, None] * (after - before)
 
 
 def _smoothed(positions: np.ndarray) -> np.ndarray:

@@ -108,16 +108,16 @@ class Scheduler:
         phases = self._phases(phase)
         phases += max(reached + robot.period // 2 - phases[-1], 0)  # however late it is, its last row is followed
         if self._space is None:
-            rows = asked = np.vstack([actions[0], actions]).astype(np.float64)
+            rows = asked = np.concatenate([actions[:1], actions]).astype(np.float64)
         else:
             decoded = self._decoded(request, actions, self._space, origin)
-            asked = robot.row_limits.unwrapped(np.vstack([origin.previous, decoded]))
+            asked = robot.row_limits.unwrapped(np.concatenate([origin.previous[None], decoded]))
             if command is not None:
                 is_velocity = [joint in robot.velocity_actions for joint in robot.row_limits.joints]
                 asked += is_velocity * (command - Waypoints(phases, asked).linear(reached))
             rows = self._inside_limits(asked)
         self._last, self._is_switching, self.asked = request, False, Waypoints(phases, asked)
-        self._rows, self._actions = Waypoints(phases, rows), Waypoints(phases, np.vstack([actions[0], actions]))
+        self._rows, self._actions = Waypoints(phases, rows), Waypoints(phases, np.concatenate([actions[:1], actions]))
         self._latencies.append(takeover - request.stamp)
         return self._rows
 

@@ -27,9 +27,10 @@ class Waypoints:
     @cached_property
     def velocities(self) -> np.ndarray:
         """The harmonic mean of the slopes, and zero at a turn, keep a cubic between its waypoints. It ends at rest."""
-        slopes = np.diff(self.positions, axis=0) * (SECOND / np.maximum(np.diff(self.times), 1))[:, None]
+        spans = np.maximum(self.times[1:] - self.times[:-1], 1)
+        slopes = (self.positions[1:] - self.positions[:-1]) * (SECOND / spans)[:, None]
         before, after = slopes[:-1], slopes[1:]
-        velocities = np.zeros_like(self.positions)
+        velocities = np.zeros(self.positions.shape)
         velocities[0] = slopes[0]
         np.divide(2 * before * after, before + after, out=velocities[1:-1], where=before * after > 0)
         return velocities
@@ -49,7 +50,7 @@ class Waypoints:
     def approached(self, times: int | np.ndarray) -> np.ndarray:
         """Each waypoint is the target from the time of the one before. Of several at the end, only the first is."""
         last = self.times.searchsorted(self.times[-1])
-        return self.positions[np.clip(self.times.searchsorted(times, side="right"), 1, max(last, 1))]
+        return self.positions[np.maximum(np.minimum(self.times.searchsorted(times, side="right"), last), 1)]
 
     def _locate(self, times: int | np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """For each time its segment, how far along that it is, and the segment's length."""
@@ -88,11 +89,20 @@ class Timeline:
         self._times, self._phases = np.array([start]), np.array([start])
 
     def phase(self, time: int) -> int:
-        return int(_between(time, self._times, self._phases))
+        """In plain numbers, since it is asked several times on the way to each command."""
+        after = int(self._times.searchsorted(time, side="right"))
+        if after == 0:
+            return int(self._phases[0] + time - self._times[0])
+        if after == len(self._times):
+            return int(self._phases[-1])
+        (start, end), (first, last) = (own[after - 1 : after + 1].tolist() for own in (self._times, self._phases))
+        return first + round((last - first) * ((time - start) / (end - start)))
 
     def time(self, phases: np.ndarray) -> np.ndarray:
         """When each was or will be reached. For one beyond what is planned, the plan's end."""
-        return _between(phases, self._phases, self._times)
+        offsets, first = phases - self._phases[0], self._times[0]  # since a float cannot hold a stamp
+        found = np.interp(offsets, self._phases - self._phases[0], self._times - first)
+        return first + np.rint(found).astype(np.int64) + np.minimum(offsets, 0)
 
     def rewind(self, time: int) -> Callable[[np.ndarray], np.ndarray]:
         """From amounts of the plan's time before `time`, to when the plan was there."""
@@ -103,7 +113,8 @@ class Timeline:
         """In place of what was planned from the first of `times` on."""
         first, last = self._times.searchsorted([times[0] - _REMEMBERED_TIME, times[0]])
         kept = slice(max(first - 1, 0), last)
-        self._times, self._phases = np.append(self._times[kept], times), np.append(self._phases[kept], phases)
+        self._times = np.concatenate([self._times[kept], times])
+        self._phases = np.concatenate([self._phases[kept], phases])
 
     def pause(self, start: int, end: int) -> None:
         """The plan stood still between those times, so the rest of it is that much later."""
@@ -116,10 +127,3 @@ class Timeline:
 def stretched(times: np.ndarray, rate: float, about: int) -> np.ndarray:
     """When each of `times` comes, if from `about` on time passes at `rate`."""
     return times if rate == 1 else about + np.rint((times - about) / rate).astype(np.int64)
-
-
-def _between(values: int | np.ndarray, known: np.ndarray, results: np.ndarray) -> np.ndarray:
-    """Interpolates from the first entries on, since a float cannot hold a stamp."""
-    offsets = np.subtract(values, known[0])
-    found = np.rint(np.interp(offsets, known - known[0], results - results[0])).astype(np.int64)
-    return results[0] + found + np.minimum(offsets, 0)

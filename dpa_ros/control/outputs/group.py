@@ -53,6 +53,7 @@ class Outputs:
         self._robot = robot
         self._publishers = self._publishers if publishers is None else publishers
         self.spacing = knot_spacing(robot.row_limits) if robot.is_limited else 0
+        self._width = len(robot.row_limits.joints) if robot.action_parts else robot.spec.action_dim
         self.all: list[Output] = []
         for controller, publisher in zip(robot.outputs, self._publishers, strict=True):
             if controller.topic not in self._by_topic:
@@ -100,12 +101,17 @@ class Outputs:
 
     def commanded(self, times: int | np.ndarray, now: int) -> tuple[np.ndarray, np.ndarray]:
         """Positions and velocities at the plan's times. What is not being commanded rests."""
-        position = np.tile(self.resting(), (*np.shape(times), 1))
-        velocity = np.zeros_like(position)
-        for output in self.all:
-            rate = self._rate(output)
-            if (own := output.commanded(stretched(np.asarray(times), rate, now), now)) is not None:
-                position[..., output.columns], velocity[..., output.columns] = own[0], own[1] / rate
+        times, rates = np.asarray(times), map(self._rate, self.all)
+        parts = [
+            (output.columns, own[0], own[1] / rate)
+            for output, rate in zip(self.all, rates, strict=True)
+            if (own := output.commanded(stretched(times, rate, now), now)) is not None
+        ]
+        position, velocity = np.zeros((2, *times.shape, self._width))
+        if sum(len(columns) for columns, *_ in parts) < self._width:
+            position[:] = self.resting()
+        for columns, *own_part in parts:
+            position[..., columns], velocity[..., columns] = own_part
         return position, velocity
 
     def resting(self) -> np.ndarray:
