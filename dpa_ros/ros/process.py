@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import logging
 import signal
 from collections.abc import Callable, Iterator, Sequence
@@ -16,6 +17,15 @@ from rclpy.timer import Timer
 
 from dpa_ros.errors import InputError
 from dpa_ros.util.signals import ENDING_SIGNALS
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # of glibc's mallopt
+
+
+def keep_freed_memory() -> None:
+    """glibc would give a frame's memory back to the kernel, and the next frame would take a page fault every 4 KiB."""
+    libc = ctypes.CDLL(None)
+    libc.mallopt(_M_MMAP_THRESHOLD, 32 * 2**20)
+    libc.mallopt(_M_TRIM_THRESHOLD, 64 * 2**20)
 
 
 @contextmanager

@@ -25,7 +25,7 @@ from dpa_ros.ros.parameters import Parameters
 from dpa_ros.ros.policy.runner import PolicyRunner
 from dpa_ros.ros.policy.services import Services
 from dpa_ros.ros.policy.skills import Loader
-from dpa_ros.ros.process import Spinner, logging_to, ros_session
+from dpa_ros.ros.process import Spinner, keep_freed_memory, logging_to, ros_session
 
 logger = logging.getLogger(__name__)
 
@@ -168,6 +168,7 @@ def run(arguments: Sequence[str]) -> int:
                 if not node.start():
                     return 1
                 gc.collect()  # loading has made a full collection due, which takes longer than a chunk
+                keep_freed_memory()
                 with Spinner(node) as spinner:
                     while True:
                         spinner.spin_once()
