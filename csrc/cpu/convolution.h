@@ -17,7 +17,7 @@ constexpr int BAND = 64;  // output rows that are computed together: their sums 
 
 // values = relu(sums * scale + shift + residual), while the sums are still in the cache. That covers a bias,
 // BatchNorm, and the scale of int8 weights.
-struct Output {
+struct Epilogue {
   float* values;               // (rows, channels)
   const float *scale, *shift;  // (channels)
   const float* residual;       // like values, or null
@@ -31,7 +31,7 @@ struct Convolution {
   const int* link_starts;  // (bands * taps + 1)
   const void* input;
   const float* input_scale;  // of an int8 layer: what round_input returned. Null for fp16
-  Output output;
+  Epilogue output;
   int inputs, taps, rows;
 };
 
@@ -39,7 +39,7 @@ struct Convolution {
 float round_input(const float* x, int rows, int channels, Int8Input* input, int stride);
 
 // Writes one row of one panel. A NaN stays one.
-inline void write_output(const Output& output, size_t row, int panel, const Sums& row_sums) {
+inline void write_output(const Epilogue& output, size_t row, int panel, const Sums& row_sums) {
   static constexpr float NO_RESIDUAL[PANEL] = {};
   const int first = panel * PANEL;
   const size_t start = row * output.channels + first;

@@ -19,7 +19,7 @@ struct Resampling {
 struct Layer {
   const Convolution* direct;
   const Winograd* winograd;
-  Output output;
+  Epilogue output;
   int group_norm, pixels;  // of one image
 };
 
@@ -72,7 +72,7 @@ void preprocess_line(const Encoder& encoder, const uint8_t* frames, int line) {
   }
 }
 
-void normalise_group(const Output& output, size_t first_row, size_t rows, int first_channel) {
+void normalise_group(const Epilogue& output, size_t first_row, size_t rows, int first_channel) {
   const int stride = output.channels;
   const size_t start = first_row * stride + first_channel;
   float mean[GROUP], gain[GROUP];

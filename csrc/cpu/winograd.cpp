@@ -74,7 +74,7 @@ void transform_output(const Winograd& layer, Patch patch, int panel, const Point
     });
     unrolled<PATCH>([&](int j) { to_pixels(across[j], &pixels[0][j][v], PATCH * VECTORS); });
   }
-  const Output output = layer.output;  // a copy, which the stores cannot change
+  const Epilogue output = layer.output;  // a copy, which the stores cannot change
   for (int i = 0; i < std::min(PATCH, layer.height - patch.top); ++i) {
     const size_t row = (patch.image * layer.height + patch.top + i) * layer.width + patch.left;
     for (int j = 0; j < std::min(PATCH, layer.width - patch.left); ++j) {

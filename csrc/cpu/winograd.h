@@ -18,7 +18,7 @@ constexpr int POINTS = WINDOW * WINDOW;
 struct Winograd {
   const float* weights;  // (panels, POINTS, inputs, PANEL). Not fp16: the way back would magnify its rounding tenfold
   const float* input;    // (images, height, width, inputs), with inputs a multiple of LANES
-  Output output;
+  Epilogue output;
   int inputs, images, height, width;
 };
 

@@ -23,7 +23,7 @@ from dpa_ros.engine.cuda.unet.loops import PersistentLoop, StagedLoop
 from dpa_ros.engine.cuda.unet.packing import channel_order
 from dpa_ros.engine.cuda.unet.tiling import PADDING
 from dpa_ros.engine.interpreter import film_vectors, run_stage
-from dpa_ros.engine.plan import SAMPLE, Norm, Plan, Stage, make_plan
+from dpa_ros.engine.plan import SAMPLE, Norm, Stage, UnetPlan, make_plan
 from dpa_ros.errors import EngineBrokenError, EngineUnavailableError
 from dpa_ros.model.diffusion_policy import DiffusionPolicy
 from dpa_ros.model.schedule import Schedule, make_schedule, unet_probe
@@ -171,7 +171,7 @@ def stage_report(kernels: Kernels, policy: DiffusionPolicy, name: str) -> Report
     return _judged(report, "stage")
 
 
-def read_tensors(plan: Plan, pipeline: Pipeline, sample: Tensor) -> dict[int, Tensor]:
+def read_tensors(plan: UnetPlan, pipeline: Pipeline, sample: Tensor) -> dict[int, Tensor]:
     """What a run of `unet_probe` on `sample` left in every tensor, as the interpreter holds them."""
     tensors = {SAMPLE: sample.T}
     for index, shape in list(enumerate(plan.shapes))[1:]:
@@ -182,7 +182,7 @@ def read_tensors(plan: Plan, pipeline: Pipeline, sample: Tensor) -> dict[int, Te
     return tensors
 
 
-def stage_errors(plan: Plan, tensors: dict[int, Tensor], film: Tensor) -> list[float]:
+def stage_errors(plan: UnetPlan, tensors: dict[int, Tensor], film: Tensor) -> list[float]:
     """Each stage is given the kernel's own inputs, so that one stage's error does not count against the next."""
     normalised = plan.normalised
 
@@ -213,7 +213,7 @@ def _weight_bytes(stage: Stage) -> int:
     return 2 * (stage.weight.numel() + (0 if shortcut is None else shortcut.numel()))
 
 
-def _pytorch_seconds(plan: Plan, tensors: dict[int, Tensor], film: Tensor, device: torch.device) -> list[float]:
+def _pytorch_seconds(plan: UnetPlan, tensors: dict[int, Tensor], film: Tensor, device: torch.device) -> list[float]:
     def moved(values: Tensor) -> Tensor:
         return values.to(device, torch.half).contiguous()
 

@@ -44,7 +44,7 @@ class ChunkEvent(NamedTuple):
     clamped: str  # the joint or pose that it sent beyond its position limits, if any
 
 
-class Sample(NamedTuple):
+class PositionSample(NamedTuple):
     """The robot at one time of a motion, as rows of positions."""
 
     robot: RobotConfig
@@ -118,7 +118,7 @@ class Supervisor:
             self._scheduler.clamps,
         )
 
-    def sample(self) -> Sample | None:
+    def sample(self) -> PositionSample | None:
         """None unless the robot is being moved, or is coming to rest."""
         now, buffer = self.now(), self.buffer
         if not self.robot.action_parts or (not self.state.is_moving and self._outputs.are_at_rest):
@@ -126,7 +126,9 @@ class Supervisor:
         if not np.isfinite(measured := buffer.positions()).all():
             return None
         asked = None if self._scheduler.is_first else self._scheduler.asked_at(self._pacer.timeline.phase(now))
-        return Sample(self.robot, now, asked, self._outputs.commanded(now, now)[0], measured, buffer.positions_stamp())
+        return PositionSample(
+            self.robot, now, asked, self._outputs.commanded(now, now)[0], measured, buffer.positions_stamp()
+        )
 
     # ---- What people ask of it. Each returns why it cannot, or nothing ----
 

@@ -8,16 +8,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from dpa_ros.engine.plan import Plan, Source, Stage
+from dpa_ros.engine.plan import Source, Stage, UnetPlan
 from dpa_ros.spec import NORM_EPSILON
 
 
-def film_vectors(plan: Plan, conditioning: Tensor) -> Tensor:
+def film_vectors(plan: UnetPlan, conditioning: Tensor) -> Tensor:
     """(steps, FiLM values) for one chunk."""
     return plan.film_table + plan.film_weight @ F.mish(conditioning)
 
 
-def run_stage(plan: Plan, stage: Stage, tensors: Mapping[int, Tensor], film: Tensor) -> dict[int, Tensor]:
+def run_stage(plan: UnetPlan, stage: Stage, tensors: Mapping[int, Tensor], film: Tensor) -> dict[int, Tensor]:
     """The tensors (channels, length) that a stage writes, given one row of `film_vectors`."""
     x = torch.cat([_load(plan, source, tensors, film) for source in stage.sources])
     spread = x
@@ -30,7 +30,7 @@ def run_stage(plan: Plan, stage: Stage, tensors: Mapping[int, Tensor], film: Ten
     return written
 
 
-def _load(plan: Plan, source: Source, tensors: Mapping[int, Tensor], film: Tensor) -> Tensor:
+def _load(plan: UnetPlan, source: Source, tensors: Mapping[int, Tensor], film: Tensor) -> Tensor:
     x = tensors[source.tensor]
     if source.norm:
         groups = plan.shapes[source.tensor].groups

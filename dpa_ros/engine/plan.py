@@ -87,7 +87,7 @@ class Stage:
 
 
 @dataclass(frozen=True)
-class Plan:
+class UnetPlan:
     shapes: tuple[Shape, ...]  # of each tensor; every one is written once a step
     stages: tuple[Stage, ...]  # the last one's output is the UNet's
     film_table: Tensor  # (steps, FiLM values)
@@ -100,7 +100,7 @@ class Plan:
 
 
 @torch.no_grad()
-def make_plan(model: DiffusionPolicy, timesteps: Sequence[int], precision: str = "fp16") -> Plan:
+def make_plan(model: DiffusionPolicy, timesteps: Sequence[int], precision: str = "fp16") -> UnetPlan:
     spec, unet = model.spec, model.unet
     assert spec.unet is not None
     lowering = _Lowering(Shape(spec.horizon, spec.channels, 1), spec.unet.groups, int8_layers(unet, precision))
@@ -118,7 +118,7 @@ def make_plan(model: DiffusionPolicy, timesteps: Sequence[int], precision: str =
     size = unet.time.expand.in_features
     table = torch.cat([F.linear(time, film.weight[:, :size], film.bias) for film in lowering.films], dim=1)
     weight = torch.cat([film.weight[:, size:] for film in lowering.films])
-    plan = Plan(tuple(lowering.shapes), tuple(lowering.stages), table, weight)
+    plan = UnetPlan(tuple(lowering.shapes), tuple(lowering.stages), table, weight)
     if limit := unrounded_layer_size(spec):
         plan = _with_centred_output(plan)
         plan = replace(plan, stages=tuple(_unrounded(s) if s.weight.numel() <= limit else s for s in plan.stages))
@@ -133,7 +133,7 @@ def unrounded_layer_size(spec: PolicySpec) -> int:
     return _SMALL_LAYER if any(isinstance(encoder, VitSpec) for encoder in spec.encoders) else 0
 
 
-def _with_centred_output(plan: Plan) -> Plan:
+def _with_centred_output(plan: UnetPlan) -> UnetPlan:
     """Moves the constant part of the last layer's input into its bias, where fp16 does not round it."""
     *stages, last = plan.stages
     (source,) = last.sources
@@ -143,7 +143,7 @@ def _with_centred_output(plan: Plan) -> Plan:
     stages.append(replace(last, sources=(source,), bias=last.bias + last.weight[:, :, 0] @ centre))
     table = torch.cat([plan.film_table, -centre.expand(len(plan.film_table), -1)], dim=1)
     unconditioned = plan.film_weight.new_zeros(len(centre), plan.film_weight.shape[1])
-    return Plan(plan.shapes, tuple(stages), table, torch.cat([plan.film_weight, unconditioned]))
+    return UnetPlan(plan.shapes, tuple(stages), table, torch.cat([plan.film_weight, unconditioned]))
 
 
 def _unrounded(stage: Stage) -> Stage:

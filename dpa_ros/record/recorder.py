@@ -12,7 +12,7 @@ from dpa_ros.config.robot import RobotConfig
 from dpa_ros.config.settings import ControllerSettings
 from dpa_ros.control.outputs.publisher import ControllerInfo, ControllerState, Publisher, Trajectory
 from dpa_ros.control.status import Status
-from dpa_ros.control.supervisor import ChunkEvent, Sample
+from dpa_ros.control.supervisor import ChunkEvent, PositionSample
 from dpa_ros.errors import InputError
 from dpa_ros.record.format import (
     ASKED,
@@ -73,7 +73,7 @@ class Recorder:
         chunk = ChunkEntry(self._chunks, self._episode, self._episode_start, event.result, event.asked, event.time)
         self._writer.put(chunk)
 
-    def update(self, status: Status, sample: Callable[[], Sample | None]) -> None:
+    def update(self, status: Status, sample: Callable[[], PositionSample | None]) -> None:
         """After each update of the supervisor, and whatever else may change its status."""
         if (writer := self._writer) is None:
             return

@@ -25,7 +25,7 @@ PATCH = 4
 _TO_POINTS = np.array([[6, 0, 0], [-4, -4, -4], [-4, 4, -4], [1, 2, 4], [1, -2, 4], [0, 0, 24]]) / 24
 
 
-class Output(ctypes.Structure):
+class Epilogue(ctypes.Structure):
     _fields_ = (
         *((name, c_void_p) for name in ("values", "scale", "shift", "residual")),
         *((name, c_int) for name in ("channels", "relu")),
@@ -35,7 +35,7 @@ class Output(ctypes.Structure):
 class Convolution(ctypes.Structure):
     _fields_ = (
         *((name, c_void_p) for name in ("weights", "links", "link_starts", "input", "input_scale")),
-        ("output", Output),
+        ("output", Epilogue),
         *((name, c_int) for name in ("inputs", "taps", "rows")),
     )
 
@@ -43,7 +43,7 @@ class Convolution(ctypes.Structure):
 class Winograd(ctypes.Structure):
     _fields_ = (
         *((name, c_void_p) for name in ("weights", "input")),
-        ("output", Output),
+        ("output", Epilogue),
         *((name, c_int) for name in ("inputs", "images", "height", "width")),
     )
 
@@ -54,10 +54,12 @@ def rows_read(inputs: int, outputs: int, taps: int, padding: int = 0, stride: in
     return np.where((fraction == 0) & (rows >= 0) & (rows < inputs), rows, PADDING)
 
 
-def pack_output(memory: Memory, target: np.ndarray, scale: Tensor | None = None, shift: Tensor | None = None) -> Output:
+def pack_output(
+    memory: Memory, target: np.ndarray, scale: Tensor | None = None, shift: Tensor | None = None
+) -> Epilogue:
     """`target = sums * scale + shift`, for each channel."""
     channels = target.shape[-1]
-    return Output(
+    return Epilogue(
         values=target.ctypes.data,
         scale=memory.store(np.ones(channels) if scale is None else scale),
         shift=memory.store(np.zeros(channels) if shift is None else shift),
@@ -66,7 +68,7 @@ def pack_output(memory: Memory, target: np.ndarray, scale: Tensor | None = None,
 
 
 def pack_convolution(
-    memory: Memory, weight: Tensor, reads: np.ndarray, source: np.ndarray, output: Output
+    memory: Memory, weight: Tensor, reads: np.ndarray, source: np.ndarray, output: Epilogue
 ) -> Convolution:
     """An fp16 layer that reads the rows of `source`. `weight` is (outputs, inputs, taps)."""
     if weight.numel() and (largest := max(map(abs, torch.aminmax(weight.detach())))) > torch.finfo(torch.float16).max:
@@ -75,7 +77,7 @@ def pack_convolution(
 
 
 def pack_int8_convolution(
-    memory: Memory, weight: Tensor, reads: np.ndarray, source: np.ndarray, output: Output, together: int
+    memory: Memory, weight: Tensor, reads: np.ndarray, source: np.ndarray, output: Epilogue, together: int
 ) -> Convolution:
     """The same in int8, with `together` input channels side by side. It sets the output's scale."""
     scales = []
@@ -91,7 +93,7 @@ def pack_int8_convolution(
     return layer
 
 
-def pack_winograd(memory: Memory, weight: Tensor, source: np.ndarray, output: Output) -> Winograd:
+def pack_winograd(memory: Memory, weight: Tensor, source: np.ndarray, output: Epilogue) -> Winograd:
     """A layer of stride 1 that reads `source` (images, height, width, inputs). `weight` is (outputs, inputs, 3, 3)."""
     # In float64, so that how PyTorch orders the sums on its threads does not show in float32.
     to_points = torch.from_numpy(np.kron(_TO_POINTS, _TO_POINTS).T)
@@ -110,7 +112,7 @@ def _pack_panels(memory: Memory, weight: Tensor, convert: Callable[[Tensor], Ten
     return packed
 
 
-def _link(memory: Memory, weights: np.ndarray, reads: np.ndarray, source: np.ndarray, output: Output) -> Convolution:
+def _link(memory: Memory, weights: np.ndarray, reads: np.ndarray, source: np.ndarray, output: Epilogue) -> Convolution:
     links, starts = _list_links(reads, source.shape[-1])
     return Convolution(
         weights=weights.ctypes.data,

@@ -19,7 +19,7 @@ from dpa_ros.engine.cpu.convolution import (
     rows_read,
 )
 from dpa_ros.engine.cpu.library import Memory, ThreadPool
-from dpa_ros.engine.plan import SAMPLE, Plan, Source, Stage, make_plan
+from dpa_ros.engine.plan import SAMPLE, Source, Stage, UnetPlan, make_plan
 from dpa_ros.model.diffusion_policy import DiffusionPolicy
 from dpa_ros.model.guide import Guide
 from dpa_ros.model.schedule import Schedule
@@ -52,7 +52,7 @@ class _Denoiser(ctypes.Structure):
     )
 
 
-def _plan_on_one_thread(model: DiffusionPolicy, schedule: Schedule, precision: str) -> Plan:
+def _plan_on_one_thread(model: DiffusionPolicy, schedule: Schedule, precision: str) -> UnetPlan:
     """PyTorch rounds the FiLM table by its thread count, which would tie an episode's end to the number of cores."""
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
@@ -113,7 +113,7 @@ class Denoiser:
         self._library.dpa_cpu_denoise(self._pool.address, ctypes.byref(self._struct), *addresses, len(committed))
         return self._actions
 
-    def _pack_stage(self, plan: Plan, stage: Stage) -> _Stage:
+    def _pack_stage(self, plan: UnetPlan, stage: Stage) -> _Stage:
         rows, (_, channels, taps) = plan.shapes[stage.sources[0].tensor].length, stage.weight.shape
         memory, shortcut, output = self._memory, stage.shortcut, self._tensors[stage.output]
         # A shortcut with no weight is the stage's input, so the input is prepared straight into that tensor.
@@ -148,7 +148,7 @@ class Denoiser:
             stride=source.shape[1],
         )
 
-    def _pack_source(self, plan: Plan, source: Source) -> _Source:
+    def _pack_source(self, plan: UnetPlan, source: Source) -> _Source:
         shape = plan.shapes[source.tensor]
         packed = _Source(self._tensors[source.tensor].ctypes.data, channels=shape.channels, groups=shape.groups)
         if source.norm:

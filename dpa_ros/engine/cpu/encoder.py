@@ -18,7 +18,7 @@ from dpa_ros.engine.cpu.convolution import (
     PADDING,
     PATCH,
     Convolution,
-    Output,
+    Epilogue,
     Winograd,
     pack_convolution,
     pack_output,
@@ -49,7 +49,7 @@ class _Layer(ctypes.Structure):
     _fields_ = (
         ("direct", ctypes.POINTER(Convolution)),
         ("winograd", ctypes.POINTER(Winograd)),
-        ("output", Output),
+        ("output", Epilogue),
         *((name, c_int) for name in ("group_norm", "pixels")),
     )
 
@@ -177,7 +177,7 @@ class CameraEncoder:
 
     def _pack_norm(
         self, norm: Norm | None, bias: Tensor | None, y: np.ndarray, relu: bool, residual: np.ndarray | None = None
-    ) -> tuple[_Layer, Output]:
+    ) -> tuple[_Layer, Epilogue]:
         """A layer that lacks only its convolution, and the output to give that."""
         output = pack_output(self._memory, y, *(scale_and_shift(norm) if norm else (None, bias)))
         output.relu, output.residual = relu, None if residual is None else residual.ctypes.data

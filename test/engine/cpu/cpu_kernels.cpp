@@ -43,7 +43,7 @@ struct Result {
         values(rows * channels),
         sums(rows * channels) {}
 
-  Output output() {
+  Epilogue output() {
     return {values.data(), scale.data(), shift.data(), residual.empty() ? nullptr : residual.data(), channels, relu};
   }
 

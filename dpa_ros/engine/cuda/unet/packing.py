@@ -8,7 +8,7 @@ from torch import Tensor
 
 from dpa_ros.engine.cuda.abi import WARPS
 from dpa_ros.engine.cuda.unet.tiling import PADDING, Tiling, ceil_div, group_octets
-from dpa_ros.engine.plan import Film, Plan, Shape, Stage
+from dpa_ros.engine.plan import Film, Shape, Stage, UnetPlan
 from dpa_ros.engine.quantise import quantise
 from dpa_ros.errors import EngineUnavailableError
 
@@ -34,7 +34,7 @@ def to_half(weight: Tensor, device: torch.device) -> Tensor:
     return half
 
 
-def pack_weights(plan: Plan, stage: Stage, tiling: Tiling, packed: Tensor) -> Tensor:
+def pack_weights(plan: UnetPlan, stage: Stage, tiling: Tiling, packed: Tensor) -> Tensor:
     """Fills the bytes `packed` with [packet][n-tile][warp][fragment][lane][16 bytes].
 
     Returns the scales: [the output's, the shortcut's][channel].
@@ -84,7 +84,7 @@ def _stored(weight: Tensor, rows: Tensor, is_int8: bool, device: torch.device) -
     return quantise(weight) if is_int8 else (to_half(weight, device), 1.0)
 
 
-def _k_steps(plan: Plan, stage: Stage, tiling: Tiling) -> tuple[Tensor, Tensor]:
+def _k_steps(plan: UnetPlan, stage: Stage, tiling: Tiling) -> tuple[Tensor, Tensor]:
     """For each k-step of a job: its tap pass, and each warp's input channels.
 
     The loops are those of `Convolution` in csrc/cuda/unet/convolution.cuh.
@@ -122,7 +122,7 @@ def interleave(scales: Tensor, shifts: Tensor) -> Tensor:
     return torch.stack([scales.reshape(-1, 8), shifts.reshape(-1, 8)], dim=1).flatten()
 
 
-def pack_film(plan: Plan, device: torch.device) -> tuple[Tensor, Tensor, dict[Film, int]]:
+def pack_film(plan: UnetPlan, device: torch.device) -> tuple[Tensor, Tensor, dict[Film, int]]:
     """The FiLM table and weight with padded, interleaved channels, and where each block's part now starts."""
     size, conditioning = plan.film_weight.shape
     zero, one = size, size + 1  # rows appended below

@@ -20,13 +20,13 @@ from dpa_ros.engine.cuda.unet.tiling import (
     choose_tilings,
     octets,
 )
-from dpa_ros.engine.plan import SAMPLE, Plan, Source
+from dpa_ros.engine.plan import SAMPLE, Source, UnetPlan
 
 logger = logging.getLogger(__name__)
 
 
 class DeviceStages:
-    def __init__(self, plan: Plan, kernels: Kernels, *, handover_ns: int) -> None:
+    def __init__(self, plan: UnetPlan, kernels: Kernels, *, handover_ns: int) -> None:
         self._plan, self._device = plan, kernels.device
         _warn_of_tiny_groups(plan)
         self.tilings = choose_tilings(plan, kernels.limits, handover_ns)
@@ -125,7 +125,7 @@ class DeviceStages:
         )
 
 
-def _warn_of_tiny_groups(plan: Plan) -> None:
+def _warn_of_tiny_groups(plan: UnetPlan) -> None:
     """So few values may be nearly equal, and GroupNorm then blows their rounding up."""
     shapes = (plan.shapes[tensor] for tensor in plan.normalised)
     if any(channels == groups or length * channels < 16 * groups for length, channels, groups in shapes):
@@ -135,7 +135,7 @@ def _warn_of_tiny_groups(plan: Plan) -> None:
         )
 
 
-def _tensor_layout(plan: Plan, tilings: list[Tiling]) -> dict[Hashable, tuple[torch.dtype, tuple[int, ...]]]:
+def _tensor_layout(plan: UnetPlan, tilings: list[Tiling]) -> dict[Hashable, tuple[torch.dtype, tuple[int, ...]]]:
     """See `word_index` in csrc/cuda/unet/stage.h."""
     layout: dict[Hashable, tuple[torch.dtype, tuple[int, ...]]] = {}
     for tensor, shape in enumerate(plan.shapes):

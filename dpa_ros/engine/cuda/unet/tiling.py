@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from dpa_ros.engine.cuda import abi
 from dpa_ros.engine.cuda.abi import MAX_TAPS, TAP_PASS_ROWS, WARPS, DeviceLimits
-from dpa_ros.engine.plan import Plan, Shape, Source, Stage
+from dpa_ros.engine.plan import Shape, Source, Stage, UnetPlan
 
 PADDING = -1  # as an index, it picks the zero that is appended to each axis
 REACH = MAX_TAPS // 2  # rows to either side, in one tap pass
@@ -224,7 +224,7 @@ class Tiling:
         return handover_ns * len(self.shared_prologues) + max(working, loading - 500) + loading / 6 + summing
 
 
-def choose_tilings(plan: Plan, limits: DeviceLimits, handover_ns: int) -> list[Tiling]:
+def choose_tilings(plan: UnetPlan, limits: DeviceLimits, handover_ns: int) -> list[Tiling]:
     """The quickest for each stage. `handover_ns` is what a shared prologue costs the engine."""
     tilings: list[Tiling] = []
     for stage in plan.stages:
@@ -234,7 +234,7 @@ def choose_tilings(plan: Plan, limits: DeviceLimits, handover_ns: int) -> list[T
     return tilings
 
 
-def possible_tilings(plan: Plan, stage: Stage, limits: DeviceLimits, activated: set[int]) -> Iterator[Tiling]:
+def possible_tilings(plan: UnetPlan, stage: Stage, limits: DeviceLimits, activated: set[int]) -> Iterator[Tiling]:
     """`activated` are the tensors whose prologue an earlier stage has shared. A plain tile shares all the others."""
     output, inputs, taps = plan.shapes[stage.output], [plan.shapes[each.tensor] for each in stage.sources], Taps(stage)
     # An identity shortcut is a copy, unless its input and output are padded differently.
