@@ -285,13 +285,17 @@ class Supervisor:
         return None
 
     def check(self) -> None:
-        """Stops the robot if it must not go on. What is read here need not be read by `finish`."""
+        """Stops the robot if it must not go on."""
         with self._stopping():
             self._check()
 
-    def finish(self, result: ChunkResult) -> ChunkEvent:
+    def finish(self, result: ChunkResult, *, is_checked: bool = False) -> ChunkEvent:
+        """`is_checked` says that `check` ran a moment ago, and that the buffer has got nothing since."""
         plan = None
-        self.check()
+        if is_checked:
+            self._notice_jump()
+        else:
+            self.check()
         self._requested_at = self._pacer.hold = None
         with self._stopping():
             plan = self._adopt(result)

@@ -455,6 +455,20 @@ def test_a_call_just_after_the_clock_has_jumped_brakes_from_where_the_command_is
     world.assert_smooth()
 
 
+def test_a_chunk_is_not_sent_if_the_clock_has_jumped_since_the_robot_was_checked():
+    world = World(Scripted(speed=0.8), kind="stream").run(1)
+    supervisor, finish = world.supervisor, world.supervisor.finish
+
+    def finish_after_a_jump(result):
+        supervisor.check()
+        world.jump_clock(SECOND)
+        return finish(result, is_checked=True)
+
+    supervisor.finish = finish_after_a_jump
+    world.until(lambda: world.cause)
+    assert supervisor.status.stop.cause is Cause.CLOCK and world.events[-1].plan is None
+
+
 @pytest.mark.parametrize("options", [KINDS["from its command"], KINDS["stream"]])
 def test_a_controller_that_is_restarted_after_a_stop_starts_again_from_the_arm(options):
     world = World(Scripted(speed=0.5), **options).run(1)

@@ -1,4 +1,4 @@
-"""Whether a controller may be commanded, by what it and its manager declare. docs/safety.md has the table."""
+"""Whether a controller may be commanded, by what it and its manager declare. docs/safety.md has the rules."""
 
 from __future__ import annotations
 

@@ -45,7 +45,7 @@ class PolicyRunner:
         """`values` are the flat parameters, `policy` is their `checkpoint`, and `load` loads the other skills."""
         self._node, self._clock, self._services, self._values = node, node.get_clock(), services, values
         self._pending: Future[ChunkResult] | None = None
-        self._asked_at, self._seconds = 0.0, math.inf  # when the last chunk was asked for, and how long it took
+        self._seconds = math.inf  # that the last chunk took
         # A simulation holds each chunk back until its own clock says that inference is over.
         self.delay: Callable[[Future[ChunkResult]], Future[ChunkResult]] = lambda pending: pending
         with ExitStack() as stack:
@@ -158,23 +158,26 @@ class PolicyRunner:
             self.publishers.advertise(True)
         if (request := self.supervisor.next_request()) is None:
             return self._prepare()
-        self._asked_at = time.monotonic()
+        asked_at = time.monotonic()
         pending = self._pending = self.delay(self._worker.submit(partial(request.run, self._policy)))
-        if self._wait_if_quick(pending):
-            self._finish(pending)
-            return self._prepare()
+        pending.add_done_callback(lambda _: setattr(self, "_seconds", time.monotonic() - asked_at))
+        # A quick chunk is waited for here, which keeps timers and the executor's own work out of its way.
+        patience = _QUICK_SECONDS if self.publishers.has_stream else _UPDATE_SECONDS
+        if self._seconds < patience:
+            # Towards its end it only waits for the engine, so the robot is checked then, and not after it.
+            wait([pending], self._seconds - _CHECK_SECONDS)
+            checked_at = time.monotonic()
+            self._check()
+            if wait([pending], asked_at + patience - time.monotonic()).done:
+                if time.monotonic() - checked_at > _QUICK_SECONDS:
+                    self._check()
+                self._finish(pending)
+                return self._prepare()
         pending.add_done_callback(lambda _: self._finished.trigger())
 
-    def _wait_if_quick(self, pending: Future[ChunkResult]) -> bool:
-        """Keeps timers and the executor's own work out of a quick chunk's way. Returns whether it is done."""
-        patience = _QUICK_SECONDS if self.publishers.has_stream else _UPDATE_SECONDS
-        if self._seconds >= patience:
-            return False
-        # Towards its end a chunk only waits for the engine, so the controllers are read then, and not after it.
-        if not wait([pending], self._seconds - _CHECK_SECONDS).done:
-            self.publishers.read()
-            self.supervisor.check()
-        return bool(wait([pending], self._asked_at + patience - time.monotonic()).done)
+    def _check(self) -> None:
+        self.publishers.read()
+        self.supervisor.check()
 
     def _prepare(self) -> None:
         if (preparation := self.supervisor.next_preparation()) is not None:
@@ -187,12 +190,12 @@ class PolicyRunner:
     def _on_finished(self) -> None:
         if self._pending is not None and self._pending.done():
             self._listener.drain()
+            self._check()
             self._finish(self._pending)
             self._start_request()
 
     def _finish(self, pending: Future[ChunkResult]) -> None:
-        result, self._pending, self._seconds = pending.result(), None, time.monotonic() - self._asked_at
-        self.publishers.read()
-        event = self.supervisor.finish(result)
+        result, self._pending = pending.result(), None
+        event = self.supervisor.finish(result, is_checked=True)
         self._recorder.add_chunk(event, self.supervisor.status)
         self._reporter.add_chunk(event)
