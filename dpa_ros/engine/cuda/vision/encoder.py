@@ -150,7 +150,7 @@ def _head(head: nn.Module | None, kernels: Kernels) -> Callable[[Tensor, Tensor]
 
 
 class FusedEncoder:
-    """From preprocessed images to their features. `size` is (images, rows, columns)."""
+    """From preprocessed images to their features. `size` is a chunk's (images, rows, columns), which overlap."""
 
     def __init__(self, encoder: Encoder, size: tuple[int, int, int], kernels: Kernels) -> None:
         self.kernels, self._stem = kernels, FusedStem(encoder.stem, kernels)

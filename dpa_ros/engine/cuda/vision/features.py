@@ -63,7 +63,7 @@ class Features:
         self.cameras: list[Camera] = []
         for item in spec.cameras:
             count = frames_at_once(item, spec.steps_of(item))
-            encoder = encoder_for(item.encoder, (count, *item.cropped_size))
+            encoder = encoder_for(item.encoder, (spec.steps_of(item), *item.cropped_size))
             for first in range(0, spec.steps_of(item), count):
                 self.cameras.append(Camera(item, slice(first, first + count), encoder, self._columns[item.name]))
         self.cameras.sort(key=lambda camera: -camera.steps.start)  # the newest frames cannot have been encoded ahead
