@@ -67,7 +67,15 @@ def _make_parser() -> argparse.ArgumentParser:
     add("--encoding", dest="encodings", nargs="+", choices=ENCODINGS, help="of the frames (default: rgb8 and jpeg)")
     add("--camera-size", type=_size, metavar="WxH", help="as the cameras send it (default: the policy's)")
     add("--joint-rate", type=float, metavar="HZ", help="of the joint states (default: 100)")
-    add("--parameter", dest="parameters", nargs="+", metavar="NAME:=VALUE", help="the node's, such as rate:=10")
+    add(
+        "--parameter",
+        dest="parameters",
+        nargs="+",
+        action="extend",
+        default=[],
+        metavar="NAME:=VALUE",
+        help="the node's, such as rate:=10",
+    )
     return parser
 
 

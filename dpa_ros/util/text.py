@@ -30,10 +30,8 @@ def progress_bar(**options: Any) -> tqdm:
 
 def format_seconds(seconds: float) -> str:
     """Three or four digits, in the unit that suits."""
-    unit, value = (
-        ("s", seconds) if seconds >= 1 else ("ms", seconds * 1e3) if seconds >= 1e-3 else ("us", seconds * 1e6)
-    )
-    return f"{value:.{2 if value < 10 else 1}f} {unit}"
+    unit, scale = ("s", 1) if abs(seconds) >= 1 else ("ms", 1e3) if abs(seconds) >= 1e-3 else ("us", 1e6)
+    return f"{seconds * scale:.{2 if abs(seconds) * scale < 10 else 1}f} {unit}"
 
 
 def format_megabytes(size: float) -> str:

@@ -37,7 +37,8 @@ def test_a_misspelt_parameter_suggests_the_right_one():
 def test_node_eval_times_the_policy_node_and_a_bare_one(tmp_path):
     save_native(random_model(arm_spec()), tmp_path / "policy")
     options = ["--checkpoint", tmp_path / "policy", "--evals", 3, "--encoding", "yuyv", "--camera-size", "64x48"]
-    options += ["--parameter", f"record:={tmp_path / 'runs'}", "--json", tmp_path / "rows.json"]
+    options += ["--parameter", f"record:={tmp_path / 'runs'}", "--parameter", "rate:=20"]
+    options += ["--json", tmp_path / "rows.json"]
     with running(sys.executable, "-m", "dpa_ros.cli.unet_bench", "--mode", "node-eval", *options) as bench:
         output = bench.communicate(timeout=4 * PATIENCE)[0]
     assert bench.returncode == 0, output

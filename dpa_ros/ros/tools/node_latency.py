@@ -18,6 +18,7 @@ import numpy as np
 import yaml
 from diagnostic_msgs.msg import DiagnosticStatus
 from rclpy.qos import DurabilityPolicy, QoSProfile
+from rclpy.serialization import deserialize_message
 from sensor_msgs.msg import Image
 from trajectory_msgs.msg import JointTrajectory
 
@@ -88,7 +89,7 @@ class TimedRobot(MockRobotNode):
         self.seconds: list[float] = []
         self.status = DiagnosticStatus()
         self._sent: dict[int, float] = {}  # by stamp
-        self._command: tuple[object, float] = (None, 0)  # the last one's stamp, and when its first copy came
+        self._command: tuple[object, float] = (None, 0)  # the last one, and when its first copy came
         self.frame_type = type(self._cameras[0][1][0]).__name__
         for message in (message for _, messages in self._cameras for message in messages if encoding == "yuyv"):
             message.encoding, message.step = encoding, 2 * message.width
@@ -98,6 +99,9 @@ class TimedRobot(MockRobotNode):
         self.create_subscription(Image, seen, lambda picture: self._note(picture, self._command[1]), 1)
         self.create_subscription(JointTrajectory, "bare", lambda answer: self._note(answer, time.perf_counter()), 1)
         self.create_subscription(DiagnosticStatus, "policy_node/status", partial(setattr, self, "status"), latched)
+        # A trajectory has arrived before rclpy unpacks its points, which takes far longer than in a controller.
+        for subscription in (self.interfaces[0].node or self).subscriptions:
+            subscription.raw = subscription.topic_name.endswith(self.interfaces[0].topic)
 
     def _publish_frames(self) -> None:
         stamp, self._frames = self._time() - _FRAME_AGE, self._frames + 1
@@ -108,9 +112,9 @@ class TimedRobot(MockRobotNode):
             publisher.publish(message)
 
     def _on_command(self, interface: Any, message: Any) -> None:
-        if message.header.stamp != self._command[0]:
-            self._command = message.header.stamp, time.perf_counter()
-            self._take(interface, message)
+        if message != self._command[0]:
+            self._command = message, time.perf_counter()
+            self._take(interface, deserialize_message(message, JointTrajectory))
 
     def _note(self, answer: Any, arrival: float) -> None:
         if arrival > (sent := self._sent.get(read_time(answer.header.stamp), math.inf)):
