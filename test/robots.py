@@ -202,7 +202,7 @@ class Mobile(Bench):
 
     def __init__(self, policy=None, delay=0, **changes):
         super().__init__(policy or driving(), delay, **MOBILE | changes)
-        self.arm, self.base = (getattr(own, "_publisher", own).points for own in self.publishers)
+        self.arm, self.base = (own.points for own in self.publishers)
 
     def joints(self):
         super().joints(names=["elbow"], positions=list(self.arm[-1]) if self.arm else [0.0])

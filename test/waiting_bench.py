@@ -3,6 +3,7 @@
 import sys
 import time
 
+from diagnostic_msgs.msg import DiagnosticArray
 from rclpy.duration import Duration
 
 from dpa_ros.cli.unet_bench import main
@@ -10,10 +11,11 @@ from dpa_ros.ros.tools.bench_node import BenchNode
 
 
 def publish_when_subscribed(node, report, publish=BenchNode.publish):
-    while not node._diagnostics.get_subscription_count():
+    (publisher,) = (publisher for publisher in node.publishers if publisher.msg_type is DiagnosticArray)
+    while not publisher.get_subscription_count():
         time.sleep(0.01)
     publish(node, report)
-    node._diagnostics.wait_for_all_acked(Duration(seconds=60))
+    publisher.wait_for_all_acked(Duration(seconds=60))
 
 
 if __name__ == "__main__":

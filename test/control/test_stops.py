@@ -231,15 +231,15 @@ def test_a_second_publisher_of_the_joints_keeps_the_arm_from_starting():
     assert not bench.sent and "publisher" in bench.supervisor.status.waiting_for
 
 
-def test_closing_does_not_wait_for_ever_on_hung_inference(monkeypatch, caplog):
-    monkeypatch.setattr(inference, "_CLOSE_SECONDS", 0.01)
+def test_closing_does_not_wait_for_ever_on_hung_inference(caplog):
     worker, release = inference.InferenceThread(), threading.Event()
-    assert worker.submit(lambda: threading.current_thread().daemon).result()
+    thread = worker.submit(threading.current_thread).result()
+    assert thread.daemon
     hung = worker.submit(release.wait)
     worker.close()
     assert not hung.done() and "left behind" in caplog.text
     release.set()
-    worker._thread.join()
+    thread.join()
 
 
 def test_an_arm_is_not_blamed_for_the_points_that_a_stalled_node_did_not_send():

@@ -2,10 +2,12 @@
 
 import csv
 import json
-import os
 import signal
+import subprocess
+import time
 from contextlib import closing
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -13,7 +15,6 @@ import torch
 from factories import random_model, small_pusht_spec, small_spec
 from PIL import Image
 
-from dpa_ros.bench import simulator
 from dpa_ros.checkpoint.native import save_native
 from dpa_ros.cli.main import main
 from dpa_ros.errors import DpaError, InputError
@@ -35,7 +36,13 @@ PLAN = Experiment(episodes=7, seed=5, max_steps=20, engines=("eager",), device="
 @pytest.fixture(autouse=True)
 def own_journals(tmp_path, monkeypatch):
     monkeypatch.setattr("dpa_ros.pusht.evaluate.evaluation.cache_folder", lambda: tmp_path / "cache")
-    monkeypatch.setattr("dpa_ros.pusht.evaluate.evaluation._LATENCY_SECONDS", 0)
+
+
+@pytest.fixture(autouse=True)
+def fast_clock(monkeypatch):
+    """Each variant's latency is sampled for a fixed time."""
+    clock = SimpleNamespace(perf_counter=lambda: 1000 * time.perf_counter())
+    monkeypatch.setattr("dpa_ros.pusht.evaluate.evaluation.time", clock)
 
 
 @pytest.fixture
@@ -151,9 +158,11 @@ def test_a_cache_that_cannot_be_written_is_only_a_warning(tmp_path, caplog):
     assert caplog.text.count("cannot be resumed") == 1
 
 
-def test_a_dead_worker_is_an_error_and_no_hang():
+def test_a_dead_worker_is_an_error_and_no_hang(monkeypatch):
+    started, start = [], subprocess.Popen
+    monkeypatch.setattr(subprocess, "Popen", lambda *a, **options: started.append(start(*a, **options)) or started[-1])
     with closing(Workers(SPEC, 10, 1)) as workers:
-        os.kill(workers._processes[0].pid, signal.SIGKILL)
+        started[0].kill()
         with pytest.raises(DpaError, match="worker process died"):
             workers.advance({0: 0})
 
@@ -261,9 +270,7 @@ def test_run_episodes_restarts_the_noise_and_repeats_the_first_step():
     assert [np.array_equal(*window) for window in seen[:3]] == [True, False, False]
 
 
-def test_speed_reports_the_simulator_and_the_windows(tmp_path, monkeypatch):
-    monkeypatch.setattr(simulator, "_EPISODES", 1)
-    monkeypatch.setattr(simulator, "_WINDOW_EPISODES", 2)
+def test_speed_reports_the_simulator_and_the_windows(tmp_path):
     assert main(["eval", "--speed", "--json", str(tmp_path / "speed.json")]) == 0
     saved = json.loads((tmp_path / "speed.json").read_text())
     ours = [row for row in saved["rows"] if row["simulator"] == "dpa_ros"]

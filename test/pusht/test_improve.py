@@ -62,7 +62,7 @@ def test_each_starts_quickest_success_is_kept_whole_and_the_ending_of_every_othe
         return Played(EpisodeResult.from_coverage(seed, coverage, steps), np.empty((0, 8, 2)))
 
     tries = [tried(1, 0.96, 200), tried(1, 0.97, 90), tried(1, 0.76, 300), tried(2, 0.74, 300), tried(2, 0.94, 300)]
-    kept = [(tries.index(played), steps) for played, steps in rounds._worth_learning(tries)]
+    kept = [(tries.index(played), steps) for played, steps in rounds.worth_learning(tries)]
     assert kept == [(0, 32), (1, 300), (2, 32), (4, 32)]
 
 

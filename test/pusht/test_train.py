@@ -112,11 +112,14 @@ def test_a_batch_holds_shifted_frames_with_their_positions_and_actions(data):
     assert len(shifts) > 6
 
 
-def test_workers_draw_the_same_frames(data, monkeypatch):
-    monkeypatch.setattr("dpa_ros.pusht.train.demos._FRAMES_A_JOB", 5)
-    monkeypatch.setattr("dpa_ros.pusht.train.demos._JOBS_WORTH_A_WORKER", 2)
-    demos = replace(load_demos(data), recorded_frames=np.zeros((3, 96, 96, 3), np.uint8))
-    np.testing.assert_array_equal(demos.frames(), [*demos.recorded_frames, *map(draw_image, demos.state[3:])])
+def test_workers_draw_the_same_frames(arrays):
+    steps = np.arange(16_500) % 23  # enough for two workers
+    recorded, drawn = np.zeros((3, 96, 96, 3), np.uint8), [draw_image(state) for state in arrays["state"]]
+    before = os.times().children_user
+    frames = Demos(arrays["state"][steps], arrays["action"][steps], np.array([len(steps)]), recorded).frames()
+    assert os.times().children_user > before
+    assert all(map(np.array_equal, frames, [*recorded, *(drawn[step] for step in steps[3:])]))
+    assert len(frames) == len(steps)
 
 
 def test_a_resumed_training_ends_with_the_weights_of_an_unbroken_one(data, tmp_path, tiny):

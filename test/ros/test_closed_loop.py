@@ -1,5 +1,6 @@
 """The policy node and the mock robot, through real rclpy, on one simulated clock."""
 
+import time
 from types import SimpleNamespace
 
 import numpy as np
@@ -11,6 +12,7 @@ from rclpy.node import Node
 from rclpy.parameter import Parameter
 from robots import JOINTS, Scripted, make_arm
 from rosgraph_msgs.msg import Clock
+from std_msgs.msg import Float64MultiArray
 from trajectory_msgs.msg import JointTrajectory
 
 from dpa_ros.control.outputs.publisher import Replacement
@@ -89,14 +91,16 @@ def test_a_controller_whose_name_comes_late_is_not_moved_before_its_parameters_a
         return found
 
     monkeypatch.setattr(Node, "get_subscriptions_info_by_topic", unnamed)
-    monkeypatch.setattr(controller, "_PATIENCE_SECONDS", 1000)
+    monkeypatch.setattr(controller, "time", SimpleNamespace(monotonic=lambda: time.monotonic() / 20))  # for patience
     assert Loop(rig, from_desired_state=True).publisher.info.replacement is Replacement.FROM_COMMAND
 
 
-@pytest.mark.parametrize("wiring", [TRAJECTORY, STREAM], ids=["trajectory", "stream"])
-def test_another_publisher_is_named_until_it_goes(rig, wiring):
+@pytest.mark.parametrize(
+    ("wiring", "kind"), [(TRAJECTORY, JointTrajectory), (STREAM, Float64MultiArray)], ids=["trajectory", "stream"]
+)
+def test_another_publisher_is_named_until_it_goes(rig, wiring, kind):
     loop = Loop(rig, wiring).run(0.6)
-    rival = rig.probe.create_publisher(loop.publisher._publisher.msg_type, wiring["controllers.arm.topic"], 1)
+    rival = rig.probe.create_publisher(kind, wiring["controllers.arm.topic"], 1)
     rig.until_status(f"stopped: {rig.namespace}/probe publishes on arm/")
     assert not rig.call("resume").success
     rig.probe.destroy_publisher(rival)

@@ -129,50 +129,64 @@ def test_the_gripper_is_waited_for_and_each_trouble_with_it_is_named(rig, monkey
     play_until(rig, robot, lambda: "gripper/gripper_cmd has gone" in str(supervisor.status.stop))
 
 
-def test_a_goal_that_never_ends_is_a_warning_and_one_never_answered_is_overdue(rig, monkeypatch, caplog):
+@pytest.fixture
+def wall(monkeypatch):
+    """The gripper client's clock, which runs on and can be put forward."""
+    clock = SimpleNamespace(ahead=0, monotonic=lambda: time.monotonic() + clock.ahead)
+    monkeypatch.setattr(gripper_client, "time", clock)
+    return clock
+
+
+def gripper_and_client(rig):
     robot = make_arm(hand_spec(), **HAND)
     mock_robot = rig.add(MockRobotNode(robot, camera_size=(8, 8), **rig.options))
     publisher = gripper_client.GripperClient(rig.probe, robot, robot.controllers[1])
     rig.callback(publisher.close)
     rig.until(lambda: publisher.info.listens, publisher.poll)
+    return mock_robot, publisher
+
+
+def test_a_goal_that_never_ends_is_a_warning_and_one_never_answered_is_overdue(rig, wall, caplog):
+    mock_robot, publisher = gripper_and_client(rig)
     publisher.send_point(np.array([0.0]))
     rig.until(lambda: publisher._result and publisher._result.done())
-    monkeypatch.setattr(gripper_client, "_RESULT_SECONDS", 0)
+    wall.ahead += 6
     publisher.poll()
     assert publisher._result.result().result.reached_goal and "has not ended" not in caplog.text
     mock_robot.controllers[1].deactivate()
     publisher.send_point(np.array([OPEN]))
-    rig.until(lambda: "has not ended" in caplog.text, publisher.poll)
+    rig.until(lambda: publisher.info.goal is Goal.ACCEPTED)
+    wall.ahead += 6
+    publisher.poll()
+    assert "has not ended" in caplog.text
     rig.executor.remove_node(mock_robot)
-    monkeypatch.setattr(gripper_client, "_ANSWER_SECONDS", 0.1)
     publisher.send_point(np.array([OPEN]))
     assert publisher.info.goal is Goal.AWAITED
-    rig.until(lambda: publisher.info.goal is Goal.OVERDUE, publisher.poll)
+    wall.ahead += 31
+    publisher.poll()
+    assert publisher.info.goal is Goal.OVERDUE
 
 
-def test_answers_that_come_seconds_late_are_no_trouble_unless_one_is_a_rejection(rig, monkeypatch):
-    robot = make_arm(hand_spec(), **HAND)
-    mock_robot = rig.add(MockRobotNode(robot, camera_size=(8, 8), **rig.options))
-    publisher = gripper_client.GripperClient(rig.probe, robot, robot.controllers[1])
-    rig.callback(publisher.close)
-    rig.until(lambda: publisher.info.listens, publisher.poll)
-    wall = [time.monotonic()]
-    monkeypatch.setattr(gripper_client, "time", SimpleNamespace(monotonic=lambda: wall[0]))
+def test_answers_that_come_seconds_late_are_no_trouble_unless_one_is_a_rejection(rig, wall, monkeypatch):
+    mock_robot, publisher = gripper_and_client(rig)
 
     def after(*waits):
         for seconds in waits:
             publisher.send_point(np.array([OPEN]))
-            wall[0] += seconds
+            wall.ahead += seconds
         publisher.poll()
         return publisher.info.goal
+
+    def refuse_and_fall_silent(*_):
+        rig.executor.remove_node(mock_robot)
+        raise RejectedError("it is jammed")
 
     assert after(6, 6) is Goal.AWAITED  # nothing spins, so nothing is answered
     rig.until(lambda: publisher.info.goal is Goal.ACCEPTED)
     assert after(12, 12) is Goal.AWAITED and after(12) is Goal.OVERDUE
     rig.until(lambda: publisher.info.goal is Goal.ACCEPTED)
-    mock_robot.interfaces[1]._on_goal = lambda _: False
-    after(0)
-    publisher._call = None  # as if a newer goal had gone
+    monkeypatch.setattr(mock_robot.controllers[1], "receive", refuse_and_fall_silent)
+    after(0, 0)  # the newer goal is never answered
     rig.until(lambda: publisher.info.goal is Goal.REJECTED)
 
 

@@ -3,6 +3,7 @@
 import subprocess
 import sys
 import threading
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -15,13 +16,12 @@ from rcl_interfaces.srv import SetParameters
 from rclpy.parameter import Parameter
 from rclpy.qos import DurabilityPolicy, QoSProfile
 from robots import EXAMPLE, JOINTS, ROOT, Scripted, arm_spec, make_arm
-from ros_rig import PATIENCE, running
+from ros_rig import running
 from sensor_msgs.msg import JointState
 from std_msgs.msg import Float64MultiArray
 from std_srvs.srv import Trigger
 from trajectory_msgs.msg import JointTrajectory, JointTrajectoryPoint
 
-from dpa_ros.control.status import State
 from dpa_ros.errors import InputError
 from dpa_ros.ros.messages import joint_state_message, pose_message
 from dpa_ros.ros.mock.node import MockRobotNode
@@ -283,7 +283,7 @@ def test_a_pause_is_answered_when_the_arm_is_free_whatever_else_is_asked_meanwhi
 
 
 def test_a_resume_that_a_pause_overtakes_does_not_claim_to_have_resumed(rig, monkeypatch):
-    monkeypatch.setitem(services._RESUME_SECONDS, State.WAITING, PATIENCE)
+    monkeypatch.setattr(services, "time", SimpleNamespace(monotonic=lambda: 0.0))  # so that no reply times out
     cell = Cell(rig)
     cell.until(state="running")
     cell.run(0.6)
@@ -309,7 +309,7 @@ def test_the_last_status_before_a_clean_up_says_that_the_brake_is_over(rig):
     cell.until(state="running")
     runner = rig.node.runner
     runner.deactivate()
-    runner.supervisor.update = runner.supervisor._outputs.forget  # as when the brake ends
+    runner.supervisor.update = runner.supervisor.let_go  # as when the brake ends
     rig.node.release()
     rig.until(lambda: {"state": "inactive", "commanding": "false"}.items() <= cell.status.items())
 

@@ -163,11 +163,11 @@ def practise(
                 tries.append(played)
                 bar.update()
     with closing(Pool(lesson, count)) as pool:
-        lessons = Demos.joined(list(pool.map(_worth_learning(tries))))
+        lessons = Demos.joined(list(pool.map(worth_learning(tries))))
     return Practice(lessons, fmean(played.result.success for played in tries))
 
 
-def _worth_learning(tries: list[Played]) -> list[tuple[Played, int]]:
+def worth_learning(tries: list[Played]) -> list[tuple[Played, int]]:
     """With the steps to keep of each: all of a start's quickest success, and the ending of any other that came near."""
     slowest_first = sorted(tries, key=lambda played: -played.result.steps)
     quickest = {played.result.seed: played for played in slowest_first if played.result.success}
