@@ -1,6 +1,8 @@
 """The policy node's wiring, through real rclpy."""
 
+import gc
 import threading
+import weakref
 
 import cv2
 import numpy as np
@@ -211,6 +213,17 @@ def test_the_lifecycle_by_hand(rig):
     rig.step()
     rig.until(lambda: read_time(chunks[-1].header.stamp) == rig.now)
     assert read_time(chunks[-1].points[0].time_from_start) == pytest.approx(PERIOD // 2, abs=10)
+
+
+def test_a_clean_up_frees_the_policy_and_leaves_no_threads_to_pile_up(rig):
+    others, rig.checkpoints["own"] = set(threading.enumerate()), Scripted()
+    moving(rig, checkpoint="own")
+    policy, threads = weakref.ref(rig.checkpoints.pop("own")), set(threading.enumerate()) - others
+    gc.collect()  # which makes the runner old, as any long run does
+    assert threads and transition(rig, "deactivate") and transition(rig, "cleanup")
+    assert policy() is None
+    assert transition(rig, "configure") and transition(rig, "cleanup")  # the executor held the runner during the first
+    rig.until(lambda: not any(thread.is_alive() for thread in threads))
 
 
 def test_parameters_come_from_the_config_and_are_described(rig, tmp_path):

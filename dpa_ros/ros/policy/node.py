@@ -109,6 +109,7 @@ class PolicyNode(LifecycleNode):
 
     def on_cleanup(self, _: object) -> TransitionCallbackReturn:
         self.release()
+        gc.collect()  # or each earlier runner's frames and threads would stay until a collection while the robot moves
         return TransitionCallbackReturn.SUCCESS
 
     def on_shutdown(self, state: object) -> TransitionCallbackReturn:

@@ -51,7 +51,7 @@ class Skills:
 
     def __init__(self, load: Loader, values: Mapping[str, object], first: Policy) -> None:
         """Waits for those that `values` name. `first` is their `checkpoint`."""
-        self._load, self._first = load, first
+        self._load, self._first_spec = load, first.spec
         self._thread: InferenceThread | None = None
         settings, loaded = parse(NodeSettings, values), Future[Policy]()
         loaded.set_result(first)
@@ -127,7 +127,7 @@ class Skills:
         raise InputError(reason)  # afresh, since the first error's traceback holds the weights
 
     def _checked(self, name: str, robot: RobotConfig, policy: Policy) -> Policy:
-        check_shared(self._first.spec, policy.spec)
+        check_shared(self._first_spec, policy.spec)
         warm_up(policy)
         if problem := units_problem(robot):
             logger.warning("Check the units of the skill %r: %s", name, problem)
