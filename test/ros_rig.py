@@ -97,17 +97,19 @@ class Rig(ExitStack):
 
     def settle(self):
         """Runs every callback that is ready, and those that they make ready."""
-        idle = 0
-        for _ in range(200):  # on Humble, a service that awaits is always ready
+        idle, awaiting = 0, set()  # a service that awaits is always ready, and makes nothing ready
+        for _ in range(200):  # on a slow machine, a timer may be too
             try:
                 handler, *_ = self.executor.wait_for_ready_callbacks(timeout_sec=0)
             except TimeoutException:  # the end of a round
                 if (idle := idle + 1) == 2:
                     return
             else:
-                idle = 0
                 handler()
                 handler.result()
+                if handler.done() or handler not in awaiting:
+                    idle = 0
+                    awaiting.add(handler)
 
     def tick(self, duration):
         """Moves on the policy node and a mock robot, by a step whose outcome the machine's speed does not change.

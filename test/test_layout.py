@@ -1,6 +1,7 @@
 """The package's layers: a module imports only from the rows above its own."""
 
 import ast
+import functools
 import subprocess
 import sys
 from pathlib import Path
@@ -38,14 +39,17 @@ def part_of(path):
     return path.relative_to(PACKAGE).parts[0].removesuffix(".py")
 
 
+@functools.cache
 def imports(path):
     """Dotted names that a file imports anywhere, inside functions too."""
+    names = []
     for node in ast.walk(ast.parse(path.read_text())):
         if isinstance(node, ast.Import):
-            yield from (alias.name for alias in node.names)
+            names += [alias.name for alias in node.names]
         elif isinstance(node, ast.ImportFrom):
             assert not node.level, f"{path} has a relative import, which hides its layer"
-            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+            names += [f"{node.module}.{alias.name}" for alias in node.names]
+    return names
 
 
 def importers_of(is_wanted):
