@@ -13,8 +13,9 @@ READY := $(VENV)/ready-$(ROS)
 demo: $(READY)
 	$(BIN)/dpa demo $(ARGS)
 
+# Four workers even on two cores, since the ROS tests mostly wait. Their many processes start sooner with bytecode.
 test: test-tools
-	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist worksteal $(ARGS)
+	PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest --numprocesses 4 --dist worksteal $(ARGS)
 
 lint: lint-tools
 	$(BIN)/ruff check .

@@ -1,7 +1,10 @@
+import gc
 import os
 import signal
 import sys
+import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -25,6 +28,31 @@ if worker := os.environ.get("PYTEST_XDIST_WORKER"):
 INTERFACES = str(Path(sys.prefix, "test_interfaces"))
 sys.path.append(INTERFACES)
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), INTERFACES]))
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(items):
+    """Spreads the files of test/ros, which mostly wait, among those that compute. So workers keep the cores busy."""
+    folder, place = Path(__file__).parent / "ros", {}
+    for is_ros in (True, False):
+        paths = [item.path for item in items if (item.path.parent == folder) == is_ros]
+        for index, path in enumerate(paths):
+            place.setdefault(path, index / len(paths))
+    items.sort(key=lambda item: (place[item.path], item.path))
+
+
+@pytest.fixture(scope="module", autouse=True)
+def quick_collections():
+    """Each rig, benchmark and round of training collects garbage, and need not walk all of torch and pytest."""
+    gc.collect()
+    gc.freeze()
+
+
+@pytest.fixture
+def brief_latency(monkeypatch):
+    """`dpa eval` samples each variant's latency for a fixed time, which this clock makes short."""
+    clock = SimpleNamespace(perf_counter=lambda: 1000 * time.perf_counter())
+    monkeypatch.setattr("dpa_ros.pusht.evaluate.evaluation.time", clock)
 
 
 @pytest.fixture(autouse=True)

@@ -32,6 +32,7 @@ def stored(tmp_path_factory):
     return folder
 
 
+@pytest.mark.usefixtures("brief_latency")
 @pytest.mark.parametrize("name", OUTPUTS)
 def test_only_an_earlier_output_of_its_kind_is_replaced(name, stored, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(stored)

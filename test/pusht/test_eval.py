@@ -4,10 +4,8 @@ import csv
 import json
 import signal
 import subprocess
-import time
 from contextlib import closing
 from dataclasses import replace
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -34,15 +32,8 @@ PLAN = Experiment(episodes=7, seed=5, max_steps=20, engines=("eager",), device="
 
 
 @pytest.fixture(autouse=True)
-def own_journals(tmp_path, monkeypatch):
+def own_journals(tmp_path, monkeypatch, brief_latency):
     monkeypatch.setattr("dpa_ros.pusht.evaluate.evaluation.cache_folder", lambda: tmp_path / "cache")
-
-
-@pytest.fixture(autouse=True)
-def fast_clock(monkeypatch):
-    """Each variant's latency is sampled for a fixed time."""
-    clock = SimpleNamespace(perf_counter=lambda: 1000 * time.perf_counter())
-    monkeypatch.setattr("dpa_ros.pusht.evaluate.evaluation.time", clock)
 
 
 @pytest.fixture

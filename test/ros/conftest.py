@@ -1,13 +1,4 @@
-import gc
-
 import pytest
-
-
-@pytest.fixture(scope="session", autouse=True)
-def quick_collections():
-    """Each rig collects garbage, and need not walk all that the tests before these have left."""
-    gc.collect()
-    gc.freeze()
 
 
 @pytest.fixture(scope="session")
