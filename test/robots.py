@@ -201,8 +201,14 @@ class Mobile(Bench):
     """The arm follows exactly, and nothing reads the base."""
 
     def __init__(self, policy=None, delay=0, **changes):
+        self.arm = self.base = None
         super().__init__(policy or driving(), delay, **MOBILE | changes)
-        self.arm, self.base = (own.points for own in self.publishers)
+
+    def make_publishers(self, robot):
+        publishers = super().make_publishers(robot)
+        if self.arm is None:  # the first ones, which a change to shadow mode replaces
+            self.arm, self.base = (own.points for own in publishers)
+        return publishers
 
     def joints(self):
         super().joints(names=["elbow"], positions=list(self.arm[-1]) if self.arm else [0.0])

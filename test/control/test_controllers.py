@@ -10,6 +10,7 @@ from world import Wandering, World
 
 from dpa_ros.control.outputs.publisher import Replacement
 from dpa_ros.control.status import Cause, Slowdown, State
+from dpa_ros.control.validator import Validator
 from dpa_ros.mock.trajectory_controller import Rules, TrajectoryMessage
 from dpa_ros.util.clock import MILLISECOND, SECOND
 
@@ -216,8 +217,6 @@ def test_a_goal_on_the_action_server_is_another_commander_and_gets_no_brake(has_
 
 
 def test_no_message_goes_out_if_the_node_stalled_while_it_made_it(monkeypatch):
-    from dpa_ros.control.validator import Validator
-
     world, check = World(Wandering(0, speed=0.8)).run(0.7), Validator.check
 
     def stall(*arguments):
@@ -233,9 +232,14 @@ def test_no_message_goes_out_if_the_node_stalled_while_it_made_it(monkeypatch):
     assert world.run(2).assert_smooth().supervisor.state is State.RUNNING
 
 
-def test_a_node_that_is_always_too_slow_to_send_says_so():
-    world = World(Scripted(speed=0.5)).run(1)
-    world.supervisor._outputs.all[0]._clock = lambda: world.now + 40 * MILLISECOND
+def test_a_node_that_is_always_too_slow_to_send_says_so(monkeypatch):
+    world, check = World(Scripted(speed=0.5)).run(1), Validator.check
+
+    def slowly(*arguments):
+        world.now += 40 * MILLISECOND
+        return check(*arguments)
+
+    monkeypatch.setattr(Validator, "check", slowly)
     assert "too slow to make a trajectory" in world.run(1).cause and not world.run(1).supervisor.status.is_commanding
 
 

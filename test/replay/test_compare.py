@@ -107,7 +107,7 @@ def test_samples_with_nan_are_left_out_and_counted(replay):
 
 
 def test_a_policy_that_gives_nan_fails(replay, tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(torch.nn.Conv1d, "_conv_forward", _poisoned(torch.nn.Conv1d._conv_forward))
+    monkeypatch.setattr(torch.nn.Conv1d, "forward", _poisoned(torch.nn.Conv1d.forward))
     status, found = replay("--plot", tmp_path / "plot.png")
     assert (status, found["variants"][0]["not_finite_chunks"], found["variants"][0]["error_share"]) == (1, 9, None)
     assert "FAILED" in capsys.readouterr().out
