@@ -14,11 +14,11 @@ from ctypes import byref, c_uint, c_void_p
 
 import torch
 
-from dpa_ros.engine.cuda.driver import call, driver
+from dpa_ros.engine.cuda.driver import NON_BLOCKING, OwnStream, call, driver
 from dpa_ros.errors import InputError
 
 _STREAMS = 16  # handed out in turn, as torch does with its own
-_MULTIPROCESSORS, _IGNORE_CLUSTERS, _DEFAULT_STREAM, _NON_BLOCKING = 1, 1, 1, 1  # of four enums in cuda.h
+_MULTIPROCESSORS, _IGNORE_CLUSTERS, _DEFAULT_STREAM = 1, 1, 1  # of three enums in cuda.h
 _Resource, _COUNT = c_uint * 128, 24  # `CUdevResource` with room to grow, and where its count of multiprocessors is
 _by_stream: dict[int, SmallGpu] = {}
 
@@ -33,7 +33,7 @@ class SmallGpu:
         call("cuDevResourceGenerateDesc", byref(description), byref(_split(device, multiprocessors)), 1)
         call("cuGreenCtxCreate", byref(context), description, device.index, _DEFAULT_STREAM)
         for _ in range(_STREAMS):
-            call("cuGreenCtxStreamCreate", byref(handle := c_void_p()), context, _NON_BLOCKING, 0)
+            call("cuGreenCtxStreamCreate", byref(handle := c_void_p()), context, NON_BLOCKING, 0)
             streams.append(torch.cuda.ExternalStream(handle.value, device))
         _by_stream.update({stream.cuda_stream: self for stream in streams})
         self.streams = itertools.cycle(streams)
@@ -63,7 +63,7 @@ def small_gpu(device: torch.device) -> SmallGpu | None:
 
 def new_stream(device: torch.device) -> torch.cuda.Stream:
     """One that reaches the same multiprocessors as the current stream."""
-    return next(part.streams) if (part := small_gpu(device)) else torch.cuda.Stream(device)
+    return next(part.streams) if (part := small_gpu(device)) else OwnStream.on(device)
 
 
 def _split(device: torch.device, multiprocessors: int) -> ctypes.Array[c_uint]:
