@@ -101,17 +101,15 @@ class Outputs:
 
     def commanded(self, times: int | np.ndarray, now: int) -> tuple[np.ndarray, np.ndarray]:
         """Positions and velocities at the plan's times. What is not being commanded rests."""
-        times, rates = np.asarray(times), map(self._rate, self.all)
-        parts = [
-            (output.columns, own[0], own[1] / rate)
-            for output, rate in zip(self.all, rates, strict=True)
-            if (own := output.commanded(stretched(times, rate, now), now)) is not None
-        ]
+        times, idle = np.asarray(times), list(range(self._width))
         position, velocity = np.zeros((2, *times.shape, self._width))
-        if sum(len(columns) for columns, *_ in parts) < self._width:
-            position[:] = self.resting()
-        for columns, *own_part in parts:
-            position[..., columns], velocity[..., columns] = own_part
+        for output in self.all:
+            rate = self._rate(output)
+            if (own := output.commanded(stretched(times, rate, now), now)) is not None:
+                position[..., output.columns], velocity[..., output.columns] = own[0], own[1] / rate
+                idle = [column for column in idle if column not in output.columns]
+        if idle:
+            position[..., idle] = self.resting()[idle]
         return position, velocity
 
     def resting(self) -> np.ndarray:
