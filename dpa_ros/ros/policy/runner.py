@@ -33,7 +33,8 @@ logger = logging.getLogger(__name__)
 _UPDATE_SECONDS = 0.02
 _POLL_SECONDS = 0.2
 _QUICK_SECONDS = 0.005  # of inference, for which the executor may stand still though it has a stream to pace
-_CHECK_SECONDS = 0.002
+_CHECK_SECONDS = 0.002  # before a quick chunk is expected, at which the robot is checked
+_OLDEST_CHECK_SECONDS = 0.005  # that a command may go by
 _LAST_BRAKE_SECONDS = 3.0
 _LAST_MESSAGE_SECONDS = 0.1
 
@@ -169,7 +170,7 @@ class PolicyRunner:
             checked_at = time.monotonic()
             self._check()
             if wait([pending], asked_at + patience - time.monotonic()).done:
-                if time.monotonic() - checked_at > _QUICK_SECONDS:
+                if time.monotonic() - checked_at > _OLDEST_CHECK_SECONDS:
                     self._check()
                 self._finish(pending)
                 return self._prepare()
