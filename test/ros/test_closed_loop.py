@@ -20,7 +20,7 @@ from dpa_ros.control.status import State
 from dpa_ros.mock.trajectory_controller import Rules, TrajectoryMessage
 from dpa_ros.ros.messages import time_message
 from dpa_ros.ros.mock.node import Behaviour, MockRobotNode
-from dpa_ros.ros.policy import controller, runner
+from dpa_ros.ros.policy import controller, reporter, runner
 from dpa_ros.util.clock import MILLISECOND
 
 TOPIC = "arm/joint_trajectory"
@@ -116,10 +116,15 @@ def test_a_resume_that_stops_again_says_so(rig):
     assert rig.call("resume").message == "resumed" and loop.robot.rejected == 0
 
 
-def test_a_policy_that_the_limits_slow_is_warned_of(rig, caplog):
-    Loop(rig, policy=Scripted(speed=2)).run(1.9)
+def test_a_policy_that_the_limits_slow_is_warned_of(rig, caplog, monkeypatch):
+    loop, wall = Loop(rig, policy=Scripted(speed=2)), time.monotonic()
+    # A slow machine would be warned during the ramp, and not again for half a minute.
+    with monkeypatch.context() as patch:
+        patch.setattr(reporter, "time", SimpleNamespace(monotonic=lambda: wall))
+        loop.run(1.9)
     rig.until(lambda: "The pace is 0.4" in caplog.text and "held back by max_speed (1)" in caplog.text)
-    assert 0.4 < float(rig.status["pace"]) < 0.5 and rig.status["pace_reason"].startswith("limits: ")
+    status = rig.next_status()
+    assert 0.4 < float(status["pace"]) < 0.5 and status["pace_reason"].startswith("limits: ")
 
 
 def test_the_last_brake_of_a_stream_goes_by_the_simulated_clock(rig, monkeypatch):
